@@ -1,0 +1,184 @@
+"""`snugfit.fit`: the same engine for any torch module and loss."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from safetensors.torch import load_model, save_model
+from torch import nn
+from torch.utils import data as torch_data
+
+from snugfit.api import defaults
+from snugfit.api.session import Session, holding, new_record
+from snugfit.api.start import Start, begin
+from snugfit.batching import Order
+from snugfit.config.given import EXECUTION, RECIPE, Given
+from snugfit.display import showing_messages
+from snugfit.engine.loop import Evaluation
+from snugfit.engine.splitting import can_split, is_keyed, untouched
+from snugfit.engine.state import Callback
+from snugfit.errors import DataError, SettingsError
+from snugfit.keys import Draw
+from snugfit.optim.updater import Updater
+from snugfit.planning.memory import WARM_UP, measure_kept, training_footprint
+from snugfit.planning.planner import Fit, Planner
+from snugfit.runs import manifest
+from snugfit.runs.folder import RunFolder
+from snugfit.runtime.device import Device
+from snugfit.runtime.shelf import shelf_for
+from snugfit.tasks.module_job import Collate, Loss, ModuleJob
+
+log = logging.getLogger(__name__)
+_FOR_TEXT_ONLY = {
+    *("model", "task", "text", "label", "label_names", "header", "eval_size", "max_length", "metric"),
+    *("label_smoothing", "class_weights", "speedups", "recompute"),
+}
+_SETTINGS = [name for name in RECIPE + EXECUTION if name not in _FOR_TEXT_ONLY]
+_PROBE_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """`history` has a dict for each step, as in log.jsonl. `finished` is false if `stop_after` ended the run."""
+
+    module: nn.Module
+    history: list[dict[str, Any]]
+    metrics: dict[str, dict[str, float]]
+    level: str
+    finished: bool
+
+
+def fit(
+    module: nn.Module,
+    rows: Any,
+    *,
+    loss: Loss,
+    eval: Any = None,
+    collate: Collate | None = None,
+    out: str | PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+    **settings: Any,
+) -> Fitted:
+    """Train `module` in place, and leave it on the device in evaluation mode.
+
+    `rows` and `eval` are lists, torch data sets or DataLoaders. `loss(module, batch)` returns a loss for each row of
+    the batch, or their mean. With `out`, the run has checkpoints and saves its weights there.
+    """
+    if isinstance(rows, torch_data.DataLoader):
+        settings, collate = {"batch_size": rows.batch_size, **settings}, collate or rows.collate_fn
+    training, held = _indexable(rows), [] if eval is None else _indexable(eval)
+    if not any(weight.requires_grad for weight in module.parameters()):
+        raise SettingsError("The module has no weights to train. Set requires_grad on at least one.")
+    if out is None and (resume or settings.get("stop_after")):
+        raise SettingsError("resume and stop_after need a folder for checkpoints. Give one with out=.")
+    given = Given.of(settings, _SETTINGS)
+    with ExitStack() as stack:
+        warnings = stack.enter_context(showing_messages(quiet))
+        folder = RunFolder(out or stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(folder.claimed())
+        start = begin(folder, given, resume, None, overwrite)
+        device = Device.choose(start.execution.device)
+        joined = torch_data.ConcatDataset([training, held])
+        job = ModuleJob(module, joined, loss, collate or torch_data.default_collate, device.torch)
+        if session := _session(folder, start, job, len(training), device, stack):
+            session.durable = out is not None
+            if session.run(callbacks, quiet, sum(weight.nbytes for weight in module.parameters())):
+                _finish(session, warnings)
+        record = folder.record()
+        assert record
+        history = [json.loads(line) for line in (folder.path / "log.jsonl").read_text().splitlines()]
+        finished = record.status == "finished"
+        return Fitted(module.eval(), history, folder.metrics() if finished else {}, record.level, finished)
+
+
+def _indexable(rows: Any) -> Any:
+    """The engine picks each step's rows itself, so it needs them by number."""
+    if isinstance(rows, torch_data.DataLoader):
+        sampler, batches, rows = rows.sampler, rows.batch_sampler, rows.dataset
+        if isinstance(sampler, torch_data.SubsetRandomSampler):
+            rows = torch_data.Subset(rows, sampler.indices)
+        elif not isinstance(rows, torch_data.IterableDataset) and (
+            type(sampler) not in (torch_data.SequentialSampler, torch_data.RandomSampler)
+            or type(batches) is not torch_data.BatchSampler
+        ):
+            raise DataError("The DataLoader picks its own rows, and snugfit would not follow it. Give its data set.")
+    if isinstance(rows, torch_data.IterableDataset) or not (hasattr(rows, "__getitem__") and hasattr(rows, "__len__")):
+        raise DataError(f"The rows of a {type(rows).__name__} cannot be read by number. Give list(rows).")
+    if not len(rows):
+        raise DataError("There are no rows. Give at least one.")
+    return rows
+
+
+def _session(
+    folder: RunFolder, start: Start, job: ModuleJob, size: int, device: Device, stack: ExitStack
+) -> Session | None:
+    """None if the run is already finished."""
+    recipe = defaults.with_length(start.recipe, size)
+    recipe = replace(
+        recipe, lr=recipe.lr or 1e-3, precision=recipe.precision or device.default_precision(), metric="loss"
+    )
+    held = np.arange(size, len(job.lengths))
+    if not len(held) and (recipe.patience or recipe.eval_every):
+        raise SettingsError("patience and eval_every need evaluation rows. Give them with eval=.")
+    data = {"training": {"rows": size}, "evaluation": {"rows": len(held)} if len(held) else None}
+    start.require_same_data(data)
+    order = Order(np.arange(size), recipe.batch_size or 0, recipe.seed)
+    steps = defaults.total_steps(recipe, order)
+    if start.first_step:
+        load_model(job.module, folder.path / "model" / "model.safetensors")
+    budget = start.execution.memory or device.default_budget()
+    stack.enter_context(holding(device, budget))
+    job.module.to(device.torch)
+    if start.has_nothing_to_do(steps):
+        return None
+    probe = order.at(0)[:_PROBE_ROWS]
+    if not (splittable := can_split(job, probe)):
+        log.info("A row's loss depends on the other rows of its batch, so batches are kept whole.")
+    planned = _plan(start, job, order, device, budget, splittable)
+    record = new_record(start, recipe, planned, keyed=is_keyed(job, probe, splittable), data=data, steps=steps)
+    shelf = stack.enter_context(closing(shelf_for(device, folder.path)))
+    updater = Updater(job.module, recipe.optimizer, recipe.weight_decay, shelf)
+    evaluation = Evaluation(held, lambda outputs: {}) if len(held) else None
+    return Session.of(folder, start, record, job, updater, planned, order, evaluation)
+
+
+def _plan(start: Start, job: ModuleJob, order: Order, device: Device, budget: int, splittable: bool) -> Fit:
+    probe = order.at(0)[:_PROBE_ROWS]
+    with untouched(job.module, training=True):
+        kept = measure_kept(job.module, lambda: job.forward(probe, Draw(0, 0, np.arange(len(probe)))))
+    sizes = [weight.nbytes for weight in job.module.parameters() if weight.requires_grad]
+    device.release()
+    other = max(0, device.used() - sum(sizes)) + WARM_UP + max(sizes)
+    # A backward pass also holds the gradients of the activations that it is working on.
+    per_row = 1.5 * kept / len(probe)
+    planner = Planner(
+        lambda rung: training_footprint(
+            sum(sizes), max(sizes), start.recipe.optimizer, rung.offload, per_row * rung.tokens, other
+        ),
+        step_cost=min(order.batch_size, len(order.rows)),
+        device=device,
+        budget=budget,
+        splittable=splittable,
+        counts_tokens=False,
+    )
+    planned = start.choose_fit(planner)
+    if not planned.fits:
+        raise planned.refusal("Training")
+    return planned
+
+
+def _finish(session: Session, warnings: list[str]) -> None:
+    result = session.loop.finish()
+    with session.finishing({"eval": result[0]} if result else {}, warnings) as folder:
+        if session.durable:
+            save_model(session.loop.passes.job.module, str(folder / "model.safetensors"))
+        manifest.write(folder)

@@ -1,0 +1,215 @@
+"""Drive the loop in a run folder: the record, the log, checkpoints, callbacks and stopping."""
+
+import logging
+import math
+import platform
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from snugfit import files
+from snugfit.api.start import Start
+from snugfit.batching import Order
+from snugfit.config import Recipe
+from snugfit.config.values import duration
+from snugfit.display import Progress
+from snugfit.engine.checkpoints import Checkpoints, trained_tensors
+from snugfit.engine.job import Job
+from snugfit.engine.loop import Diverged, Evaluation, Loop
+from snugfit.engine.passes import LossScale, Passes
+from snugfit.engine.state import Callback, State, Step
+from snugfit.errors import Stopped, TrainingError
+from snugfit.optim.optimizers import KINDS
+from snugfit.optim.schedule import Schedule
+from snugfit.optim.updater import Updater
+from snugfit.planning.planner import Fit
+from snugfit.runs.folder import RunFolder
+from snugfit.runs.record import Record
+from snugfit.runtime import host
+from snugfit.runtime.device import Device, is_out_of_memory
+from snugfit.runtime.stopper import Stopper, StopRequested
+
+log = logging.getLogger(__name__)
+_LOGGED = ("step", "epoch", "loss", "lr", "grad_norm", "rows", "seconds")
+
+
+@contextmanager
+def holding(device: Device, budget: int) -> Iterator[None]:
+    """Hold the device to the budget. Whatever this changes in the process is put back."""
+    try:
+        with device.capped(budget), device.own_randomness(), host.keeping_freed_memory():
+            yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(
+            f"Out of memory where nothing can be made smaller: {str(error).partition('. ')[0]}. "
+            "Close other programs that use the memory, or raise --memory; then add --resume."
+        ) from None
+
+
+def new_record(start: Start, recipe: Recipe, fit: Fit, *, keyed: bool, **content: Any) -> Record:
+    rung, device, previous = fit.rungs[0], fit.device, start.previous
+    execution = replace(
+        start.execution, device=device.name, micro_tokens=rung.tokens, recompute=rung.recompute, offload=rung.offload
+    )
+    machine = f"{platform.system()} {platform.machine()}; {device.describe()}"
+    record = Record(recipe=recipe, execution=execution, machine=machine, first_step=start.first_step, **content)
+    record.oom_kills = host.kill_counts()
+    # An accelerator's kernels may add in any order.
+    record.lower_level("statistical" if not keyed else "identical" if device.is_cpu else "equivalent")
+    if previous:
+        record.lower_level(previous.level)
+        if _arithmetic(record) != _arithmetic(previous):
+            record.lower_level("equivalent")
+    return record
+
+
+def _arithmetic(record: Record) -> tuple[object, ...]:
+    """What decides the order in which numbers are added."""
+    return record.execution.micro_tokens, record.execution.recompute, record.speedups, record.machine, record.versions
+
+
+@dataclass
+class Session:
+    """A session that is not `durable` works in a folder that nobody will resume, and saves no checkpoint."""
+
+    folder: RunFolder
+    start: Start
+    record: Record
+    loop: Loop
+    durable: bool = True
+    _unwritten: list[dict[str, Any]] = field(default_factory=list, init=False)
+    _saved_at: float = field(default_factory=time.monotonic, init=False)
+
+    @classmethod
+    def of(
+        cls, folder: RunFolder, start: Start, record: Record, job: Job, updater: Updater, fit: Fit, order: Order,
+        evaluation: Evaluation | None,
+    ) -> "Session":  # fmt: skip
+        recipe, precision = record.recipe, str(record.recipe.precision)
+        stopper = Stopper(start.began + (record.execution.stop_after or math.inf))
+        passes = Passes(job, fit.device, precision, fit.ladder(), fit.guard(), stopper)
+        schedule = Schedule(recipe.schedule, recipe.lr or 0, recipe.warmup, record.first_step, record.steps)
+        state = (
+            start.checkpoint.state if start.checkpoint else State(record.first_step, scale=LossScale.first(precision))
+        )
+        loop = Loop(passes, updater, order, schedule, recipe, evaluation, Checkpoints(folder.checkpoints), state)
+        return cls(folder, start, record, loop)
+
+    def run(self, callbacks: Sequence[Callback], quiet: bool, model_bytes: int) -> bool:
+        """Return whether training reached its end, and not the time limit."""
+        loop, stopper = self.loop, self.loop.passes.stopper
+        with stopper.listening():
+            self._open(model_bytes)
+            try:
+                with closing(Progress(loop.state.step, self.record.steps, loop.passes.device.used, quiet)) as progress:
+                    for step in loop.steps():
+                        self._after(step, [progress.show, *callbacks])
+                        if stopper.out_of_time and not loop.done:
+                            raise StopRequested
+                stopper.check()
+            except StopRequested:
+                return self._stop(stopper.signal)
+            except Exception as error:
+                if self.durable and not (loop.half_updated or isinstance(error, Diverged)) and self._save():
+                    log.warning(f"The run failed, and is saved at step {loop.state.step}. Add --resume to go on.")
+                raise
+        return True
+
+    @contextmanager
+    def finishing(self, metrics: dict[str, Any], warnings: list[str]) -> Iterator[Path]:
+        """Yield the folder for the model. The model, the metrics and the record then take effect together."""
+        state, record = self.loop.state, self.record
+        if state.retries:
+            record.lower_level("equivalent")
+        self.loop.checkpoints.prune(1)
+        try:
+            self._write_log()
+            # The end is near, so the first signal waits for it.
+            with Stopper().listening(), self.folder.staging() as staged:
+                (staged / "model").mkdir()
+                yield staged / "model"
+                record.status, record.steps, record.warnings = "finished", state.step, warnings
+                files.write_json(staged / "metrics.json", metrics)
+                files.write_json(staged / "run.json", record.to_json())
+        except OSError as error:
+            raise TrainingError(f"Cannot save the model: {error}. Free some disk space. {self._way_on()}") from None
+        self.loop.checkpoints.tidy(1)
+
+    def _open(self, model_bytes: int) -> None:
+        """The first changes to the folder. Everything that can refuse the run comes before them."""
+        loop, module, found = self.loop, self.loop.passes.job.module, self.start.checkpoint
+        weights = sum(tensor.nbytes for tensor in trained_tensors(module).values())
+        best = weights if loop.evaluation and self.record.recipe.keep_best else 0
+        checkpoint = weights * (1 + KINDS[self.record.recipe.optimizer].state)
+        # One more than is kept: the oldest goes only when the new one is whole, and the model then takes that room.
+        needed = (
+            self.record.execution.keep_checkpoints * checkpoint + max(checkpoint, model_bytes) if self.durable else 0
+        )
+        self.folder.require_space(needed + 2 * best)
+        loop.checkpoints.try_save()
+        loop.passes.allocate(loop.updater)
+        if found:
+            loop.checkpoints.restore(found, module, loop.updater)
+            log.info(f"Resuming after step {loop.state.step}.")
+        else:
+            loop.checkpoints.tidy(0)
+        self.folder.write_record(self.record)
+        self.folder.cut_log(loop.state.step - bool(loop.state.unlogged))
+        self._saved_at = time.monotonic()
+
+    def _after(self, step: Step, callbacks: Sequence[Callback]) -> None:
+        names = [*_LOGGED, *(name for name in ("eval", "retries") if getattr(step, name))]
+        self._unwritten.append({name: getattr(step, name) for name in names})
+        try:
+            self._write_log()
+        except OSError as error:
+            log.warning(f"Cannot write the log: {error}. Its lines wait in memory until disk space is freed.")
+        for callback in callbacks:
+            callback(step)
+        self.loop.state.stopped_early |= step.stop_requested
+        every = self.record.execution.checkpoint_every
+        is_due = (
+            step.step % every == 0 if isinstance(every, int) else time.monotonic() >= self._saved_at + duration(every)
+        )
+        if is_due and self.durable:
+            self._save()
+
+    def _write_log(self) -> None:
+        self.folder.append_log(self._unwritten)
+        self._unwritten.clear()
+
+    def _save(self) -> bool:
+        loop = self.loop
+        self._saved_at = time.monotonic()
+        try:
+            self._write_log()
+            self.folder.sync_log()
+            keep = self.record.execution.keep_checkpoints
+            loop.checkpoints.save(loop.passes.job.module, loop.updater, loop.state, self.record.to_json(), keep)
+        except OSError as error:
+            log.warning(f"Cannot save step {loop.state.step}: {error}. Free some disk space. {self._way_on()}")
+            return False
+        return True
+
+    def _stop(self, signal: str | None) -> bool:
+        stopped = f"Stopped by {signal or '--stop-after'} after step {self.loop.state.step}."
+        if not self.durable:
+            raise Stopped(f"{stopped} The module has the weights of that step.")
+        if not self._save():
+            raise TrainingError(f"{stopped} That step could not be saved. {self._way_on()}")
+        self.record.status = "stopped"
+        self.folder.write_record(self.record)
+        message = f"{stopped} It is saved in {self.folder.path}: run the same command with --resume to go on."
+        if signal:
+            raise Stopped(message)
+        log.warning(message)
+        return False
+
+    def _way_on(self) -> str:
+        step = self.loop.checkpoints.last_step()
+        return "There is no checkpoint yet." if step is None else f"The checkpoint of step {step} is kept for --resume."

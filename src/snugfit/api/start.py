@@ -1,0 +1,128 @@
+"""How a run begins: afresh, from a checkpoint, or as a new stage of a finished one."""
+
+import logging
+import time
+from dataclasses import asdict, dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from snugfit.config import Execution, Recipe, flag
+from snugfit.config.given import Given
+from snugfit.engine.checkpoints import Checkpoints, Found
+from snugfit.errors import FolderError, SettingsError, listing
+from snugfit.planning.planner import Fit, Planner
+from snugfit.runs.folder import RunFolder
+from snugfit.runs.record import Record
+from snugfit.runtime import host
+from snugfit.runtime.device import Device
+
+log = logging.getLogger(__name__)
+_RUNG = ("micro_tokens", "recompute", "offload")
+_AFRESH = "To start afresh, use --overwrite or another --out."
+
+
+@dataclass(frozen=True)
+class Start:
+    """`previous` is the record of the run that this one goes on with."""
+
+    recipe: Recipe
+    execution: Execution
+    previous: Record | None = None
+    checkpoint: Found | None = None
+    keeps_rung: bool = False
+    began: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def fresh(cls, given: Given) -> "Start":
+        return cls(Recipe(**given.recipe), Execution(**given.execution))
+
+    @property
+    def first_step(self) -> int:
+        """Where the present stage's schedule starts."""
+        if self.previous is None:
+            return 0
+        return self.previous.steps if self.previous.status == "finished" else self.previous.first_step
+
+    def has_nothing_to_do(self, steps: int) -> bool:
+        if not (self.previous and self.previous.status == "finished"):
+            return False
+        same_length = (self.recipe.epochs, self.recipe.max_steps) == _length(self.previous.recipe)
+        if steps < self.first_step and not same_length:
+            raise SettingsError(f"The run has already trained for {self.first_step} steps, not {steps}. {_AFRESH}")
+        if same_length or steps == self.first_step:
+            log.info("The run is already finished. To train it further, raise --epochs.")
+            return True
+        log.info(f"A new stage: steps {self.first_step + 1} to {steps}, from the saved model, with its own schedule.")
+        return False
+
+    def require_same_data(self, data: dict[str, Any]) -> None:
+        for split, before in self.previous.data.items() if self.previous else ():
+            if data[split] != before:
+                then, now = (f"{known['rows']:,} rows" if known else "no file" for known in (before, data[split]))
+                change = f"{then} then, {now} now" if then != now else f"still {now}, with other texts or labels"
+                raise FolderError(
+                    f"Cannot resume: the {split} data has changed ({change}). Give the same data. {_AFRESH}"
+                )
+
+    def choose_fit(self, planner: Planner) -> Fit:
+        """A resume keeps its rung, and so its bits, unless the kernel killed it or this machine has no room."""
+        if self.previous and self.keeps_rung:
+            killed = self.previous.status == "running" and host.killed_since(self.previous.oom_kills)
+            stored = {name: getattr(self.previous.execution, name) for name in _RUNG}
+            if fit := planner.resume(replace(self.execution, **stored), lower=killed):
+                return fit
+        return planner.fit(self.execution)
+
+
+def begin(
+    folder: RunFolder, given: Given, resume: bool, resume_from: str | PathLike[str] | None, overwrite: bool
+) -> Start:
+    if overwrite and (resume or resume_from):
+        raise SettingsError("--overwrite starts afresh and --resume goes on. Give one of the two.")
+    if resume_from and not folder.record():
+        if not RunFolder(resume_from).record():
+            raise FolderError(f"{resume_from} holds no run.json. Give --resume-from the folder of a snugfit run.")
+        folder.refuse_foreign_entries()
+        folder.copy_from(RunFolder(resume_from))
+    if resume or resume_from:
+        previous, checkpoint = folder.record(), None
+        if previous is None or previous.status != "finished":
+            checkpoint = Checkpoints(folder.checkpoints).newest()
+        if previous is None and checkpoint:
+            previous = Record.from_json(checkpoint.run, checkpoint.path)
+        if previous:
+            return _going_on(given, previous, checkpoint)
+    if folder.entries() and not overwrite:
+        advice = "Add --resume to go on with the run in it, --overwrite" if folder.record() else "Add --overwrite"
+        raise FolderError(
+            f"{folder.path} is not empty: it holds {listing(folder.entries(), 4)}. "
+            f"{advice} to replace only what snugfit wrote there, or choose another --out."
+        )
+    folder.refuse_foreign_entries()
+    return Start.fresh(given)
+
+
+def _going_on(given: Given, previous: Record, checkpoint: Found | None) -> Start:
+    """What is not given again is as it was."""
+    asked = dict(given.recipe)
+    # These can be spelt another way. The columns, and a folder's weights, are compared once they are read.
+    free = {"text", "label"} | ({"model"} if Path(asked.get("model", "")).expanduser().is_dir() else set())
+    if previous.status == "finished" and asked.keys() & {"epochs", "max_steps"}:
+        free |= {"epochs", "max_steps"}
+        asked = {"epochs": None, "max_steps": None} | asked
+    stored = asdict(previous.recipe)
+    if changes := [name for name in asked if name not in free and asked[name] != stored[name]]:
+        named = "; ".join(f"{flag(name)} was {stored[name]} and is now {asked[name]}" for name in changes)
+        raise FolderError(f"Cannot resume with another recipe: {named}. Give the old value, or none. {_AFRESH}")
+    before = asdict(previous.execution)
+    execution = before | dict.fromkeys([*_RUNG, "stop_after"]) | given.execution
+    if "device" not in given.execution and not Device(before["device"]).present:
+        execution["device"] = None
+    same = all(execution[name] == before[name] for name in ("device", "memory", "speedups"))
+    same &= all(given.execution.get(name, before[name]) == before[name] for name in _RUNG)
+    return Start(Recipe(**stored | asked), Execution(**execution), previous, checkpoint, keeps_rung=same)
+
+
+def _length(recipe: Recipe) -> tuple[float | None, int | None]:
+    return recipe.epochs, recipe.max_steps

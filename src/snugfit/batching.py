@@ -1,0 +1,70 @@
+"""Which rows make a step, and how a step is cut into micro-batches."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit import keys
+
+Rows = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Order:
+    """A step's rows as a pure function of the seed and the step, so a resume replays nothing."""
+
+    rows: Rows
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.rows) / self.batch_size)
+
+    def at(self, step: int) -> Rows:
+        """The rows of a step, counted from 0. An epoch's last step may be short."""
+        epoch, place = divmod(step, self.steps_per_epoch)
+        start = place * self.batch_size
+        return self.rows[_shuffle(len(self.rows), self.seed, epoch)[start : start + self.batch_size]]
+
+
+@lru_cache(maxsize=1)
+def _shuffle(count: int, seed: int, epoch: int) -> Rows:
+    return keys.permutation(count, seed, keys.SHUFFLE, epoch)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The memory that rows take together, in tokens.
+
+    `padded` is the share of a token's memory that padding takes too. `pair` is the memory of one pair of tokens in
+    attention. `lengths` always has a row for each row and a column for each of its sequences.
+    """
+
+    padded: float = 0.0
+    pair: float = 0.0
+
+    def running(self, lengths: Rows) -> NDArray[np.float64]:
+        """The cost of the first row, of the first two, and so on."""
+        longest = np.maximum.accumulate(lengths)
+        grid = longest * np.arange(1, len(lengths) + 1)[:, None]
+        return ((1 - self.padded) * lengths.cumsum(0) + grid * (self.padded + self.pair * longest)).sum(1)
+
+    def of(self, lengths: Rows) -> float:
+        return float(self.running(lengths)[-1])
+
+
+def cut(lengths: Rows, cost: Cost, limit: float) -> list[Rows]:
+    """Sort rows from long to short, and cut them where the cost would pass the limit. A row is never cut."""
+    totals = lengths.sum(1)
+    order = np.argsort(-totals, kind="stable")
+    most_rows = int(limit // max(1, totals.min())) + 1
+    parts = []
+    while len(order):
+        count = max(1, int(np.searchsorted(cost.running(lengths[order[:most_rows]]), limit, side="right")))
+        parts.append(order[:count])
+        order = order[count:]
+    return parts

@@ -1,0 +1,27 @@
+"""The `snugfit` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from snugfit.cli import commands
+from snugfit.cli.flags import parse
+from snugfit.errors import SnugfitError, UserError
+from snugfit.terminal import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit with 0 on success, 2 for the user's mistake, and 1 otherwise."""
+    try:
+        options = parse(arguments)
+        getattr(commands, options.pop("command"))(**options)
+        sys.stdout.flush()
+    except SnugfitError as error:
+        print(printable(f"snugfit: {error}"), file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("snugfit: interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

@@ -1,0 +1,93 @@
+"""One function a command. Each checks its settings first, since the work starts by importing torch."""
+
+import json
+import sys
+import time
+from dataclasses import asdict, replace
+from importlib.resources import as_file, files
+from pathlib import Path
+from typing import Any
+
+import snugfit
+from snugfit.cli.tables import score_table
+from snugfit.config.given import EXECUTION, RECIPE, Given
+from snugfit.errors import SettingsError
+from snugfit.terminal import printable
+
+_DEMO_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_DEMO_TEXTS = (
+    "You took the money from my card two times",
+    "Still no sign of the box I ordered a fortnight ago",
+    "The screen goes blank whenever I open a photo",
+)
+
+
+def demo(out: str = "runs/demo", **execution: Any) -> None:
+    with as_file(files("snugfit") / "examples" / "support.csv") as data:
+        run = snugfit.train(data, model=_DEMO_MODEL, epochs=8, out=out, overwrite=True, **execution)
+    print(score_table(run.metrics), end="\n\n")
+    for text, prediction in zip(_DEMO_TEXTS, run.predict(_DEMO_TEXTS), strict=True):
+        print(f"{prediction['label']:<10}{prediction['score']:.2f}  {text}")
+    _say_where(run)
+
+
+def train(as_json: bool = False, **options: Any) -> None:
+    _check(options)
+    run = snugfit.train(**options)
+    if run.finished:
+        print(json.dumps(run.metrics) if as_json else score_table(run.metrics))
+        if not options.get("quiet"):
+            _say_where(run)
+
+
+def plan(as_json: bool = False, **options: Any) -> None:
+    _check(options)
+    started = time.monotonic()
+    make_plan = snugfit.plan
+    importing = time.monotonic() - started
+    planned = make_plan(**options)
+    planned = replace(planned, seconds=round(planned.seconds + importing, 1))
+    print(json.dumps(asdict(planned)) if as_json else planned)
+
+
+def evaluate(run: str, data: str, as_json: bool = False, **options: Any) -> None:
+    scores = _load(run, options).evaluate(data, **options)
+    print(json.dumps(scores) if as_json else score_table({"score": scores}))
+
+
+def predict(
+    run: str, file: str | None = None, inputs: list[str] | None = None, out: str | None = None, **options: Any
+) -> None:
+    from snugfit.inference import outputs
+
+    if (file is None) == (inputs is None):
+        raise SettingsError("Give a FILE to predict for, or --input TEXT; one of the two.")
+    if file and out and Path(file).resolve() == Path(out).resolve():
+        raise SettingsError(f"--out would replace the input, {file}. Give it another name.")
+    model = _load(run, options)
+    predictions = model.predict_rows(_as_rows(inputs, model.text_columns) if inputs else file, **options)
+    if out:
+        outputs.write_file(predictions, Path(out).expanduser())
+    else:
+        outputs.write_lines(predictions, sys.stdout)
+
+
+def _as_rows(inputs: list[str], columns: list[str]) -> list[dict[str, str]]:
+    columns = columns or ["text"]
+    if len(inputs) % len(columns):
+        raise SettingsError(f"The model reads {len(columns)} texts a row: give --input once for each of {columns}.")
+    return [dict(zip(columns, inputs[at:], strict=False)) for at in range(0, len(inputs), len(columns))]
+
+
+def _load(run: str, options: dict[str, Any]) -> "snugfit.Run":
+    """Takes the options that are for loading out of `options`."""
+    _check(options)
+    return snugfit.load(run, device=options.pop("device", None), memory=options.pop("memory", None))
+
+
+def _check(options: dict[str, Any]) -> None:
+    Given.of({name: value for name, value in options.items() if name in RECIPE + EXECUTION})
+
+
+def _say_where(run: "snugfit.Run") -> None:
+    print(printable(f"The model is saved in {run.path / 'model'}"), file=sys.stderr)

@@ -1,0 +1,97 @@
+"""The command line's grammar. The flags for settings come from Recipe and Execution."""
+
+import argparse
+from collections.abc import Collection, Sequence
+from dataclasses import fields
+from typing import Any
+
+from snugfit import __version__
+from snugfit.config import Execution, Recipe, flag
+from snugfit.errors import SettingsError, did_you_mean
+
+_DATA = "A CSV, TSV, JSON Lines or Parquet file."
+_RUN = "A run folder, a Hugging Face model folder or a hub name."
+
+
+def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """Only the options that were given."""
+    parser = argparse.ArgumentParser("snugfit", description="Fine-tuning that fits and finishes.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, add_flags, text in (
+        ("demo", _demo, "Train on the bundled example, then predict."),
+        ("train", _train, "Fine-tune a model on a labelled file, score it and save it."),
+        ("plan", _plan, "Show the memory and time of a run before it starts."),
+        ("evaluate", _evaluate, "Score a model on a labelled file."),
+        ("predict", _predict, "Predict for a file or a text."),
+    ):
+        options: Any = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+        add_flags(commands.add_parser(name, help=text, description=text, **options))
+    given, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        known = commands.choices[given.command]._option_string_actions
+        hint = did_you_mean(unknown[0].partition("=")[0], known)
+        raise SettingsError(f"Unknown option {unknown[0]!r}.{hint} See: snugfit {given.command} --help")
+    return vars(given)
+
+
+def _add_settings(parser: Any, kind: type, only: Collection[str] | None = None) -> None:
+    for setting in fields(kind):
+        if only is None or setting.name in only:
+            metavar, text = setting.metadata["metavar"], setting.metadata["help"]
+            if setting.default is not None:
+                text += f" Default: {'on' if setting.default is True else setting.default}."
+            shape = {"metavar": metavar, "action": "append" if metavar == "COL" else "store"}
+            parser.add_argument(
+                flag(setting.name), help=text, **shape if metavar else {"action": argparse.BooleanOptionalAction}
+            )
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", dest="as_json", action="store_true", help="Print the result as JSON.")
+
+
+def _demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", help="The run folder. Default: runs/demo.")
+    _add_settings(parser, Execution, ["device", "memory"])
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument("--out", metavar="DIR", help="The run folder. Default: runs/ and the data's name.")
+    parser.add_argument("--eval", metavar="FILE", help="Rows that choose the best weights. Default: held out of DATA.")
+    parser.add_argument("--test", metavar="FILE", help="Rows that are scored once, at the end.")
+    parser.add_argument("--config", metavar="FILE", help="Settings in YAML, JSON or TOML. Flags win over it.")
+    parser.add_argument("--quiet", action="store_true", help="Show only warnings and the result.")
+    _add_json(parser)
+    _add_settings(parser.add_argument_group("recipe: these change the result"), Recipe)
+    _add_settings(parser.add_argument_group("execution: these do not"), Execution)
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    _add_run(parser)
+    parser.add_argument("--resume", action="store_true", help="Go on with the run in --out, if there is one.")
+    parser.add_argument("--resume-from", metavar="DIR", help="Go on with a run in another folder, which is only read.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace what snugfit wrote in --out.")
+
+
+def _plan(parser: argparse.ArgumentParser) -> None:
+    _add_run(parser)
+    parser.add_argument("--estimate", action="store_true", help="Use the model's config alone: read no weights.")
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=_RUN)
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+    _add_json(parser)
+    _add_settings(parser, Recipe, ["text", "label", "header"])
+    _add_settings(parser, Execution, ["device", "memory"])
+
+
+def _predict(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=_RUN)
+    parser.add_argument("file", metavar="FILE", nargs="?", help=f"{_DATA} Or a .txt file, one text a line.")
+    parser.add_argument("--input", dest="inputs", metavar="TEXT", action="append", help="A text; twice for a pair.")
+    parser.add_argument("--out", metavar="FILE", help="A .csv, .tsv or .jsonl file. Default: JSON Lines, printed.")
+    _add_settings(parser, Recipe, ["text", "header"])
+    _add_settings(parser, Execution, ["device", "memory"])

@@ -1,0 +1,19 @@
+"""Scores as a table for people."""
+
+from snugfit.terminal import printable
+
+
+def score_table(splits: dict[str, dict[str, float]]) -> str:
+    blocks = []
+    for split, scores in splits.items():
+        names = [name for name in scores if "/" in name or f"{name}_low" in scores]
+        width = max(len(printable(name)) for name in [*names, split])
+        lines = [f"{split:<{width}}  {'':>8}  {'95% interval':<20}  baseline"]
+        for name in names:
+            line = f"{printable(name):<{width}}  {scores[name]:>8.4f}"
+            if "/" not in name:
+                interval = f"{scores[f'{name}_low']:.4f} to {scores[f'{name}_high']:.4f}"
+                line += f"  {interval:<20}  {scores[f'{name}_baseline']:.4f}"
+            lines.append(line)
+        blocks.append("\n".join(lines))
+    return "\n\n".join(blocks)

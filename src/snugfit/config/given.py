@@ -1,0 +1,66 @@
+"""The settings that a user gave, from keywords or a config file, told apart from the defaults."""
+
+import json
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from snugfit.config.settings import Execution, Recipe
+from snugfit.errors import SettingsError, did_you_mean, listing
+
+RECIPE = tuple(setting.name for setting in fields(Recipe))
+EXECUTION = tuple(setting.name for setting in fields(Execution))
+_TRAINER_NAMES = {
+    "learning_rate": "lr",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "batch_size",
+    "gradient_checkpointing": "recompute",
+    "lr_scheduler_type": "schedule",
+    "max_grad_norm": "clip_norm",
+    "output_dir": "out",
+}
+
+
+@dataclass(frozen=True)
+class Given:
+    """Checked values, by the kind that they belong to."""
+
+    recipe: dict[str, Any]
+    execution: dict[str, Any]
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], allowed: Collection[str] = RECIPE + EXECUTION) -> "Given":
+        for name in settings:
+            if name not in allowed:
+                hint = did_you_mean(_TRAINER_NAMES.get(name, name), allowed)
+                raise SettingsError(f"Unknown setting {name!r}.{hint} The settings are {listing(allowed, 99)}.")
+
+        def checked(kind: type, names: Collection[str]) -> dict[str, Any]:
+            chosen = {name: value for name, value in settings.items() if name in names and value is not None}
+            parsed = kind(**chosen)
+            return {name: getattr(parsed, name) for name in chosen}
+
+        return cls(checked(Recipe, RECIPE), checked(Execution, EXECUTION))
+
+
+def with_config(path: str | PathLike[str] | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings from a YAML, JSON or TOML file, under those given directly."""
+    stored = {} if path is None else _read_config(Path(path).expanduser())
+    return stored | {name: value for name, value in settings.items() if value is not None or name not in stored}
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    parse: Any = {".toml": tomllib.loads, ".json": json.loads}.get(path.suffix.lower(), yaml.safe_load)
+    try:
+        content = parse(path.read_text(encoding="utf-8-sig")) or {}
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise SettingsError(f"Cannot read the config file {path}: {error}. Give a YAML, JSON or TOML file.") from None
+    if not isinstance(content, dict):
+        raise SettingsError(f"{path} holds no settings. Write one a line, such as 'batch_size: 32'.")
+    return {str(name).replace("-", "_"): value for name, value in content.items()}

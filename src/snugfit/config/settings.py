@@ -1,0 +1,106 @@
+"""The two kinds of setting. Flags, config files and docs/settings.md all come from these fields."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from snugfit.config import values
+from snugfit.errors import SettingsError
+
+TASKS = ("classification", "multi-label", "regression")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _setting(default: Any, parse: Callable[[Any], Any], metavar: str, text: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": text})
+
+
+def _switch(default: bool | None, text: str) -> Any:
+    return _setting(default, values.switch, "", text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settings:
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            try:
+                parsed = setting.default if value is None else setting.metadata["parse"](value)
+            except ValueError as expected:
+                raise SettingsError(f"{flag(setting.name)} cannot be {value!r}. Give {expected}.") from None
+            object.__setattr__(self, setting.name, parsed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(_Settings):
+    """Whatever changes the result. `None` leaves the choice to snugfit, and the run records what it chose."""
+
+    model: str | None = _setting(
+        None, values.name, "NAME", "Hub name or folder. Default: DistilBERT on a CPU, RoBERTa-base on a GPU."
+    )
+    task: str | None = _setting(None, values.one_of(*TASKS), "TASK", f"{', '.join(TASKS)}. Default: inferred.")
+    text: tuple[str, ...] | None = _setting(
+        None, values.columns, "COL", "Text column, by name or number from 1; repeat for several. Default: inferred."
+    )
+    label: tuple[str, ...] | None = _setting(
+        None, values.columns, "COL", "Label column; repeat for several 0/1 or number columns. Default: inferred."
+    )
+    label_names: tuple[str, ...] | None = _setting(
+        None, values.label_names, "FILE", "Names for numbered labels, one a line."
+    )
+    header: bool | None = _switch(None, "Whether a delimited file's first row names its columns. Default: inferred.")
+    eval_size: float = _setting(0.25, values.number(0, 1), "SHARE", "Share of rows held out when there is no --eval.")
+    epochs: float | None = _setting(
+        None, values.number(0, above=True), "N", "Passes over the data. Default: 3, and up to 20 for small data."
+    )
+    max_steps: int | None = _setting(None, values.whole(1), "N", "Train for this many steps, whatever --epochs says.")
+    batch_size: int | None = _setting(
+        None, values.whole(1), "N", "Rows a step, whatever the memory. Default: 32, or 16 under 1,000 rows."
+    )
+    lr: float | None = _setting(None, values.number(0, above=True), "X", "Peak learning rate. Default: by model size.")
+    max_length: int | None = _setting(
+        None, values.whole(4), "N", "Tokens kept of each row. Default: the model's limit, at most 512."
+    )
+    seed: int = _setting(42, values.whole(0), "N", "Decides the split, the order of rows, dropout and the new head.")
+    precision: str | None = _setting(
+        None, values.one_of("fp32", "bf16", "fp16"), "P", "fp32, bf16 or fp16. Default: by device."
+    )
+    optimizer: str = _setting("adamw", values.one_of("adamw", "adafactor", "sgd"), "NAME", "adamw, adafactor or sgd.")
+    schedule: str = _setting(
+        "linear", values.one_of("linear", "cosine", "constant"), "NAME", "linear, cosine or constant, after warm-up."
+    )
+    warmup: float = _setting(0.1, values.number(0), "X", "Warm-up: a share of the steps if under 1, else a count.")
+    weight_decay: float = _setting(0.01, values.number(0), "X", "Decay of all weights but biases and norms.")
+    clip_norm: float = _setting(1.0, values.number(0), "X", "Largest gradient norm; 0 turns clipping off.")
+    label_smoothing: float = _setting(0.0, values.number(0, 1), "X", "Share of each label spread over all labels.")
+    class_weights: str | dict[str, float] | None = _setting(
+        None, values.class_weights, "WEIGHTS", "'balanced', or weights such as 'spam=5,ham=1'."
+    )
+    eval_every: int | None = _setting(None, values.whole(1), "STEPS", "Steps between evaluations. Default: an epoch.")
+    metric: str | None = _setting(
+        None, values.name, "NAME", "The score that decides which weights are best. Default: the task's first."
+    )
+    keep_best: bool = _switch(True, "Keep the weights of the best evaluation, not the last ones.")
+    patience: int | None = _setting(None, values.whole(1), "N", "Stop after this many evaluations with no gain.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution(_Settings):
+    """Whatever must not change the result. `None` leaves the choice to the planner."""
+
+    device: str | None = _setting(None, values.device, "NAME", "cpu, cuda, cuda:N, mps or xpu. Default: the fastest.")
+    memory: int | None = _setting(
+        None, values.size, "SIZE", "Ceiling on memory, such as 2GiB. Default: most of what is free."
+    )
+    micro_tokens: int | None = _setting(None, values.whole(1), "N", "Tokens in a micro-batch. Default: planned.")
+    recompute: bool | None = _switch(None, "Activation checkpointing. Default: planned.")
+    offload: bool | None = _switch(None, "Keep optimizer state on the host, or on disk on a CPU. Default: planned.")
+    speedups: bool = _switch(True, "Use the tuned path where the model has one.")
+    checkpoint_every: int | str = _setting(
+        "10m", values.steps_or_duration, "STEPS|TIME", "Steps or time between checkpoints."
+    )
+    keep_checkpoints: int = _setting(2, values.whole(1), "N", "Checkpoints kept while a run goes on.")
+    stop_after: float | None = _setting(None, values.duration, "TIME", "Save and exit after this long, such as 11h.")

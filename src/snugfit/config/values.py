@@ -1,0 +1,142 @@
+"""Parsers for the values of settings. Each takes text or a Python value, and raises ValueError with what it expects."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+_BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = r"(\d+(?:\.\d+)?)\s*([smhd])(?:ec|in|r)?\s*"
+
+
+def number(low: float, high: float = math.inf, *, above: bool = False) -> Callable[[Any], float]:
+    """A number from `low` (or above it) to under `high`."""
+    expected = f"a number {'above' if above else 'from'} {low:g}" + (f" to under {high:g}" if high < math.inf else "")
+
+    def parse(value: Any) -> float:
+        result = _float(value)
+        if not low <= result < high or (above and result == low):
+            raise ValueError(expected)
+        return result
+
+    return parse
+
+
+def whole(low: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        result = _float(value)
+        if not (result.is_integer() and low <= result < 2**53):
+            raise ValueError(f"a whole number from {low}")
+        return int(result)
+
+    return parse
+
+
+def _float(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if value not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return str(value)
+
+    return parse
+
+
+def switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def name(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError("a name or a path")
+    return str(value)
+
+
+def device(value: Any) -> str:
+    if not re.fullmatch(r"cpu|mps|(cuda|xpu)(:\d+)?", str(value)):
+        raise ValueError("cpu, cuda, cuda:N, mps or xpu")
+    return str(value)
+
+
+def columns(value: Any) -> tuple[str, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    if not given or not all(isinstance(column, str | int) for column in given):
+        raise ValueError("column names, or column numbers from 1")
+    return tuple(map(str, given))
+
+
+def label_names(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str | os.PathLike):
+        try:
+            raw = Path(value).expanduser().read_bytes()
+            value = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").rstrip().splitlines()
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"a UTF-8 file with one name a line ({error})") from None
+    names = tuple(str(item).strip() for item in value) if isinstance(value, list | tuple) else ()
+    if not names or not all(names) or len(set(names)) < len(names):
+        raise ValueError("label names, none of them empty or repeated")
+    return names
+
+
+def class_weights(value: Any) -> str | dict[str, float]:
+    if value == "balanced":
+        return "balanced"
+    if isinstance(value, str):
+        value = {label.strip(): weight for label, _, weight in (pair.rpartition("=") for pair in value.split(","))}
+    weights = {str(label): _float(weight) for label, weight in value.items()} if isinstance(value, Mapping) else {}
+    if not weights or not all(0 < weight < math.inf for weight in weights.values()):
+        raise ValueError("'balanced', or positive weights such as 'spam=5,ham=1'")
+    return weights
+
+
+def size(value: Any) -> int:
+    match = re.fullmatch(r"(\d*\.?\d+)\s*([kmgt]i?)?b?", str(value).strip().lower())
+    result = int(float(match[1]) * _BYTES[match[2] or ""]) if match else 0
+    if result < 2**20:
+        raise ValueError("a size with its unit, such as 2GiB or 1500MB")
+    return result
+
+
+def duration(value: Any) -> float:
+    """Seconds, from a number of them or from text such as 1h30m."""
+    text = str(value).strip().lower()
+    if re.fullmatch(f"(?:{_SPAN})+", text):
+        seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_SPAN, text))
+    else:
+        seconds = _float(value)
+    if not 0 < seconds < math.inf:
+        raise ValueError("a time such as 90s, 10m or 11h")
+    return seconds
+
+
+def steps_or_duration(value: Any) -> int | str:
+    try:
+        if math.isnan(_float(value)):
+            duration(value)
+            return str(value)
+        return whole(1)(value)
+    except ValueError:
+        raise ValueError("a number of steps, or a time such as 10m") from None
+
+
+def show_size(count: float) -> str:
+    """Rounded up, so that a budget that is shown can be typed back in."""
+    return f"{math.ceil(count * 100 / 2**30) / 100:.2f}GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)}MiB"
+
+
+def show_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"

@@ -1,0 +1,1 @@
+"""From files and tables to columns, labels, splits and tokens."""

@@ -1,0 +1,102 @@
+"""What a label cell means, and what a column of them says about the task."""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from snugfit.data.names import CLASS_NAMES
+from snugfit.data.table import Cell, as_number, as_text
+
+_BITS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
+_MOST_NUMBERED_CLASSES = 20
+
+
+def clean(label: str) -> str:
+    """Without outer spaces or the `.0` that a table library adds to a whole number; NaN is no label."""
+    label = label.strip()
+    return "" if label in ("nan", "NaN") else re.sub(r"^(-?\d+)\.0+$", r"\1", label)
+
+
+def bit(cell: Cell) -> bool | None:
+    return _BITS.get(clean(as_text(cell)).lower())
+
+
+def split(cell: Cell, separator: str | None) -> list[str]:
+    """The labels in a list, a list written as text, or a joined string."""
+    items = _as_list(cell)
+    if items is None:
+        items = as_text(cell).split(separator) if separator else [as_text(cell)]
+    return [label for item in items if (label := clean(item))]
+
+
+def _as_list(cell: Cell) -> list[str] | None:
+    if isinstance(cell, list):
+        return cell
+    text = cell.strip()
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    if re.fullmatch(r"\[[\d.\s]*\]", text):
+        return text[1:-1].split()
+    try:
+        return [str(item) for item in ast.literal_eval(re.sub(r"'\s+'", "', '", text))]
+    except (ValueError, SyntaxError, TypeError):
+        return None
+
+
+def find_separator(cells: Sequence[Cell]) -> str | None:
+    """The character that joins labels. One that is only part of a name, as in "Arts, Culture", does not count."""
+    distinct = {cell.strip() for cell in cells if isinstance(cell, str)}
+    for mark in "|;,":
+        parts = Counter(part for cell in distinct for part in set(split(cell, mark)))
+        joined = {part for cell in distinct if mark in cell for part in split(cell, mark)}
+        if joined and sum(parts[part] > 1 for part in joined) > len(joined) / 2:
+            return mark
+    return None
+
+
+def any_separator(cells: Sequence[Cell]) -> str | None:
+    """For a column that is known to hold several labels a row."""
+    return find_separator(cells) or next((mark for mark in "|;," if any(mark in cell for cell in cells)), None)
+
+
+def looks_multiple(cells: Sequence[Cell]) -> bool:
+    return any(_as_list(cell) is not None for cell in cells) or find_separator(cells) is not None
+
+
+def infer_task(columns: dict[str, Sequence[Cell]]) -> str:
+    if len(columns) > 1:
+        flags = all(bit(cell) is not None or cell == "" for cells in columns.values() for cell in cells)
+        return "multi-label" if flags else "regression"
+    [(name, cells)] = columns.items()
+    if looks_multiple(cells) and not _has_decimal_commas(cells):
+        return "multi-label"
+    distinct = {clean(as_text(cell)) for cell in cells} - {""}
+    numbers = [number for label in distinct if (number := as_number(label)) is not None]
+    if len(numbers) < 0.8 * len(distinct) or len(distinct) <= 2:
+        return "classification"
+    if not all(number.is_integer() for number in numbers):
+        return "regression"
+    numbered_in_turn = min(numbers) in (0, 1) and max(numbers) < len(numbers) + 1 and len(cells) >= 3 * len(numbers)
+    named_as_class = name.lower() in CLASS_NAMES and len(cells) >= 3 * len(numbers)
+    anonymous = name.isdecimal() or name.lower() in ("target", "y")
+    few = len(numbers) <= _MOST_NUMBERED_CLASSES
+    return "classification" if few or named_as_class or (anonymous and numbered_in_turn) else "regression"
+
+
+def _has_decimal_commas(cells: Sequence[Cell]) -> bool:
+    """Whether cells such as 3,5 are numbers. As two labels, what follows the comma would also stand before one."""
+    if not all(isinstance(cell, str) and re.fullmatch(r"(-?\d+(,\d+)?)?", cell.strip()) for cell in cells):
+        return False
+    pairs = [as_text(cell).strip().split(",") for cell in cells]
+    before = {pair[0] for pair in pairs}
+    after = [pair[1] for pair in pairs if len(pair) > 1]
+    return (
+        any(pair[0] == pair[-1] for pair in pairs if len(pair) > 1)
+        or sum(part not in before for part in after) > len(after) / 4
+    )
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    """Numbers by value, then words by alphabet."""
+    return sorted(set(labels), key=lambda label: (as_number(label) is None, as_number(label) or 0, label))

@@ -1,0 +1,76 @@
+"""Rows as every reader gives them: cells are text, or lists of text."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from snugfit.errors import DataError, did_you_mean, listing
+
+Cell = str | list[str]
+Row = tuple[int, dict[str, Cell]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`scan` reads the rows afresh, each with the number of the line or row (the `unit`) where it starts."""
+
+    name: str
+    columns: tuple[str, ...]
+    scan: Callable[[], Iterator[Row]]
+    unit: str = "row"
+    named: bool = True
+
+    def where(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+    def column(self, wanted: str) -> str | None:
+        """The column of that name, in any case, or of that number from 1."""
+        if wanted in self.columns:
+            return wanted
+        if wanted.isdecimal() and 1 <= int(wanted) <= len(self.columns):
+            return self.columns[int(wanted) - 1]
+        alike = [column for column in self.columns if column.lower() == wanted.strip().lower()]
+        return alike[0] if len(alike) == 1 else None
+
+    def require(self, wanted: str, option: str) -> str:
+        if (column := self.column(wanted)) is None:
+            raise DataError(
+                f"{self.name} has no column {wanted!r}.{did_you_mean(wanted, self.columns)} "
+                f"Its columns are {listing(self.columns, 20)}. Name the right one with {option}."
+            )
+        return column
+
+
+def to_cell(value: Any) -> Cell:
+    """A missing value is the empty text; nothing else is interpreted."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple | set):
+        return [to_text(item) for item in value]
+    return to_text(value)
+
+
+def to_text(value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    # JSON can hold half of an emoji, which no tokenizer takes.
+    return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def as_text(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else " ".join(cell)
+
+
+def as_number(cell: Cell) -> float | None:
+    """The finite number that a cell holds, with a decimal point or comma."""
+    try:
+        number = float(cell.replace(",", ".")) if isinstance(cell, str) and "_" not in cell else math.nan
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None

@@ -1,0 +1,82 @@
+"""What a run shows while it works. All of it goes to standard error."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from snugfit.config.values import show_duration, show_size
+from snugfit.engine.state import Step
+from snugfit.terminal import printable
+
+log = logging.getLogger(__name__)
+_SECONDS_BETWEEN_LINES = 30
+
+
+class _Messages(logging.Handler):
+    def __init__(self, quiet: bool) -> None:
+        super().__init__()
+        self.quiet = quiet
+        self.warnings: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text, is_warning = record.getMessage(), record.levelno >= logging.WARNING
+        if is_warning and text not in self.warnings:
+            self.warnings.append(text)
+            tqdm.write(printable(f"Warning: {text}"), file=sys.stderr)
+        elif not (is_warning or self.quiet):
+            tqdm.write(printable(text), file=sys.stderr)
+
+
+@contextmanager
+def showing_messages(quiet: bool) -> Iterator[list[str]]:
+    """Show snugfit's log, or only its warnings. Yields the list in which the warnings gather."""
+    logger, handler = logging.getLogger("snugfit"), _Messages(quiet)
+    before = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield handler.warnings
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
+class Progress:
+    """A bar in a terminal or a notebook; in a log file, a line now and then."""
+
+    def __init__(self, done: int, steps: int, memory: Callable[[], int], quiet: bool) -> None:
+        live = not quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        layout = "{percentage:3.0f}%|{bar}| {desc}"
+        self._bar = tqdm(total=steps, initial=done, bar_format=layout, dynamic_ncols=True, disable=not live)
+        self._live = live
+        self._memory = memory
+        self._first, self._started, self._shown = done, time.monotonic(), -float("inf")
+        self._rows, self._seconds = 0, 0.0
+
+    def show(self, step: Step) -> None:
+        now = time.monotonic()
+        self._rows, self._seconds = self._rows + step.rows, self._seconds + step.seconds
+        if now - self._shown >= (0.1 if self._live else _SECONDS_BETWEEN_LINES) or step.step == step.steps:
+            self._shown = now
+            left = (now - self._started) / max(1, step.step - self._first) * (step.steps - step.step)
+            status = (
+                f"step {step.step}/{step.steps}, loss {step.mean_loss:.4f}, {self._rows / self._seconds:,.1f} rows/s, "
+                f"{show_size(self._memory())}, {show_duration(left)} left"
+            )
+            if self._live:
+                self._bar.n = step.step
+                self._bar.set_description_str(status)
+            else:
+                log.info(status)
+        if step.eval:
+            scores = ", ".join(f"{name} {value:.4f}" for name, value in step.eval.items())
+            log.info(f"Evaluation at step {step.step} (epoch {step.epoch:.3g}): {scores}")
+
+    def close(self) -> None:
+        self._bar.close()

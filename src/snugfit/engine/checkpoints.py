@@ -1,0 +1,143 @@
+"""A run's checkpoints and its best weights. docs/run-folder.md describes the format."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit import files
+from snugfit.engine import tensor_store
+from snugfit.engine.state import State
+from snugfit.errors import FolderError, TrainingError
+from snugfit.optim.updater import Updater
+
+log = logging.getLogger(__name__)
+
+
+def trained_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """What training changes: weights that are not frozen, and buffers such as a batch norm's running means."""
+    stored = module.state_dict(keep_vars=True)
+    weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    return weights | {name: buffer for name, buffer in module.named_buffers() if name in stored}
+
+
+@dataclass(frozen=True)
+class Found:
+    """A checkpoint whose checksums hold."""
+
+    path: Path
+    run: dict[str, Any]
+    state: State
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def newest(self) -> Found | None:
+        """The newest one that is whole."""
+        damage = []
+        for path in reversed(self._paths()):
+            try:
+                document = tensor_store.verify(path)
+            except tensor_store.Damaged as reason:
+                damage.append(f"{path} is damaged ({reason})")
+                continue
+            if damage:
+                log.warning(f"{'; '.join(damage)}. Going back to {path.name}.")
+            return Found(path, document["run"], State.from_json(document["state"]))
+        if damage:
+            raise FolderError(
+                f"{'; '.join(damage)}, and no checkpoint before it is whole. "
+                "Copy the folder again if it is a copy, or start afresh with --overwrite."
+            )
+        return None
+
+    def save(self, module: nn.Module, updater: Updater, state: State, run: dict[str, Any], keep: int) -> None:
+        tensors = chain(_named("model", trained_tensors(module).items()), _named("optimizer", updater.state()))
+        best = None if state.best_step is None else self._best(state.best_step)
+        path = self.folder / f"step-{state.step:08}"
+        if not path.exists():
+            tensor_store.write(path, tensors, {"run": run, "state": asdict(state)}, best)
+        self.prune(keep)
+
+    def restore(self, found: Found, module: nn.Module, updater: Updater) -> None:
+        """Also drops the later checkpoints, which are damaged, so that they cannot push good ones out."""
+        _load(found.path, module, updater)
+        self._remove_work_files()
+        for path in self._paths():
+            if path.name > found.path.name:
+                self._discard(path)
+        if found.state.best_step is not None:
+            files.copy(found.path / "best", self._best(found.state.best_step), link=True)
+
+    def save_best(self, module: nn.Module, step: int) -> None:
+        """On disk, so that keeping the best costs no memory."""
+        tensor_store.write(self._best(step), _named("model", trained_tensors(module).items()), {"step": step})
+        for path in self.folder.glob(".best-*"):
+            if path != self._best(step):
+                files.remove(path)
+
+    def restore_best(self, module: nn.Module, step: int) -> None:
+        _load(self._best(step), module, None)
+
+    def try_save(self) -> None:
+        """Go through a save, so that a folder which cannot take one fails before training and not hours in."""
+        trial = self.folder / ".trial"
+        try:
+            tensor_store.write(trial, [("trial", torch.zeros(1024))], {})
+            tensor_store.verify(trial)
+            files.remove(trial)
+        except (OSError, tensor_store.Damaged) as error:
+            raise FolderError(f"Cannot save in {self.folder}: {error}. Choose another folder with --out.") from None
+
+    def last_step(self) -> int | None:
+        return next((int(path.name.removeprefix("step-")) for path in reversed(self._paths())), None)
+
+    def prune(self, keep: int) -> None:
+        for path in self._paths()[: -keep or None]:
+            self._discard(path)
+
+    def tidy(self, keep: int) -> None:
+        """Leave only the newest `keep` checkpoints."""
+        self.prune(keep)
+        self._remove_work_files()
+
+    def _paths(self) -> list[Path]:
+        return sorted(path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d{8}", path.name))
+
+    def _best(self, step: int) -> Path:
+        return self.folder / f".best-{step:08}"
+
+    def _discard(self, path: Path) -> None:
+        """Renamed first, so that a kill cannot leave half a checkpoint under a real name."""
+        files.remove(files.aside_of(path))
+        files.remove(path.rename(files.aside_of(path)))
+
+    def _remove_work_files(self) -> None:
+        for path in [*self.folder.glob(".best-*"), *self.folder.glob(".*.partial"), self.folder / ".trial"]:
+            files.remove(path)
+
+
+def _named(prefix: str, tensors: tensor_store.Tensors) -> Iterator[tuple[str, Tensor]]:
+    return ((f"{prefix}/{name}", tensor) for name, tensor in tensors)
+
+
+def _load(folder: Path, module: nn.Module, updater: Updater | None) -> None:
+    waiting = trained_tensors(module)
+    for full_name, tensor in tensor_store.read(folder):
+        kind, _, name = full_name.partition("/")
+        if kind == "optimizer" and updater:
+            updater.restore(name, tensor)
+        elif name in waiting and waiting[name].shape == tensor.shape:
+            waiting.pop(name).detach().copy_(tensor)
+        else:
+            raise TrainingError(f"{folder} holds {name}, which the model lacks in that shape. Give the same model.")
+    if waiting:
+        raise TrainingError(f"{folder} lacks {next(iter(waiting))}. Give the model that the run started with.")

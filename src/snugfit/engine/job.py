@@ -1,0 +1,24 @@
+"""All that the engine knows of what it trains."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from snugfit.batching import Cost, Rows
+from snugfit.keys import Draw
+
+
+class Job(Protocol):
+    module: nn.Module
+    lengths: Rows
+    """For each row, the length of each of its sequences."""
+    weights: NDArray[np.float64]
+    """Each row's part of its step's denominator."""
+    cost: Cost
+    uses_every_weight: bool
+    """Whether every step reaches the same weights, so that gradients can stay allocated."""
+
+    def forward(self, rows: Rows, draw: Draw | None = None, recompute: bool = False) -> tuple[Tensor, Tensor]:
+        """Each row's summed loss, and each row's output."""

@@ -1,0 +1,155 @@
+"""The loop: step, evaluate, log, checkpoint."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from snugfit.batching import Order, Rows
+from snugfit.config import Recipe
+from snugfit.engine.checkpoints import Checkpoints
+from snugfit.engine.passes import Array, Passes
+from snugfit.engine.state import State, Step
+from snugfit.errors import TrainingError
+from snugfit.metrics import LOWER_IS_BETTER
+from snugfit.optim.schedule import Schedule
+from snugfit.optim.updater import Updater
+
+log = logging.getLogger(__name__)
+
+
+class Diverged(TrainingError):
+    """The weights have gone bad, so there is nothing worth saving."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Held-out rows, and the scores of their outputs. The mean loss is added to those as `loss`."""
+
+    rows: Rows
+    score: Callable[[Array], dict[str, float]]
+
+
+@dataclass
+class Loop:
+    passes: Passes
+    updater: Updater
+    order: Order
+    schedule: Schedule
+    recipe: Recipe
+    evaluation: Evaluation | None
+    checkpoints: Checkpoints
+    state: State
+    half_updated: bool = field(default=False, init=False)
+    # The results for the latest and the best weights, so that the final scores need no further pass.
+    _results: dict[int, tuple[dict[str, float], Array]] = field(default_factory=dict, init=False)
+
+    @property
+    def done(self) -> bool:
+        return self.state.unlogged is None and (self.state.step >= self.schedule.end or self.state.stopped_early)
+
+    def steps(self) -> Iterator[Step]:
+        """Unless `half_updated`, the state and the weights agree whenever this yields or raises."""
+        state = self.state
+        if self.evaluation and state.step == self.schedule.first > 0 and state.best_score is None:
+            self._judge()  # A new stage has to beat the model that it starts from.
+        while not self.done:
+            state.unlogged = state.unlogged or self._learn()
+            every = self.recipe.eval_every or self.order.steps_per_epoch
+            is_due = self.evaluation and (state.step % every == 0 or state.step == self.schedule.end)
+            scores = self._judge() if is_due else None
+            retries, self.passes.ladder.retries = self.passes.ladder.retries, 0
+            step = Step(**state.unlogged, eval=scores, retries=retries)
+            state.unlogged = None
+            state.retries += retries
+            yield step
+
+    def finish(self) -> tuple[dict[str, float], Array] | None:
+        """Put the weights to keep in the module, and return their evaluation's scores and outputs."""
+        self.updater.release()
+        step = self.state.step
+        if self.state.best_step is not None and (step in self._results or self._last_is_no_better()):
+            step = self.state.best_step
+        if step != self.state.step:
+            log.info(f"Keeping the weights of step {step}, which had the best {self.recipe.metric}.")
+            self.checkpoints.restore_best(self.passes.job.module, step)
+        return (self._results.get(step) or self._evaluate()) if self.evaluation else None
+
+    def _last_is_no_better(self) -> bool:
+        """A callback may stop the run between two evaluations."""
+        self._results[self.state.step] = self._evaluate()
+        return not self._beats_best(self._results[self.state.step][0])
+
+    def _learn(self) -> dict[str, Any]:
+        started, state = time.perf_counter(), self.state
+        rows, lr = self.order.at(state.step), self.schedule.at(state.step)
+        losses, norm = self.passes.gradient(rows, self.recipe.seed, state.step, self.updater, state.scale)
+        loss = float(losses.sum() / self.passes.job.weights[rows].sum())
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            raise Diverged(
+                f"The {'gradient' if math.isfinite(loss) else 'loss'} is NaN or infinite at step {state.step + 1}, "
+                f"so training has stopped. Try a lower --lr than {self.schedule.peak:g}"
+                f"{', or --precision fp32' if self.passes.precision != 'fp32' else ''}, with --overwrite."
+            )
+        clipped = min(1.0, self.recipe.clip_norm / (norm + 1e-6)) if self.recipe.clip_norm else 1.0
+        scale = state.scale.use() if self.passes.precision == "fp16" else 1.0
+        self.half_updated = True
+        self.updater.update(lr, clipped / scale)
+        self.passes.device.synchronize()
+        self.half_updated = False
+        state.step += 1
+        state.mean_loss = loss if state.mean_loss is None else 0.9 * state.mean_loss + 0.1 * loss
+        return {
+            "step": state.step,
+            "steps": self.schedule.end,
+            "epoch": state.step / self.order.steps_per_epoch,
+            "loss": loss,
+            "mean_loss": state.mean_loss,
+            "lr": lr,
+            "grad_norm": norm,
+            "rows": len(rows),
+            "seconds": time.perf_counter() - started,
+            "row_ids": rows.tolist(),
+            "row_losses": losses.tolist(),
+        }
+
+    def _evaluate(self) -> tuple[dict[str, float], Array]:
+        assert self.evaluation
+        losses, outputs = self.passes.outputs(self.evaluation.rows)
+        loss = float(losses.sum() / self.passes.job.weights[self.evaluation.rows].sum())
+        if not math.isfinite(loss):
+            raise Diverged(f"The evaluation loss is NaN or infinite. Try a lower --lr than {self.schedule.peak:g}.")
+        return {**self.evaluation.score(outputs), "loss": loss}, outputs
+
+    def _beats_best(self, scores: dict[str, float]) -> bool:
+        """On a tie the later weights win: they have trained for longer."""
+        sign = -1 if self.recipe.metric in LOWER_IS_BETTER else 1
+        best = self.state.best_score
+        return best is None or sign * scores[str(self.recipe.metric)] >= sign * best
+
+    def _judge(self) -> dict[str, float]:
+        """Evaluate, keep the weights if they are the best yet, and stop if patience has run out."""
+        state = self.state
+        scores, outputs = self._evaluate()
+        score = scores[str(self.recipe.metric)]
+        is_best = self._beats_best(scores)
+        state.stale_evaluations = 0 if is_best and score != state.best_score else state.stale_evaluations + 1
+        if is_best:
+            state.best_score = score
+            state.best_step = self._keep() if self.recipe.keep_best and state.step < self.schedule.end else None
+        self._results = {step: found for step, found in self._results.items() if step == state.best_step}
+        self._results[state.step] = (scores, outputs)
+        if self.recipe.patience and state.stale_evaluations >= self.recipe.patience and state.step < self.schedule.end:
+            log.info(f"Stopping early: no gain in {self.recipe.metric} for {self.recipe.patience} evaluations.")
+            state.stopped_early = True
+        return scores
+
+    def _keep(self) -> int | None:
+        try:
+            self.checkpoints.save_best(self.passes.job.module, self.state.step)
+        except OSError as error:
+            log.warning(f"Cannot keep the best weights ({error}). Unless disk space is freed, the last ones are used.")
+            return None
+        return self.state.step

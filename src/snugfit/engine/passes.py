@@ -1,0 +1,115 @@
+"""One step's gradient, and outputs for many rows: both in micro-batches, both redone when memory runs out."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from snugfit import keys
+from snugfit.batching import Rows, cut
+from snugfit.engine.job import Job
+from snugfit.engine.ladder import Ladder, Rung
+from snugfit.optim.updater import Updater, gradient_norm
+from snugfit.runtime.device import Device
+from snugfit.runtime.guard import Guard, watching
+from snugfit.runtime.stopper import Stopper
+
+Array = NDArray[Any]
+
+
+@dataclass
+class LossScale:
+    """fp16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far."""
+
+    value: float = 1.0
+    clean_steps: int = 0
+
+    @classmethod
+    def first(cls, precision: str) -> "LossScale":
+        return cls(2.0**16 if precision == "fp16" else 1.0)
+
+    def lower(self) -> bool:
+        """Return whether there was a lower scale to try."""
+        self.value, self.clean_steps = self.value / 2, 0
+        return self.value >= 2**-8
+
+    def use(self) -> float:
+        """Return the scale of the gradient in hand. After many clean steps, the next one tries a higher scale."""
+        used = self.value
+        self.clean_steps += 1
+        if self.clean_steps % 2000 == 0:
+            self.value *= 2
+        return used
+
+
+@dataclass(frozen=True)
+class Passes:
+    job: Job
+    device: Device
+    precision: str
+    ladder: Ladder
+    guard: Guard | None = None
+    stopper: Stopper = field(default_factory=Stopper)
+
+    def allocate(self, updater: Updater) -> None:
+        self.ladder.attempt(lambda rung: updater.allocate(rung.offload))
+
+    def gradient(self, rows: Rows, seed: int, step: int, updater: Updater, scale: LossScale) -> tuple[Array, float]:
+        """Leave the gradient of the step's mean loss, times the scale, in the weights.
+
+        Return each row's loss and the true gradient's norm.
+        """
+        while True:
+            losses = self.ladder.attempt(lambda rung: self._accumulate(rows, seed, step, updater, scale.value, rung))
+            norm = gradient_norm(updater.parameters.values()) / scale.value
+            overflowed = self.precision == "fp16" and np.isfinite(losses).all() and not math.isfinite(norm)
+            if not (overflowed and scale.lower()):
+                return losses, norm
+
+    def _accumulate(self, rows: Rows, seed: int, step: int, updater: Updater, scale: float, rung: Rung) -> Array:
+        updater.offload(rung.offload)
+        updater.clear_gradients(keep=self.job.uses_every_weight)
+        if not self.job.module.training:
+            self.job.module.train()
+        # Randomness that cannot be keyed is at least the same after a resume.
+        torch.manual_seed(int(keys.mix(seed, keys.GENERATOR, step)[0]))
+        factor = scale / self.job.weights[rows].sum()
+        parts = cut(self.job.lengths[rows], self.job.cost, rung.tokens)
+        found = [self.backward(rows[part], keys.Draw(seed, step, part), rung, factor) for part in parts]
+        losses = np.empty(len(rows))
+        losses[np.concatenate(parts)] = torch.cat(found).cpu().numpy()
+        return losses
+
+    def backward(self, rows: Rows, draw: keys.Draw, rung: Rung, factor: float) -> torch.Tensor:
+        """Add one micro-batch's gradient to the weights', and return its rows' losses."""
+        self.stopper.check()
+        with watching(self.guard):
+            with self.device.autocast(self.precision):
+                losses = self.job.forward(rows, draw, rung.recompute)[0].float()
+            (losses.sum() * factor).backward()
+        return losses.detach()
+
+    def outputs(self, rows: Rows) -> tuple[Array, Array]:
+        """Each row's loss and output, in the order given, without dropout."""
+        self.job.module.eval()
+        results: list[Array] = []
+        left = np.ones(len(rows), bool)
+
+        def work(rung: Rung) -> None:
+            waiting = np.flatnonzero(left)
+            for part in cut(self.job.lengths[rows[waiting]], self.job.cost, rung.forward_tokens):
+                self.stopper.check()
+                places = waiting[part]
+                with torch.no_grad(), watching(self.guard), self.device.autocast(self.precision):
+                    found = [tensor.float().cpu().numpy() for tensor in self.job.forward(rows[places])]
+                if not results:
+                    results.extend(np.empty((len(rows), *array.shape[1:]), np.float32) for array in found)
+                for result, array in zip(results, found, strict=True):
+                    result[places] = array
+                left[places] = False
+
+        self.ladder.attempt(work)
+        return results[0], results[1]

@@ -1,0 +1,50 @@
+"""Whether cutting a step into micro-batches changes its result, found by trying: whole against halves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from snugfit.batching import Rows
+from snugfit.engine.job import Job
+from snugfit.keys import Draw
+
+_TOLERANCE = 1e-4
+
+
+def can_split(job: Job, rows: Rows) -> bool:
+    """False where a row's loss may depend on its neighbours, as with batch norm or in-batch negatives."""
+    if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in job.module.modules()):
+        return False
+    return _halves_agree(job, rows, training=False)
+
+
+def is_keyed(job: Job, rows: Rows, splittable: bool) -> bool:
+    """False where training draws randomness that is not keyed, and so changes with the split."""
+    return not splittable or _halves_agree(job, rows, training=True)
+
+
+@contextmanager
+def untouched(module: nn.Module, training: bool) -> Iterator[None]:
+    """Trial passes must not move running means."""
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    module.train(training)
+    try:
+        yield
+    finally:
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
+
+def _total(job: Job, rows: Rows, parts: list[Rows], training: bool) -> float:
+    with untouched(job.module, training), torch.no_grad():
+        return sum(float(job.forward(rows[p], Draw(0, 0, p) if training else None)[0].double().sum()) for p in parts)
+
+
+def _halves_agree(job: Job, rows: Rows, training: bool) -> bool:
+    slots = np.arange(len(rows))
+    halves = [half for half in np.array_split(slots, 2) if len(half)]
+    whole = _total(job, rows, [slots], training)
+    return bool(np.isclose(_total(job, rows, halves, training), whole, rtol=_TOLERANCE, equal_nan=True))

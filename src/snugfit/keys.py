@@ -1,0 +1,36 @@
+"""Randomness as a pure function of its coordinates, so that nothing depends on the order of draws.
+
+The hash is SplitMix64. Library generators may change between releases; this cannot, unless a version below does.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+VERSIONS = {"shuffle": 1, "dropout": 1}
+SPLIT, SHUFFLE, DROPOUT, BANK, SITE, GENERATOR = range(6)
+
+
+def mix(*coordinates: ArrayLike) -> NDArray[np.uint64]:
+    """Hash non-negative integers, broadcast against each other, to 64 random bits each."""
+    state = np.zeros(1, np.uint64)
+    for coordinate in coordinates:
+        state = (state ^ np.asarray(coordinate).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> np.uint64(31)
+    return state
+
+
+def permutation(count: int, *key: int) -> NDArray[np.int64]:
+    return np.argsort(mix(*key, np.arange(count)), kind="stable")
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The coordinates of a micro-batch's randomness. A row's slot is its place in the whole step."""
+
+    seed: int
+    step: int
+    slots: NDArray[np.int64]

@@ -1,0 +1,97 @@
+"""Scores, each with a bootstrap interval and the score of a constant answer.
+
+Every scorer takes a weight for each row, so a resample is one cheap call. The tests hold them to scikit-learn's
+and SciPy's results; calling those a thousand times would take minutes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Scorer = Callable[[Array], dict[str, float]]
+RESAMPLES = 1000
+LOWER_IS_BETTER = frozenset({"loss", "rmse"})
+
+
+def classification(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
+    right = truth == predicted
+
+    def score(weights: Array) -> dict[str, float]:
+        actual = np.bincount(truth, weights, len(labels))
+        answered = np.bincount(predicted, weights, len(labels))
+        hits = np.bincount(truth, weights * right, len(labels))
+        total = actual.sum()
+        spread = np.sqrt((total**2 - answered @ answered) * (total**2 - actual @ actual))
+        macro, each = _f1(hits, actual + answered, labels)
+        mcc = _ratio(hits.sum() * total - actual @ answered, spread)
+        return {"macro_f1": macro, "accuracy": _ratio(hits.sum(), total), "mcc": mcc, **each}
+
+    return score
+
+
+def multi_label(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
+    hit_cells, marked_cells = np.nonzero(truth & predicted), np.nonzero(np.concatenate([truth, predicted]))
+
+    def score(weights: Array) -> dict[str, float]:
+        hits = np.bincount(hit_cells[1], weights[hit_cells[0]], len(labels))
+        marked = np.bincount(marked_cells[1], weights[marked_cells[0] % len(truth)], len(labels))
+        macro, each = _f1(hits, marked, labels)
+        return {"micro_f1": _ratio(2 * hits.sum(), marked.sum()), "macro_f1": macro, **each}
+
+    return score
+
+
+def regression(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
+    """With several targets, each score is the mean over them."""
+    columns = list(zip(truth.T, predicted.T, strict=True))
+    ties = [[np.unique(values, return_inverse=True)[1] for values in pair] for pair in columns]
+
+    def score(weights: Array) -> dict[str, float]:
+        scores = {
+            "pearson": [_correlation(a, b, weights) for a, b in columns],
+            "spearman": [_correlation(_ranks(a, weights), _ranks(b, weights), weights) for a, b in ties],
+            "rmse": [float(np.sqrt(np.average((a - b) ** 2, weights=weights))) for a, b in columns],
+        }
+        each = {f"{name}/{label}": scores[name][i] for name in scores for i, label in enumerate(labels)}
+        return {name: sum(values) / len(values) for name, values in scores.items()} | (each if len(labels) > 1 else {})
+
+    return score
+
+
+def summary(scorer: Scorer, baseline: Scorer, rows: int) -> dict[str, float]:
+    """Every score; then, for each that covers all labels, its 95% interval and its baseline."""
+    scores, trivial = scorer(np.ones(rows)), baseline(np.ones(rows))
+    names = [name for name in scores if "/" not in name]
+    generator = np.random.default_rng(0)
+    samples = np.empty((RESAMPLES, len(names)))
+    for sample in samples:
+        resampled = scorer(np.bincount(generator.integers(rows, size=rows), minlength=rows).astype(float))
+        sample[:] = [resampled[name] for name in names]
+    for name, (low, high) in zip(names, np.quantile(samples, [0.025, 0.975], axis=0).T.tolist(), strict=True):
+        scores |= {f"{name}_low": low, f"{name}_high": high, f"{name}_baseline": trivial[name]}
+    return scores
+
+
+def _f1(hits: Array, marked: Array, labels: Sequence[str]) -> tuple[float, dict[str, float]]:
+    """A label that is neither true nor predicted anywhere has no F1, and stays out of the mean."""
+    each = {f"f1/{labels[i]}": float(2 * hits[i] / marked[i]) for i in np.flatnonzero(marked)}
+    return _ratio(sum(each.values()), len(each)), each
+
+
+def _ratio(top: float, bottom: float) -> float:
+    return float(top / bottom) if bottom else 0.0
+
+
+def _ranks(tie_groups: Array, weights: Array) -> Array:
+    sizes = np.bincount(tie_groups, weights)
+    return (sizes.cumsum() - sizes / 2)[tie_groups]
+
+
+def _correlation(a: Array, b: Array, weights: Array) -> float:
+    if not (np.ptp(a[weights > 0]) and np.ptp(b[weights > 0])):
+        return 0.0
+    a, b = a - np.average(a, weights=weights), b - np.average(b, weights=weights)
+    return _ratio((weights * a * b).sum(), np.sqrt((weights * a * a).sum() * (weights * b * b).sum()))

@@ -1,0 +1,1 @@
+"""Stock transformers models: finding, loading, sizing and saving them."""

@@ -1,0 +1,104 @@
+"""From a step's gradient to new weights, with the optimizer's state on the device or on a shelf."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.optim.optimizers import KINDS, parameter_groups
+from snugfit.runtime.shelf import Shelf
+
+
+def gradient_norm(parameters: Iterable[Tensor]) -> float:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if gradients and gradients[0].is_cpu and all(gradient.dtype == torch.float32 for gradient in gradients):
+        # On a CPU this is several times faster than torch's norm, and sums more exactly.
+        return float(sum(torch.dot(flat, flat).double() for flat in (g.reshape(-1) for g in gradients))) ** 0.5
+    return float(nn.utils.get_total_norm(gradients))
+
+
+class Updater:
+    def __init__(self, module: nn.Module, optimizer: str, weight_decay: float, shelf: Shelf) -> None:
+        self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        self._optimizer = KINDS[optimizer].build(parameter_groups(module, weight_decay))
+        self._shelf = shelf
+        self._shelved: dict[Tensor, set[str]] = {weight: set() for weight in self.parameters.values()}
+        self._offloaded = False
+
+    def allocate(self, offload: bool) -> None:
+        """Take all the memory that updates need now, through an update that changes nothing."""
+        self.release()
+        self._offloaded = offload
+        for weight in self.parameters.values():
+            weight.grad = torch.zeros_like(weight)
+        self.update(lr=0.0)
+        for state in self._optimizer.state.values():
+            if "step" in state:
+                state["step"] *= 0
+
+    def release(self) -> None:
+        self._optimizer.state.clear()
+        for keys in self._shelved.values():
+            keys.clear()
+        self.clear_gradients(keep=False)
+
+    def clear_gradients(self, *, keep: bool) -> None:
+        """Zero is not the same as absent: a weight with no gradient is not updated at all."""
+        self._optimizer.zero_grad(set_to_none=not keep)
+
+    def offload(self, offload: bool) -> None:
+        if offload or self._offloaded:
+            self._offloaded = True
+            for weight in self.parameters.values():
+                (self._stow if offload else self._fetch)(weight)
+            self._offloaded = offload
+
+    def update(self, lr: float, gradient_factor: float = 1.0) -> None:
+        if gradient_factor != 1:
+            gradients = [weight.grad for weight in self.parameters.values() if weight.grad is not None]
+            torch._foreach_mul_(gradients, gradient_factor)
+        groups = self._optimizer.param_groups
+        for group in groups:
+            group["lr"] = lr
+        if not self._offloaded:
+            self._optimizer.step()
+            return
+        try:
+            for single in [{**group, "params": [weight]} for group in groups for weight in group["params"]]:
+                self._optimizer.param_groups = [single]
+                self._fetch(single["params"][0])
+                self._optimizer.step()
+                self._stow(single["params"][0])
+        finally:
+            self._optimizer.param_groups = groups
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        """One tensor at a time, so that shelved state is never in memory all at once."""
+        for name, weight in self.parameters.items():
+            for key, value in self._optimizer.state[weight].items():
+                yield f"{name}/{key}", torch.as_tensor(value)
+            for key in sorted(self._shelved[weight]):
+                yield f"{name}/{key}", self._shelf.get((id(weight), key))
+
+    def restore(self, name: str, tensor: Tensor) -> None:
+        owner, _, key = name.rpartition("/")
+        weight = self.parameters[owner]
+        state = self._optimizer.state[weight]
+        if key in self._shelved[weight]:
+            self._shelf.put((id(weight), key), tensor)
+        elif isinstance(state[key], Tensor):
+            state[key].copy_(tensor)
+        else:
+            state[key] = tensor.item()
+
+    def _stow(self, weight: Tensor) -> None:
+        state = self._optimizer.state[weight]
+        for key in [key for key, value in state.items() if isinstance(value, Tensor) and value.dim()]:
+            self._shelf.put((id(weight), key), state[key])
+            self._shelved[weight].add(key)
+            del state[key]
+
+    def _fetch(self, weight: Tensor) -> None:
+        for key in sorted(self._shelved[weight]):
+            self._optimizer.state[weight][key] = self._shelf.get((id(weight), key)).to(weight.device)
+            self._shelved[weight].remove(key)

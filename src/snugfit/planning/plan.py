@@ -1,0 +1,61 @@
+"""A run's plan, as users see it."""
+
+from dataclasses import dataclass
+
+from snugfit.config.values import show_duration, show_size
+from snugfit.planning.planner import Fit
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The memory and time of a whole run. If not `measured`, the time is a rough figure from the model's config."""
+
+    fits: bool
+    peak_bytes: int
+    budget_bytes: int
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+    other_bytes: int
+    micro_tokens: int
+    recompute: bool
+    offload: bool
+    device: str
+    steps: int
+    seconds: float
+    measured: bool
+
+    @classmethod
+    def of(cls, fit: Fit, steps: int, seconds: float, measured: bool) -> "Plan":
+        parts, rung = fit.footprint, fit.rungs[0]
+        sizes = [int(size) for size in (parts.weights, parts.gradients, parts.optimizer, parts.activations)]
+        weights, gradients, optimizer, activations = sizes
+        return cls(
+            fits=fit.fits,
+            peak_bytes=parts.peak,
+            budget_bytes=fit.budget,
+            weights_bytes=weights,
+            gradients_bytes=gradients,
+            optimizer_bytes=optimizer,
+            activations_bytes=activations,
+            other_bytes=parts.peak - sum(sizes),
+            micro_tokens=rung.tokens,
+            recompute=rung.recompute,
+            offload=rung.offload,
+            device=fit.device.describe(),
+            steps=steps,
+            seconds=round(seconds, 1),
+            measured=measured,
+        )
+
+    def __str__(self) -> str:
+        names = ("weights", "gradients", "optimizer", "activations", "other")
+        parts = ", ".join(f"{name} {show_size(getattr(self, f'{name}_bytes'))}" for name in names)
+        extras = ", activation checkpointing" * self.recompute + ", optimizer state offloaded" * self.offload
+        return (
+            f"Memory:  {show_size(self.peak_bytes)} of {show_size(self.budget_bytes)} ({parts})\n"
+            f"Runs as: micro-batches of {self.micro_tokens:,} tokens{extras}; on {self.device}\n"
+            f"Time:    about {show_duration(self.seconds)} for {self.steps:,} steps"
+            + ("" if self.measured else " (a rough estimate from the model's config)")
+        )

@@ -1,0 +1,141 @@
+"""Choose the fastest rung that fits the budget, and the rungs to fall back on."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from snugfit.config import Execution
+from snugfit.config.values import show_size
+from snugfit.engine.ladder import Ladder, Rung
+from snugfit.errors import BudgetError
+from snugfit.planning.memory import MIB, Footprint
+from snugfit.runtime.device import Device
+from snugfit.runtime.guard import Guard
+
+# The process's own size differs a little from one start to the next.
+_JITTER = 12 * MIB
+
+
+@dataclass(frozen=True)
+class _Pace:
+    """In the time of so many tokens: the fixed cost of a micro-batch, and of a step's offloading."""
+
+    best_size: int
+    per_micro_batch: int
+    per_offload: int
+
+
+_CPU, _ACCELERATOR = _Pace(1024, 50, 300), _Pace(32_768, 4000, 25_000)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The planned rung comes first in `rungs`. If nothing fits the budget, it is the one that needs least."""
+
+    rungs: list[Rung]
+    footprint: Footprint
+    budget: int
+    device: Device
+    leeway: int = 0
+
+    @property
+    def fits(self) -> bool:
+        return self.footprint.peak <= self.budget + self.leeway
+
+    @property
+    def least(self) -> int:
+        return self.footprint.peak + _JITTER
+
+    def ladder(self) -> Ladder:
+        return Ladder(self.rungs, self.device)
+
+    def guard(self) -> Guard | None:
+        """Its lines sit under the plan and the budget by what a pass may allocate unseen."""
+        unseen = min(12 * MIB + self.footprint.activations / 16, 256 * MIB)
+        return Guard(self.footprint.working - unseen, self.budget - unseen) if self.device.is_cpu else None
+
+    def refusal(self, what: str, changes: Sequence[tuple[str, "Fit"]] = ()) -> BudgetError:
+        least = show_size(self.least)
+        lines = [f"{what} cannot fit in {show_size(self.budget)}. The least that works is --memory {least}."]
+        if better := [(change, fit) for change, fit in changes if fit.least < self.least - MIB]:
+            lines.append("With a change to the recipe, and so to the result, the least is:")
+            lines += [f"  {change}: {show_size(fit.least)}{', which fits' * fit.fits}" for change, fit in better]
+        elif changes:
+            lines.append("A lower --max-length or another --optimizer would not lower that.")
+        return BudgetError("\n".join([*lines, "A smaller --model needs less."]), self.least)
+
+
+@dataclass(frozen=True)
+class Planner:
+    """`step_cost` is that of the largest step, uncut. A step that cannot be split is never cut.
+
+    A job whose cost is not in tokens is a module of the user's, with no layers that snugfit could checkpoint.
+    """
+
+    footprint: Callable[[Rung], Footprint]
+    step_cost: float
+    device: Device
+    budget: int
+    splittable: bool = True
+    counts_tokens: bool = True
+
+    def fit(self, execution: Execution) -> Fit:
+        """What `execution` sets is kept for the planned rung. The rungs under it may use anything."""
+        candidates = sorted(self._candidates(execution.micro_tokens), key=self._time)
+        allowed = [
+            rung
+            for rung in candidates
+            if (execution.micro_tokens in (None, rung.tokens) or not self.splittable)
+            and execution.recompute in (None, rung.recompute)
+            and execution.offload in (None, rung.offload)
+        ]
+        least = min(allowed, key=lambda rung: self.footprint(rung).peak)
+        rungs = [next((rung for rung in allowed if self.footprint(rung).peak <= self.budget), least)]
+        for rung in candidates:
+            if self._saves_enough(rungs[-1], rung):
+                rungs.append(rung)
+        if rungs[-1] != candidates[-1]:
+            rungs.append(candidates[-1])
+        return Fit(rungs, self.footprint(rungs[0]), self.budget, self.device)
+
+    def resume(self, execution: Execution, lower: bool) -> Fit | None:
+        """The stored rung, or the one under it. None if this machine has no room for it."""
+        rungs = self.fit(execution).rungs
+        rungs = (rungs[1:] or rungs) if lower else rungs
+        fit = Fit(rungs, self.footprint(rungs[0]), self.budget, self.device, leeway=_JITTER)
+        return fit if fit.fits else None
+
+    def _saves_enough(self, above: Rung, rung: Rung) -> bool:
+        before = self.footprint(above)
+        return before.working - self.footprint(rung).working > 0.2 * before.activations
+
+    @property
+    def _pace(self) -> _Pace:
+        return _CPU if self.device.is_cpu else _ACCELERATOR
+
+    def _candidates(self, largest: int | None) -> list[Rung]:
+        whole = math.ceil(self.step_cost)
+        sizes = [largest or (min(whole, self._pace.best_size) if self.counts_tokens else whole)]
+        while sizes[-1] > 1:
+            sizes.append(sizes[-1] * 3 // 4 if sizes[-1] > 32 else sizes[-1] // 4 or 1)
+        # With no backward pass a token takes far less memory, which only an accelerator turns into speed.
+        stretch = 1 if self.device.is_cpu or not self.counts_tokens else 3
+        return [
+            Rung(size, size * (1 if recompute else stretch), recompute, offload)
+            for size, recompute, offload in product(
+                sizes if self.splittable else [whole], [False, True][: 1 + self.counts_tokens], [False, True]
+            )
+        ]
+
+    def _time(self, rung: Rung) -> float:
+        passes = (1 + self._pace.per_micro_batch / rung.tokens) * (4 / 3 if rung.recompute else 1)
+        return passes + rung.offload * self._pace.per_offload / self.step_cost
+
+
+def fit_inference(footprint: Callable[[float], Footprint], device: Device, budget: int, tokens: int | None) -> Fit:
+    """`footprint` takes a micro-batch's cost."""
+    top = tokens or (_CPU if device.is_cpu else _ACCELERATOR).best_size
+    sizes = [top >> halvings for halvings in range(top.bit_length())]
+    sizes = [size for size in sizes if footprint(size).peak <= budget] or [1]
+    return Fit([Rung(size, size) for size in sizes], footprint(sizes[0]), budget, device)

@@ -1,0 +1,81 @@
+"""How long a run will take: measured on its own first rows, or estimated from its arithmetic."""
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import count
+
+import torch
+
+from snugfit.batching import Order, Rows, cut
+from snugfit.engine.ladder import Rung
+from snugfit.engine.passes import Passes
+from snugfit.keys import Draw
+from snugfit.models.shape import Shape
+from snugfit.optim.updater import Updater, gradient_norm
+from snugfit.runtime.device import Device
+
+FORWARD_SHARE = 1 / 3
+# For an accelerator that is only named: a modest one's arithmetic a second, and its least time for a micro-batch.
+_NOMINAL_RATE, _NOMINAL_LAUNCH = 15e12, 0.02
+
+
+def measure_step(passes: Passes, updater: Updater, order: Order, seconds: float) -> tuple[float, float]:
+    """Run real micro-batches for about this long. Return the time of a token's passes, and of an update.
+
+    This changes no weight, but it does use up the optimizer's state: `Updater.allocate` must follow.
+    """
+    job = passes.job
+
+    def micro_batches(rung: Rung) -> Iterator[tuple[Rows, Rows]]:
+        for step in count():
+            rows = order.at(step)
+            parts = cut(job.lengths[rows], job.cost, rung.tokens)
+            # From the middle, as the first are a step's longest rows.
+            yield from ((rows[part], part) for part in parts[len(parts) // 2 :] + parts[: len(parts) // 2])
+
+    def work(rung: Rung) -> float:
+        job.module.train()
+        spent = tokens = 0.0
+        for number, (rows, slots) in enumerate(micro_batches(rung)):
+            took = _timed(passes.device, lambda: passes.backward(rows, Draw(0, 0, slots), rung, 1.0))  # noqa: B023
+            if number:  # The first one warms up the libraries.
+                spent, tokens = spent + took, tokens + job.lengths[rows].sum()
+            if number and spent >= seconds:
+                break
+        return spent / tokens
+
+    per_token = passes.ladder.attempt(work)
+
+    def update() -> None:
+        updater.clear_gradients(keep=True)
+        gradient_norm(updater.parameters.values())
+        updater.update(0.0, 0.5)
+
+    return per_token, _timed(passes.device, update)
+
+
+def estimate_step(shape: Shape, device: Device, rung: Rung, step_tokens: float) -> tuple[float, float]:
+    """The same figures with no model to run."""
+    body = shape.weights - shape.table
+    rate = 0.75 * matmul_rate(0.3) if device.is_cpu else _NOMINAL_RATE
+    per_token = 6 * body * (4 / 3 if rung.recompute else 1) / rate
+    if not device.is_cpu:
+        per_token = max(per_token, _NOMINAL_LAUNCH / min(rung.tokens, step_tokens))
+    return per_token, body * (5e-9 if rung.offload else 1.5e-9 if device.is_cpu else 1e-10)
+
+
+def matmul_rate(seconds: float, size: int = 1024) -> float:
+    """The best arithmetic operations a second of a large fp32 matrix product on the CPU."""
+    matrix, product = torch.rand(size, size), torch.empty(size, size)
+    deadline, best = time.perf_counter() + seconds, float("inf")
+    while time.perf_counter() < deadline:
+        best = min(best, _timed(Device("cpu"), lambda: torch.mm(matrix, matrix, out=product)))
+    return 2 * size**3 / best
+
+
+def _timed(device: Device, work: Callable[[], object]) -> float:
+    device.synchronize()
+    started = time.perf_counter()
+    work()
+    device.synchronize()
+    return time.perf_counter() - started

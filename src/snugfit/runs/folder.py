@@ -1,0 +1,150 @@
+"""A run's folder. It changes only files that snugfit wrote, and a kill at any moment leaves it usable."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from snugfit import files
+from snugfit.config.values import show_size
+from snugfit.errors import FolderError, listing
+from snugfit.runs import manifest
+from snugfit.runs.record import Record
+
+# run.json is last: a folder that is being filled becomes a run, or a finished one, only once the rest is there.
+_ENTRIES = ("model", "metrics.json", "log.jsonl", "checkpoints", "run.json")
+_LOCK, _READY = ".snugfit.lock", ".snugfit-ready"
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self._log = self.path / "log.jsonl"
+
+    def current(self, entry: str) -> Path:
+        """Where an entry is now. A kill during `staging` can leave the newest one waiting to move in."""
+        waiting = self.path / _READY / entry
+        return waiting if waiting.exists() else self.path / entry
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for one run. The system frees the lock if the process dies."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise FolderError(f"Another run is using {self.path}. Wait for it, or choose another --out.") from None
+        except OSError as error:
+            raise FolderError(
+                f"Cannot write in {self.path}: {error}. Choose another --out; "
+                "to go on with a run in a read-only folder, name that one with --resume-from."
+            ) from None
+        try:
+            self._move_in()
+            yield
+        finally:
+            lock.release()
+            with suppress(OSError):
+                if made and not self.entries():
+                    files.remove(self.path / _LOCK)
+                    for folder in made:
+                        folder.rmdir()
+
+    def entries(self) -> list[str]:
+        """Hidden files do not count: file managers and notebooks leave them everywhere."""
+        return sorted(path.name for path in self.path.iterdir() if not path.name.startswith("."))
+
+    def record(self) -> Record | None:
+        """None if run.json is absent, or is not one that snugfit can have written."""
+        try:
+            return Record.from_json(files.read_json(self.current("run.json")), self.path)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def metrics(self) -> dict[str, dict[str, float]]:
+        path = self.current("metrics.json")
+        return files.read_json(path) if path.is_file() else {}
+
+    def write_record(self, record: Record) -> None:
+        files.write_json(self.path / "run.json", record.to_json())
+
+    def refuse_foreign_entries(self) -> None:
+        """Before a run takes over the folder: nothing of the user's may have the name of something it writes."""
+        ours = set(_ENTRIES) if self.record() or any(self.checkpoints.glob("step-*/checksums.json")) else set()
+        if not manifest.read(self.path / "model"):
+            ours.discard("model")
+        if foreign := [name for name in self.entries() if name in _ENTRIES and name not in ours]:
+            raise FolderError(
+                f"{self.path} holds {listing(foreign)}, which snugfit did not write and will not replace. "
+                "Move that away, or choose another --out."
+            )
+
+    def require_space(self, needed: float) -> None:
+        """`needed` includes the checkpoints that are already there."""
+        held = sum(path.stat().st_size for path in self.checkpoints.glob("step-*/*.safetensors"))
+        free = shutil.disk_usage(self.path).free
+        if free + held < needed:
+            raise FolderError(
+                f"The checkpoints and the model need {show_size(needed - held)} in {self.path}, and {show_size(free)} "
+                "is free. Free some space, choose another --out, or lower --keep-checkpoints."
+            )
+
+    def cut_log(self, steps: int) -> None:
+        """Drop the lines of the steps that will be run again."""
+        with self._log.open("ab+") as file:
+            file.seek(0)
+            file.truncate(sum(len(line) for line in islice(file, steps) if line.endswith(b"\n")))
+
+    def append_log(self, lines: list[dict[str, Any]]) -> None:
+        """All of the lines or, on a full disk, none."""
+        with self._log.open("ab", buffering=0) as file:
+            size, text = file.tell(), "".join(json.dumps(line) + "\n" for line in lines).encode()
+            if file.write(text) < len(text):
+                file.truncate(size)
+                raise OSError("No space left on device")
+
+    def sync_log(self) -> None:
+        files.sync(self._log)
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """Entries written in the given folder replace the run's own, all or none."""
+        aside = files.aside_of(self.path / _READY)
+        files.remove(aside)
+        try:
+            aside.mkdir()
+            yield aside
+            files.publish(aside, self.path / _READY)
+        finally:
+            files.remove(aside)
+        self._move_in()
+
+    def copy_from(self, source: "RunFolder") -> None:
+        with self.staging() as aside:
+            for entry in _ENTRIES:
+                if source.current(entry).exists():
+                    files.copy(source.current(entry), aside / entry)
+
+    def _move_in(self) -> None:
+        """Safe to repeat, so the next claim finishes what a kill interrupted."""
+        ready, model = self.path / _READY, self.path / "model"
+        if (ready / "model").exists() and model.exists():
+            written = (manifest.read(model) or {}).get("files", ())
+            for path in model.iterdir():
+                if path.name not in written and not (ready / "model" / path.name).exists():
+                    path.rename(ready / "model" / path.name)
+            model.rename(ready / "replaced")
+        for entry in _ENTRIES:
+            if (ready / entry).exists():
+                (ready / entry).replace(self.path / entry)
+        files.sync(self.path)
+        files.remove(ready)

@@ -1,0 +1,27 @@
+"""model/snugfit.json: how to use a saved model, and which of its files snugfit wrote."""
+
+from pathlib import Path
+from typing import Any
+
+from snugfit import files
+from snugfit.errors import ModelError
+from snugfit.runs.record import FORMAT, check_format
+
+NAME = "snugfit.json"
+
+
+def write(folder: Path, **content: Any) -> None:
+    """Call this last, so that it lists every file."""
+    written = sorted({NAME, *(path.name for path in folder.iterdir())})
+    files.write_json(folder / NAME, {"format_version": FORMAT, **content, "files": written})
+
+
+def read(folder: Path) -> dict[str, Any] | None:
+    if not (folder / NAME).is_file():
+        return None
+    try:
+        content = files.read_json(folder / NAME)
+        check_format(content, folder)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"{folder / NAME} is damaged ({error}). Copy the model again, whole.") from None
+    return content

@@ -1,0 +1,130 @@
+"""The device that trains: its precision, its memory, and how to hold it to a budget."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snugfit.errors import SettingsError
+from snugfit.runtime import host
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
+_SHARE_OF_FREE = 0.9
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+
+    @classmethod
+    def choose(cls, name: str | None) -> "Device":
+        if name is None:
+            return next(device for kind in ("cuda", "xpu", "mps", "cpu") if (device := cls(kind)).present)
+        if not cls(name).present:
+            raise SettingsError(
+                f"There is no {name} device, or this build of torch cannot use it. "
+                "Leave --device out, or install a torch build for that device."
+            )
+        return cls(name)
+
+    @property
+    def torch(self) -> Any:
+        return torch.device(self.name)
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def present(self) -> bool:
+        return self._backend.is_available() and (self.torch.index or 0) < self._backend.device_count()
+
+    @property
+    def _backend(self) -> Any:
+        return torch.get_device_module(self.kind)
+
+    @property
+    def _index(self) -> int:
+        return self._backend.current_device() if self.torch.index is None else self.torch.index
+
+    def describe(self) -> str:
+        if self.is_cpu:
+            return f"CPU, {torch.get_num_threads()} threads"
+        return self._backend.get_device_name(self._index) if self.kind != "mps" and self.present else self.name
+
+    def default_precision(self, *, overflows_fp16: bool = False) -> str:
+        """Half precision only where the hardware makes it faster."""
+        if self.kind in ("cpu", "mps"):
+            return "fp32"
+        old = self.kind == "cuda" and self.present and not torch.version.hip
+        major = torch.cuda.get_device_capability(self._index)[0] if old else 8
+        return "bf16" if major >= 8 else "fp16" if major == 7 and not overflows_fp16 else "fp32"
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        return torch.autocast(self.kind, _HALVES[precision]) if precision in _HALVES else nullcontext()
+
+    def synchronize(self) -> None:
+        self._backend.synchronize(*([] if self.kind == "mps" else [self.torch]))
+
+    def used(self) -> int:
+        """What the budget counts: the resident set on a CPU, the allocator's memory on an accelerator."""
+        if self.is_cpu:
+            return host.resident()
+        return torch.mps.driver_allocated_memory() if self.kind == "mps" else self._backend.memory_reserved(self._index)
+
+    def default_budget(self) -> int:
+        if self.is_cpu:
+            return self.used() + int(_SHARE_OF_FREE * host.available())
+        if self.kind == "mps":
+            return min(self._total(), self.used() + int(_SHARE_OF_FREE * host.available()))
+        free = self._backend.mem_get_info(self._index)[0]
+        return min(self.used() + int(_SHARE_OF_FREE * free), int(self._cap() * self._total()))
+
+    def release(self) -> None:
+        """Give back what is no longer used."""
+        gc.collect()
+        host.trim()
+        if not self.is_cpu:
+            self._backend.empty_cache()
+
+    @contextmanager
+    def capped(self, budget: int) -> Iterator[None]:
+        """Make an accelerator's allocator raise rather than pass the budget. A CPU has `guard.Guard` instead."""
+        if self.is_cpu or not hasattr(self._backend, "set_per_process_memory_fraction"):
+            yield
+            return
+        before = self._cap()
+        where = [] if self.kind == "mps" else [self._index]
+        self._backend.set_per_process_memory_fraction(min(before, budget / self._total()), *where)
+        try:
+            yield
+        finally:
+            self._backend.set_per_process_memory_fraction(before, *where)
+
+    def own_randomness(self) -> AbstractContextManager[Any]:
+        """Leave the caller's random generators as they were."""
+        accelerators = [] if self.is_cpu else [0 if self.kind == "mps" else self._index]
+        return torch.random.fork_rng(accelerators, device_type="cuda" if self.is_cpu else self.kind)
+
+    def _total(self) -> int:
+        if self.kind == "mps":
+            return torch.mps.recommended_max_memory()
+        return self._backend.mem_get_info(self._index)[1]
+
+    def _cap(self) -> float:
+        read = getattr(self._backend, "get_per_process_memory_fraction", None)
+        return float(read(self._index)) if read else 1.0

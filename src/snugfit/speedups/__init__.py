@@ -1,0 +1,1 @@
+"""Faster ways through a stock model that give its loss and its gradients."""

@@ -1,0 +1,141 @@
+"""Keyed dropout: a mask is a function of seed, step, row, site and position, so no split of the step changes it.
+
+A mask is a window into one fixed bank of zeros and ones. Its key picks where the window starts. A site is one call
+of dropout, numbered in the order in which the stock model makes them.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from snugfit import keys
+
+_BANK = 2**20
+_KEY_BITS = 2**31 - 1
+_POSITION_STRIDE, _LANE_STRIDE = 0x4F1BBCDD, 0x6A09E667
+_SHARED_SLOT = 2**32
+
+
+class Masks:
+    """The dropout of one forward pass. `site` counts the calls so far."""
+
+    def __init__(self, draw: keys.Draw, device: torch.device) -> None:
+        hashed = keys.mix(draw.seed, keys.DROPOUT, draw.step, np.append(draw.slots, _SHARED_SLOT)) >> np.uint64(33)
+        self.rows = torch.from_numpy(hashed[:-1].astype(np.int64)).to(device)
+        self.shared = int(hashed[-1])
+        self.site = 0
+
+    def fork(self) -> "Masks":
+        """A counter that starts from here, for a layer that runs again in the backward pass."""
+        return copy.copy(self)
+
+    def apply(self, values: Tensor, rate: float, key: Tensor) -> Tensor:
+        """`key` has an entry for each vector along the last dimension of `values`."""
+        if not rate:
+            return values
+        offsets = ((key & _KEY_BITS) * _salt(self.site) >> 24) & (_BANK - 1)
+        self.site += 1
+        return _Drop.apply(values, offsets, rate)
+
+    def apply_to_rows(self, values: Tensor, rate: float, row_keys: Tensor) -> Tensor:
+        """For [rows, ..., positions, width]. A tensor with another first dimension is shared by all rows."""
+        if values.dim() < 2:
+            return self.apply_to_rows(values.reshape(-1, 1), rate, row_keys).view(values.shape)
+        by_row = len(values) == len(row_keys)
+        key = row_keys if by_row else row_keys.new_full((1,), self.shared)
+        inner = values.shape[by_row:-1]
+        if inner:
+            lanes = torch.arange(math.prod(inner[:-1]), device=key.device)[:, None]
+            key = place(key[:, None, None], torch.arange(inner[-1], device=key.device), lanes)
+        return self.apply(values, rate, key.view(values.shape[:-1]))
+
+
+def place(row_key: Tensor | int, position: Tensor, lane: Tensor | None = None) -> Tensor:
+    """The key of a position in a row; in attention, the lane is the head."""
+    key = row_key + position * _POSITION_STRIDE
+    return key if lane is None else key + lane * _LANE_STRIDE
+
+
+class KeyedDropout(TorchFunctionMode):
+    """While this is entered, stock modules draw their masks from `masks`, with a key for each of their rows."""
+
+    def __init__(self, masks: Masks, row_keys: Tensor) -> None:
+        super().__init__()
+        self.masks = masks
+        self.row_keys = row_keys
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.dropout:
+            return self._dropout(*args, **kwargs or {})
+        if func is functional.scaled_dot_product_attention and (kwargs or {}).get("dropout_p"):
+            return self._attention(*args, **kwargs)
+        return func(*args, **kwargs or {})
+
+    def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        if not (training and 0 < p < 1):
+            return functional.dropout(input, p, training, inplace)
+        dropped = self.masks.apply_to_rows(input, p, self.row_keys)
+        return input.copy_(dropped) if inplace else dropped
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        *,
+        dropout_p: float,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """Fused attention draws its own masks, so this spells it out."""
+        if enable_gqa:
+            key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
+        scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = scores.masked_fill(~attn_mask, torch.finfo(scores.dtype).min)
+        elif attn_mask is not None:
+            scores = scores + attn_mask
+        return self._dropout(scores.softmax(-1), dropout_p).to(value.dtype) @ value
+
+
+class _Drop(torch.autograd.Function):
+    """Keeps the offsets for the backward pass, not the mask."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, offsets: Tensor, rate: float) -> Tensor:
+        ctx.offsets, ctx.rate = offsets, rate
+        return _masked(values, offsets, rate)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _masked(gradient, ctx.offsets, ctx.rate), None, None
+
+
+def _masked(values: Tensor, offsets: Tensor, rate: float) -> Tensor:
+    width = values.shape[-1]
+    bank = _bank(rate, -(-width // 2**14) * 2**14, values.dtype, values.device)
+    return bank.unfold(0, width, 1)[offsets].mul_(values).mul_(1 / (1 - rate))
+
+
+@lru_cache(maxsize=16)
+def _bank(rate: float, overhang: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    blocks = np.split(np.arange(_BANK + overhang), range(2**16, _BANK + overhang, 2**16))
+    kept = np.concatenate([keys.mix(keys.BANK, block) >= np.uint64(rate * 2**64) for block in blocks])
+    return torch.from_numpy(kept).to(device, dtype)
+
+
+@lru_cache(maxsize=4096)
+def _salt(site: int) -> int:
+    return int(keys.mix(keys.SITE, site)[0]) >> 33 | 1

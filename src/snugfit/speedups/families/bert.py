@@ -1,0 +1,76 @@
+"""BERT and the models that keep its layer: RoBERTa, XLM-R and DistilBERT."""
+
+from typing import Any
+
+from torch import Tensor
+
+from snugfit.speedups.families.base import Family
+from snugfit.speedups.packing import Layout, Queries
+
+
+class Bert(Family):
+    def embed(self, layout: Layout) -> Tensor:
+        return self.base.embeddings(
+            input_ids=layout.ids[:, None],
+            token_type_ids=layout.types[:, None],
+            position_ids=self.positions(layout)[:, None],
+        )
+
+    def positions(self, layout: Layout) -> Tensor:
+        return layout.positions
+
+    def layer(self, layer: Any, hidden: Tensor, queries: Queries, shared: Any) -> Tensor:
+        picked = queries.pick(hidden)
+        attended = self.attend(layer.attention.self, picked, hidden, queries, shared)
+        with queries.dropout():
+            hidden = layer.attention.output(attended, picked)
+            return layer.output(layer.intermediate(hidden), hidden)
+
+    def attend(self, attention: Any, picked: Tensor, hidden: Tensor, queries: Queries, shared: Any) -> Tensor:
+        query, key, value = self.project(attention, picked, hidden, queries)
+        return queries.attend(query, key, value, attention.dropout.p, query.shape[-1] ** -0.5)
+
+    def projections(self, attention: Any) -> tuple[Any, Any, Any]:
+        return attention.query, attention.key, attention.value
+
+    def project(self, attention: Any, picked: Tensor, hidden: Tensor, queries: Queries) -> list[Tensor]:
+        query, *others = self.projections(attention)
+        grids = [queries.layout.to_grid(linear(hidden), self.heads) for linear in others]
+        return [queries.to_grid(query(picked), self.heads), *grids]
+
+    def head(self, pooled: Tensor) -> Tensor:
+        return self.model.classifier(self.model.dropout(self.base.pooler(pooled[:, None])))
+
+
+class Roberta(Bert):
+    def positions(self, layout: Layout) -> Tensor:
+        """They start after the padding id, and skip a padding token that is written in the text."""
+        padding = self.model.config.pad_token_id
+        counts = (layout.ids != padding).long()
+        seen = counts.cumsum(0)
+        return (seen - (seen - counts)[layout.starts][layout.row]) * counts + padding
+
+    def head(self, pooled: Tensor) -> Tensor:
+        return self.model.classifier(pooled[:, None])
+
+
+class DistilBert(Bert):
+    @property
+    def layers(self) -> Any:
+        return self.base.transformer.layer
+
+    def embed(self, layout: Layout) -> Tensor:
+        return self.base.embeddings(input_ids=layout.ids[:, None], position_ids=layout.positions[:, None])
+
+    def layer(self, layer: Any, hidden: Tensor, queries: Queries, shared: Any) -> Tensor:
+        picked = queries.pick(hidden)
+        attended = self.attend(layer.attention, picked, hidden, queries, shared)
+        hidden = layer.sa_layer_norm(layer.attention.out_lin(attended) + picked)
+        with queries.dropout():
+            return layer.output_layer_norm(layer.ffn(hidden) + hidden)
+
+    def projections(self, attention: Any) -> tuple[Any, Any, Any]:
+        return attention.q_lin, attention.k_lin, attention.v_lin
+
+    def head(self, pooled: Tensor) -> Tensor:
+        return self.model.classifier(self.model.dropout(self.model.pre_classifier(pooled).relu()))

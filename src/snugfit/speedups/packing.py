@@ -1,0 +1,101 @@
+"""A micro-batch as one list of real tokens. Only attention sees rows, side by side in a padded grid."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from snugfit.data.tokens import Tokens
+from snugfit.speedups.dropout import KeyedDropout, Masks, place
+
+# cuDNN's attention builds a kernel for every new shape, and every micro-batch has one.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Layout:
+    """Where the tokens are. Grids are [heads, rows, length, head width]."""
+
+    def __init__(self, tokens: Tokens, device: torch.device) -> None:
+        self.tokens = tokens
+        self.rows, self.length = len(tokens.lengths), int(tokens.lengths.max())
+        row = np.repeat(np.arange(self.rows), tokens.lengths)
+        by_token = np.stack([tokens.ids, tokens.types, tokens.positions, row, row * self.length + tokens.positions])
+        self.ids, self.types, self.positions, self.row, self._cells = torch.from_numpy(by_token).to(device)
+        self.starts, self.lengths = torch.from_numpy(np.stack([tokens.starts, tokens.lengths])).to(device)
+        self.columns = torch.arange(self.length, device=device)
+        self.real = self.columns < self.lengths[:, None]
+
+    def to_grid(self, packed: Tensor, heads: int) -> Tensor:
+        by_head = packed.view(len(packed), heads, -1).transpose(0, 1)
+        return _Spread.apply(by_head, self._cells, self.rows * self.length).unflatten(1, (self.rows, self.length))
+
+    def from_grid(self, grid: Tensor) -> Tensor:
+        return grid.flatten(1, 2).transpose(0, 1).index_select(0, self._cells).flatten(1)
+
+
+class _Spread(torch.autograd.Function):
+    """`index_copy`, without the copy of its input that autograd would keep."""
+
+    @staticmethod
+    def forward(ctx: Any, by_head: Tensor, cells: Tensor, size: int) -> Tensor:
+        ctx.cells = cells
+        grid = by_head.new_zeros(len(by_head), size, by_head.shape[2])
+        grid.transpose(0, 1).index_copy_(0, cells, by_head.transpose(0, 1))
+        return grid
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.transpose(0, 1).index_select(0, ctx.cells).transpose(0, 1), None, None
+
+
+class Queries:
+    """The tokens whose outputs a layer computes: all of them, or only each row's first."""
+
+    def __init__(self, layout: Layout, masks: Masks | None, first_only: bool) -> None:
+        self.layout = layout
+        self.masks = masks
+        self.first_only = first_only
+        self.columns = layout.columns[:1] if first_only else layout.columns
+
+    def pick(self, packed: Tensor) -> Tensor:
+        return packed.index_select(0, self.layout.starts) if self.first_only else packed
+
+    def to_grid(self, picked: Tensor, heads: int) -> Tensor:
+        if self.first_only:
+            return picked.view(len(picked), heads, 1, -1).transpose(0, 1)
+        return self.layout.to_grid(picked, heads)
+
+    def dropout(self) -> AbstractContextManager[Any]:
+        """Enter this around stock modules that take the picked tokens."""
+        if self.masks is None:
+            return nullcontext()
+        rows = self.masks.rows
+        return KeyedDropout(
+            self.masks, rows if self.first_only else place(rows[self.layout.row], self.layout.positions)
+        )
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float, bias: Tensor | None = None,
+        reach: int | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Attention on grids, returned packed. `bias` is scaled with the scores; `reach` limits how far one looks."""
+        allowed = self.layout.real[:, None, :]
+        if reach is not None and reach < self.layout.length:
+            near = (self.columns[:, None] - self.layout.columns).abs() <= reach
+            # Padding may look anywhere, or it could be left with nothing to look at.
+            allowed = allowed & (near | ~self.layout.real[:, : len(self.columns), None])
+        if bias is None and not (self.masks and rate):
+            with sdpa_kernel(_KERNELS):
+                mixed = functional.scaled_dot_product_attention(query, key, value, allowed[None], scale=scale)
+        else:
+            scores = query @ key.mT if bias is None else query @ key.mT + bias
+            weights = torch.add(torch.where(allowed, 0.0, -torch.inf), scores, alpha=scale).softmax(-1)
+            if self.masks:
+                heads = torch.arange(len(query), device=query.device)[:, None, None]
+                weights = self.masks.apply(weights, rate, place(self.masks.rows[:, None], self.columns, heads))
+            mixed = weights @ value
+        return mixed[:, :, 0].transpose(0, 1).flatten(1) if self.first_only else self.layout.from_grid(mixed)

@@ -1,0 +1,72 @@
+"""One number, or several, for each row.
+
+The model trains on targets scaled to mean 0 and deviation 1, so that prices learn as well as star ratings. The scale
+is then folded into the output layer, and the saved model predicts in the user's own units.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from snugfit import metrics
+from snugfit.config import Recipe
+from snugfit.errors import DataError, SettingsError
+from snugfit.metrics import Array, Scorer
+from snugfit.tasks.base import Task
+
+
+class Regression(Task):
+    problem_type = "regression"
+    metric_names = ("rmse", "pearson", "spearman")
+    _mean: Array = np.zeros(1)
+    _deviation: Array = np.ones(1)
+
+    def strata(self, targets: Array) -> Sequence[Hashable]:
+        return np.digitize(targets[:, 0], np.quantile(targets[:, 0], [0.2, 0.4, 0.6, 0.8])).tolist()
+
+    def prepare(self, targets: Array, recipe: Recipe) -> None:
+        if recipe.class_weights or recipe.label_smoothing:
+            raise SettingsError("Regression has no classes: leave out --class-weights and --label-smoothing.")
+        if not np.ptp(targets, axis=0).all():
+            raise DataError(
+                f"Column {self.labels[np.ptp(targets, axis=0).argmin()]!r} has one value in every training row, "
+                "so there is nothing to learn. Name another column with --label."
+            )
+        self._mean, self._deviation = targets.mean(0), targets.std(0)
+
+    def take_over(self, output: nn.Linear, trained: bool) -> None:
+        if output.bias is None:
+            self._mean, self._deviation = np.zeros(1), np.hypot(self._mean, self._deviation)
+        if trained:
+            _rescale(output, 1 / self._deviation, -self._mean / self._deviation)
+
+    def hand_back(self, output: nn.Linear) -> None:
+        _rescale(output, self._deviation, self._mean)
+        self._mean, self._deviation = np.zeros(1), np.ones(1)
+
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        scaled = (targets - logits.new_tensor(self._mean)) / logits.new_tensor(self._deviation)
+        return (logits - scaled).square().mean(1)
+
+    def answers(self, logits: Array) -> Array:
+        return logits * self._deviation + self._mean
+
+    def trivial_answer(self, targets: Array) -> Array:
+        return targets.mean(0)
+
+    def scorer(self, targets: Array, answers: Array) -> Scorer:
+        return metrics.regression(targets, answers, self.labels)
+
+    def decode(self, logits: Array) -> list[dict[str, Any]]:
+        rows = self.answers(logits).tolist()
+        if len(self.labels) == 1:
+            return [{"value": value} for (value,) in rows]
+        return [{"values": dict(zip(self.labels, row, strict=True))} for row in rows]
+
+
+def _rescale(output: nn.Linear, factor: Array, shift: Array) -> None:
+    output.weight.data.mul_(output.weight.new_tensor(factor)[:, None])
+    if output.bias is not None:
+        output.bias.data.mul_(output.bias.new_tensor(factor)).add_(output.bias.new_tensor(shift))

@@ -1,0 +1,38 @@
+"""A task on tokenised rows, as the engine sees it."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from snugfit.batching import Cost, Rows
+from snugfit.data.tokens import Tokens
+from snugfit.keys import Draw
+from snugfit.metrics import Array
+from snugfit.speedups.networks import Network
+from snugfit.tasks.base import Task
+
+
+class TextJob:
+    """Without targets it only predicts, and every loss is zero."""
+
+    uses_every_weight = True
+
+    def __init__(
+        self, module: nn.Module, network: Network, cost: Cost, task: Task, tokens: Tokens, targets: Array | None = None
+    ) -> None:
+        self.module = module
+        self.network = network
+        self.cost = cost
+        self.task = task
+        self.tokens = tokens
+        self.targets = targets
+        self.lengths = tokens.lengths[:, None]
+        self.weights = np.ones(len(self.lengths)) if targets is None else task.row_weights(targets)
+
+    def forward(self, rows: Rows, draw: Draw | None = None, recompute: bool = False) -> tuple[Tensor, Tensor]:
+        logits = self.network(self.tokens.take(rows), draw, recompute).float()
+        if self.targets is None:
+            return logits.new_zeros(len(rows)), logits
+        targets = torch.from_numpy(self.targets[rows])
+        targets = targets.to(logits.device, torch.long if targets.dim() == 1 else torch.float)
+        return self.task.losses(logits, targets), logits

@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import snugfit
+from snugfit.cli import main
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+# Tiny models gain nothing from more threads.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The GPU benchmark command sets this to run the same checks there."""
+    return os.environ.get("SNUGFIT_TEST_DEVICE", "cpu")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tiny.write_csv(tmp_path / "colours.csv", tiny.rows())
+
+
+@pytest.fixture
+def train(model, device, tmp_path):
+    """`snugfit.train` on a tiny model, into `tmp_path / out`."""
+
+    def run(rows=None, out="run", **settings):
+        settings = {"model": model, "device": device, "batch_size": 8, "lr": 3e-3, **settings}
+        length = {} if settings.keys() & {"epochs", "max_steps"} else {"epochs": 2}
+        return snugfit.train(tiny.rows() if rows is None else rows, out=tmp_path / out, **length, **settings)
+
+    return run
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in `tmp_path`, and returns its exit code, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real data sets are not in ../shared/data")
+    return folder

@@ -1,0 +1,122 @@
+"""Tiny models of every family, a tokenizer and data for them. Nothing here needs a download."""
+
+import csv
+import json
+import random
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+from snugfit.data.tokens import Tokens
+
+COLOURS = ["red", "green", "blue"]
+FILLER = [f"w{n}" for n in range(40)]
+VOCABULARY = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *COLOURS, *FILLER, *(f"unused{n}" for n in range(80))]
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+_DEBERTA = {**_SIZES, "model_type": "deberta-v2", "relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
+_MODERN = {**_SIZES, "model_type": "modernbert", "num_hidden_layers": 3, "local_attention": 8}
+_MODERN |= dict.fromkeys(["attention_dropout", "mlp_dropout", "embedding_dropout", "classifier_dropout"], 0.1)
+_MODERN |= {"cls_token_id": 0, "bos_token_id": 0, "sep_token_id": 2, "eos_token_id": 2}
+TUNED = {
+    "bert": {**_SIZES, "model_type": "bert"},
+    "distilbert": {"model_type": "distilbert", "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
+    "roberta": {**_SIZES, "model_type": "roberta"},
+    "xlm-roberta": {**_SIZES, "model_type": "xlm-roberta"},
+    "modernbert": {**_MODERN, "classifier_pooling": "cls"},
+    "modernbert-mean": {**_MODERN, "classifier_pooling": "mean"},
+    "deberta-v3": {
+        **_DEBERTA,
+        "position_buckets": 16,
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+        "pooler_dropout": 0.1,
+    },
+    "deberta-v2": {**_DEBERTA, "max_relative_positions": 10, "type_vocab_size": 2},
+}
+PADDED = {
+    "electra": {**_SIZES, "model_type": "electra", "embedding_size": 16},
+    "deberta-conv": {**_DEBERTA, "conv_kernel_size": 3},
+    "gpt2": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 2},
+}
+
+
+def config(family, **changes):
+    common = {"vocab_size": len(VOCABULARY), "pad_token_id": 1, "max_position_embeddings": 66, "initializer_range": 0.1}
+    return AutoConfig.for_model(**{**common, **(TUNED | PADDED)[family], **changes})
+
+
+def classifier(family, **changes):
+    torch.manual_seed(0)
+    return AutoModelForSequenceClassification.from_config(config(family, num_labels=3, **changes))
+
+
+def tokenizer(words=VOCABULARY):
+    inner = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="[UNK]"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    inner.post_processor = processors.TemplateProcessing(
+        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", [("[CLS]", 0), ("[SEP]", 2)]
+    )
+    special = {"cls_token": "[CLS]", "pad_token": "[PAD]", "sep_token": "[SEP]", "unk_token": "[UNK]"}
+    return PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+
+
+def save_model(folder, family="bert", **changes):
+    torch.manual_seed(0)
+    AutoModel.from_config(config(family, **changes)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def tokens(lengths, pairs=False):
+    lengths = np.array(lengths)
+    generator = np.random.default_rng(0)
+    ids = generator.integers(2, 47, lengths.sum()).astype(np.int32)
+    return Tokens(ids, generator.integers(0, 1 + pairs, len(ids)).astype(np.int8), lengths)
+
+
+def sentence(generator, *words):
+    parts = [*words, *generator.choices(FILLER, k=generator.randint(0, 9))]
+    generator.shuffle(parts)
+    return " ".join(parts)
+
+
+def rows(count=48, seed=0):
+    """The label is the colour that the text names."""
+    generator = random.Random(seed)
+    return [{"text": sentence(generator, colour), "label": colour} for colour in (COLOURS * count)[:count]]
+
+
+def write_csv(path, table):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(table[0]))
+        writer.writeheader()
+        writer.writerows(table)
+    return path
+
+
+def gradient(module):
+    return torch.cat([(p.grad if p.grad is not None else 0 * p).detach().flatten() for p in module.parameters()])
+
+
+def distance(found, expected):
+    """In the norm of the whole, since some parts of a gradient are truly zero."""
+    return float((found - expected).detach().norm() / expected.detach().norm())
+
+
+def log_of(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def losses_of(folder):
+    return [line["loss"] for line in log_of(folder)]
+
+
+def record_of(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def weights_of(folder):
+    return (folder / "model" / "model.safetensors").read_bytes()
