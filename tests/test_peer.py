@@ -29,9 +29,7 @@ def test_twenty_steps_follow_the_peers_losses(train, tmp_path, family, optimizer
     tokenizer, rows, seen = tiny.tokenizer(), tiny.rows(), []
     tokenizer.save_pretrained(tmp_path / "start")
     recipe = {"optimizer": optimizer, "schedule": schedule, "label_smoothing": smoothing, "weight_decay": 0.1}
-    train(
-        rows, model=tmp_path / "start", max_steps=STEPS, eval_size=0, device="cpu", callbacks=[seen.append], **recipe
-    )
+    train(rows, model=tmp_path / "start", max_steps=STEPS, eval_size=0, device="cpu", callbacks=[seen.append], **recipe)
 
     arguments = TrainingArguments(
         tmp_path / "peer",

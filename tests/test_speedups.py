@@ -11,7 +11,8 @@ from torch.nn import functional
 from snugfit.keys import Draw
 from snugfit.runtime.shelf import HostShelf
 from snugfit.speedups.dropout import Masks
-from snugfit.speedups.families import Bert, family_of
+from snugfit.speedups.families import family_of
+from snugfit.speedups.families.bert import Bert
 from snugfit.speedups.networks import Packed, Padded
 from snugfit.speedups.slicing import SlicedEmbedding, can_slice
 from tests import tiny

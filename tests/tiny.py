@@ -53,20 +53,21 @@ def classifier(family, **changes):
     return AutoModelForSequenceClassification.from_config(config(family, num_labels=3, **changes))
 
 
-def tokenizer(words=VOCABULARY):
+def tokenizer(words=VOCABULARY, segments=False):
     inner = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="[UNK]"))
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     inner.post_processor = processors.TemplateProcessing(
         "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", [("[CLS]", 0), ("[SEP]", 2)]
     )
     special = {"cls_token": "[CLS]", "pad_token": "[PAD]", "sep_token": "[SEP]", "unk_token": "[UNK]"}
-    return PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+    inputs = ["input_ids", *["token_type_ids"] * segments, "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=inner, model_input_names=inputs, **special)
 
 
 def save_model(folder, family="bert", **changes):
     torch.manual_seed(0)
     AutoModel.from_config(config(family, **changes)).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    tokenizer(segments=family == "bert").save_pretrained(folder)
     return str(folder)
 
 

@@ -47,11 +47,15 @@ def showing_messages(quiet: bool) -> Iterator[list[str]]:
         logger.propagate = before[1]
 
 
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
 class Progress:
     """A bar in a terminal or a notebook; in a log file, a line now and then."""
 
     def __init__(self, done: int, steps: int, memory: Callable[[], int], quiet: bool) -> None:
-        live = not quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        live = not quiet and (sys.stderr.isatty() or _in_notebook())
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         self._bar = tqdm(total=steps, initial=done, bar_format=layout, dynamic_ncols=True, disable=not live)
         self._live = live

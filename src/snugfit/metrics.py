@@ -77,7 +77,7 @@ def summary(scorer: Scorer, baseline: Scorer, rows: int) -> dict[str, float]:
 
 def _f1(hits: Array, marked: Array, labels: Sequence[str]) -> tuple[float, dict[str, float]]:
     """A label that is neither true nor predicted anywhere has no F1, and stays out of the mean."""
-    each = {f"f1/{labels[i]}": float(2 * hits[i] / marked[i]) for i in np.flatnonzero(marked)}
+    each = {f"f1/{labels[i]}": float(2 * hits[i] / marked[i]) for i in np.flatnonzero(marked).tolist()}
     return _ratio(sum(each.values()), len(each)), each
 
 

@@ -75,7 +75,7 @@ def fit(
     """
     if isinstance(rows, torch_data.DataLoader):
         settings, collate = {"batch_size": rows.batch_size, **settings}, collate or rows.collate_fn
-    training, held = _indexable(rows), [] if eval is None else _indexable(eval)
+    training = _indexable(rows)
     if not any(weight.requires_grad for weight in module.parameters()):
         raise SettingsError("The module has no weights to train. Set requires_grad on at least one.")
     if out is None and (resume or settings.get("stop_after")):
@@ -87,7 +87,7 @@ def fit(
         stack.enter_context(folder.claimed())
         start = begin(folder, given, resume, None, overwrite)
         device = Device.choose(start.execution.device)
-        joined = torch_data.ConcatDataset([training, held])
+        joined = training if eval is None else torch_data.ConcatDataset([training, _indexable(eval)])
         job = ModuleJob(module, joined, loss, collate or torch_data.default_collate, device.torch)
         if session := _session(folder, start, job, len(training), device, stack):
             session.durable = out is not None

@@ -116,7 +116,7 @@ def _going_on(given: Given, previous: Record, checkpoint: Found | None) -> Start
         named = "; ".join(f"{flag(name)} was {stored[name]} and is now {asked[name]}" for name in changes)
         raise FolderError(f"Cannot resume with another recipe: {named}. Give the old value, or none. {_AFRESH}")
     before = asdict(previous.execution)
-    execution = before | dict.fromkeys([*_RUNG, "stop_after"]) | given.execution
+    execution: dict[str, Any] = before | dict.fromkeys([*_RUNG, "stop_after"]) | given.execution
     if "device" not in given.execution and not Device(before["device"]).present:
         execution["device"] = None
     same = all(execution[name] == before[name] for name in ("device", "memory", "speedups"))

@@ -56,7 +56,7 @@ def tokenize(tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int) 
         row_types = np.fromiter(chain(*encoded.get("token_type_ids", ())), np.int8)
         types.append(row_types if len(row_types) == len(ids[-1]) else np.zeros(len(ids[-1]), np.int8))
         lengths.append(np.array([len(row) for row in rows], np.int64))
-        if full := [texts[start + i] for i in np.flatnonzero(lengths[-1] == max_length)]:
+        if full := [texts[start + i] for i in np.flatnonzero(lengths[-1] == max_length).tolist()]:
             truncated += sum(len(row) > max_length for row in _encode(tokenizer, full, max_length + 1)["input_ids"])
     return Tokens(np.concatenate(ids), np.concatenate(types), np.concatenate(lengths)), truncated
 

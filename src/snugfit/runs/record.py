@@ -69,7 +69,7 @@ class Record:
 
 def pack_rows(rows: NDArray[np.int64]) -> str:
     """Row numbers as a bit for each row, in base64."""
-    return base64.b64encode(np.packbits(np.bincount(rows).astype(bool))).decode()
+    return base64.b64encode(np.packbits(np.bincount(rows).astype(bool)).tobytes()).decode()
 
 
 def unpack_rows(packed: str) -> NDArray[np.int64]:

@@ -43,15 +43,21 @@ class Padded:
             return self.model(**inputs).logits
 
     def _checkpoint_layers(self, masks: Masks | None) -> None:
+        # transformers renamed these methods during 5.x.
+        name = (
+            "activation_checkpointing"
+            if hasattr(self.model, "is_activation_checkpointing")
+            else "gradient_checkpointing"
+        )
         if masks and self.model.supports_gradient_checkpointing:
 
             def contexts() -> tuple[AbstractContextManager[Any], KeyedDropout]:
                 return nullcontext(), KeyedDropout(masks.fork(), masks.rows)
 
-            self.model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+            getattr(self.model, f"{name}_enable")({"use_reentrant": False, "context_fn": contexts})
             self.model.disable_input_require_grads()
-        elif self.model.is_gradient_checkpointing:
-            self.model.gradient_checkpointing_disable()
+        elif getattr(self.model, f"is_{name}"):
+            getattr(self.model, f"{name}_disable")()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from snugfit.speedups.families.bert import Bert, DistilBert, Roberta
 from snugfit.speedups.families.deberta import Deberta
 from snugfit.speedups.families.modernbert import ModernBert
 
+__all__ = ["Family", "family_of"]
+
 FAMILIES: dict[str, type[Family]] = {
     "bert": Bert,
     "distilbert": DistilBert,

@@ -1,0 +1,164 @@
+"""Every GPU check and benchmark, with no network, downloaded model or data: python -m benchmarks.gpu [PART...]"""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import snugfit
+from benchmarks import jobs
+from benchmarks.harness import GIB, measure, print_table
+from benchmarks.jobs import Job
+from snugfit.config.values import size
+from tests import tiny
+
+SMALL_GPU = int(3.81 * GIB)
+CHECKS = ["speedups", "training", "tasks", "fit", "recovery"]
+# Takes all but this many bytes of the GPU on the first line of its input, and lets go on the second.
+TENANT = """
+import sys, torch
+torch.zeros(1, device="cuda"); print(flush=True)
+leave = int(input())
+held = torch.empty(torch.cuda.mem_get_info()[0] - leave, dtype=torch.uint8, device="cuda"); print(flush=True)
+input()
+"""
+
+
+def founding_jobs(folder: Path) -> tuple[Job, Job]:
+    """DeBERTa-v3-small and DistilBERT with random weights, on made-up rows as long and as varied as the tweets."""
+    histogram = json.loads((Path(__file__).parent / "lengths.json").read_text())["tweeteval-emotion"]
+    generator, words = random.Random(0), [f"w{n}" for n in range(histogram["distinct_tokens"])]
+    lengths = [int(length) for length, rows in histogram["rows_by_length"].items() for _ in range(rows)]
+    generator.shuffle(lengths)
+    rows = [{"text": " ".join(generator.choices(words, k=n - 2)), "label": generator.choice("abcd")} for n in lengths]
+    data, tokenizer = jobs.write_csv(folder / "rows.csv", rows), tiny.tokenizer(tiny.VOCABULARY[:4] + words)
+    deberta = jobs.random_model(folder / "deberta", {**jobs.DEBERTA_CONFIG, "pad_token_id": 1}, tokenizer)
+    distilbert = jobs.random_model(folder / "distilbert", {"model_type": "distilbert", "pad_token_id": 1}, tokenizer)
+    return Job(deberta, data, 128, steps=60, warm_steps=20), Job(distilbert, data, 32, steps=154, warm_steps=77)
+
+
+def cells(result: dict) -> list[str]:
+    if "error" in result:
+        return [f"failed: {result['error'][:60]}", ""]
+    return [f"{result['speed']:.0f}", f"{result['peak_bytes'] / GIB:.2f}"]
+
+
+def speed(deberta: Job, distilbert: Job) -> bool:
+    ways = {"peer": ("peer", {}), "peer, length-grouped": ("peer", {"sampling": "group_by_length"})}
+    ways["snugfit"] = ("ours", {})
+    rows = []
+    for job in (deberta, distilbert):
+        results = {label: measure(contender, job, **options) for label, (contender, options) in ways.items()}
+        ours = results["snugfit"].get("speed", 0)
+        for label, result in results.items():
+            ratio = f"{ours / result.get('speed', float('nan')):.2f}"
+            rows.append([f"{Path(job.model).name}, batch {job.batch_size}", label, *cells(result), ratio])
+    print_table(["job", "run by", "rows/s", "peak GiB", "snugfit's speed"], rows)
+    return not any("failed" in row[2] for row in rows)
+
+
+def budgets(job: Job, _: Job) -> bool:
+    """The founding job, to its end, on a small GPU and in the least that snugfit says it needs."""
+    job = replace(job, steps=None, warm_steps=1, test=job.train)
+    refused = measure_refusal(job)
+    cases = {
+        "peer, capped at 3.81 GiB": ("peer", {"allocator_cap": SMALL_GPU}),
+        "snugfit, capped at 3.81 GiB": ("ours", {"allocator_cap": SMALL_GPU}),
+        "snugfit, --memory 1.25GiB": ("ours", {"memory": "1.25GiB"}),
+        f"snugfit, --memory {refused}": ("ours", {"memory": refused}),
+    }
+    with ThreadPoolExecutor(len(cases)) as pool:
+        results = list(pool.map(lambda case: measure(case[0], job, **case[1]), cases.values()))
+    rows = [[label, cells(result)[1] or cells(result)[0]] for label, result in zip(cases, results, strict=True)]
+    print_table(["founding job", "peak GiB"], rows)
+    limits = (SMALL_GPU, size("1.25GiB"), size(refused))
+    return all(result.get("peak_bytes", limit + 1) <= limit for result, limit in zip(results[1:], limits, strict=True))
+
+
+def measure_refusal(job: Job) -> str:
+    try:
+        snugfit.plan(job.train, model=job.model, batch_size=job.batch_size, eval_size=0, memory="8MiB", quiet=True)
+    except snugfit.BudgetError as refusal:
+        return re.search(r"--memory (\S+B)", str(refusal))[1]
+    raise AssertionError("8 MiB was not refused")
+
+
+def tenant(job: Job, _: Job) -> bool:
+    """Another process takes the GPU's memory from step 3 to step 8."""
+    other = subprocess.Popen([sys.executable, "-c", TENANT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def intrude(step: snugfit.Step) -> None:
+        if step.step == 3:
+            torch.cuda.empty_cache()
+            print(300 * 2**20, file=other.stdin, flush=True)
+            other.stdout.readline()
+        elif step.step == 8:
+            other.communicate("\n")
+
+    def run(*callbacks) -> list[snugfit.Step]:
+        steps = []
+        with tempfile.TemporaryDirectory() as out:
+            settings = {"batch_size": 128, "max_steps": 40, "precision": "fp32", "lr": 1e-5, "eval_size": 0}
+            snugfit.train(job.train, model=job.model, out=out, callbacks=[steps.append, *callbacks], **settings)
+        return steps
+
+    try:
+        calm = run()
+        other.stdout.readline()
+        disturbed = run(intrude)
+    finally:
+        other.kill()
+    retries = {step.step: step.retries for step in disturbed if step.retries}
+    worst = max(abs(a.loss / b.loss - 1) for a, b in zip(calm, disturbed, strict=True))
+    print(f"Another tenant: retries by step {retries}; the losses differ from a calm run's by {worst:.1e} at most.")
+    return bool(retries) and worst < 1e-4
+
+
+def checks(*_: Job) -> bool:
+    environment = os.environ | {"SNUGFIT_TEST_DEVICE": "cuda"}
+
+    def run(name: str) -> int:
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            f"tests/test_{name}.py",
+        ]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        print(f"{name}: {done.stdout[-2500:] if done.returncode else done.stdout.splitlines()[-1]}", flush=True)
+        return done.returncode
+
+    with ThreadPoolExecutor(len(CHECKS)) as pool:
+        return not any(list(pool.map(run, CHECKS)))
+
+
+def main() -> int:
+    if not torch.cuda.is_available():
+        sys.exit("This command needs a CUDA device.")
+    parts = {part.__name__: part for part in (checks, speed, budgets, tenant)}
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__, flush=True)
+    passed = True
+    with tempfile.TemporaryDirectory() as folder:
+        founding = founding_jobs(Path(folder))
+        for name in sys.argv[1:] or parts:
+            started, held = time.monotonic(), parts[name](*founding)
+            print(f"{name}: {'passed' if held else 'FAILED'} in {time.monotonic() - started:.0f} s\n", flush=True)
+            passed &= held
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

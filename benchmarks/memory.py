@@ -1,0 +1,100 @@
+"""Budgets and plans against what runs really take on a CPU: python -m benchmarks.memory [PART...]"""
+
+import json
+import random
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import jobs
+from benchmarks.harness import GIB, Outcome, print_table, watch
+from snugfit.config import flag
+from snugfit.config.values import size
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MIB = 2**20
+
+
+def snugfit(*arguments) -> Outcome:
+    outcome = watch("-m", "snugfit", *arguments)
+    if outcome.code:
+        raise SystemExit(outcome.stderr)
+    return outcome
+
+
+def joined_tweets(folder: Path, joined: int, count: int) -> str:
+    """Rows of about 23 tokens for each tweet that they join."""
+    generator, tweets = random.Random(0), jobs.tweets()
+    groups = [generator.choices(tweets, k=joined) for _ in range(count)]
+    rows = [{"text": "".join(tweet["text"] for tweet in group), "label": group[0]["label"]} for group in groups]
+    return jobs.write_csv(folder / f"{joined}x{count}.csv", rows)
+
+
+def plans(folder: Path) -> None:
+    """Whole commands: loading, an epoch, a checkpoint, evaluation and saving."""
+    deberta = jobs.deberta(folder)
+    cases = [
+        (MINILM, 1, 1600, 32, "2GiB"),
+        (MINILM, 1, 1600, 32, "700MiB"),
+        (MINILM, 22, 64, 16, "2GiB"),
+        (MINILM, 22, 64, 16, "750MiB"),
+        (jobs.DISTILBERT, 1, 480, 32, "4GiB"),
+        (jobs.DISTILBERT, 1, 480, 32, "1.1GiB"),
+        (jobs.DISTILBERT, 6, 96, 16, "1.4GiB"),
+        (jobs.DISTILBERT, 22, 24, 8, "1.1GiB"),
+        (deberta, 1, 480, 128, "1.4GiB"),
+        (deberta, 12, 40, 16, "1.75GiB"),
+        ("FacebookAI/roberta-base", 6, 48, 16, "2.25GiB"),
+        ("answerdotai/ModernBERT-base", 1, 192, 32, "2.75GiB"),
+        ("distilbert/distilgpt2", 6, 64, 16, "1.75GiB"),
+    ]
+    rows = []
+    for model, joined, count, batch_size, budget in cases:
+        options = [joined_tweets(folder, joined, count), "--model", model, "--batch-size", batch_size, "--epochs", 1]
+        options += ["--memory", budget, "--out", folder / "run"]
+        plan = json.loads(snugfit("plan", *options, "--json").stdout)
+        run = snugfit("train", *options, "--overwrite")
+        rung = f"{plan['micro_tokens']}" + ", recompute" * plan["recompute"] + ", offload" * plan["offload"]
+        memory = [f"{figure / MIB:.0f}" for figure in (size(budget), run.peak_bytes)]
+        errors = [f"{plan['peak_bytes'] / run.peak_bytes - 1:+.0%}", f"{plan['seconds'] / run.seconds - 1:+.0%}"]
+        rows.append([Path(model).name, str(23 * joined), rung, *memory, errors[0], f"{run.seconds:.0f}", errors[1]])
+        print(rows[-1], flush=True)
+    header = ["model", "tokens a row", "micro-batch", "budget MiB", "peak MiB", "plan's error", "seconds"]
+    print_table([*header, "plan's error"], rows)
+
+
+def founding(folder: Path) -> None:
+    """The whole founding job, with and without a budget."""
+    options = [jobs.TWEETS / "train.csv", "--test", jobs.TWEETS / "test.csv", "--model", jobs.deberta(folder)]
+    options += [part for name, value in jobs.FOUNDING_RECIPE.items() for part in (flag(name), value)]
+    rows = []
+    for budget in ([], ["--memory", "1.75GiB"]):
+        run = snugfit("train", *options, "--batch-size", 128, "--out", folder / "founding", "--overwrite", *budget)
+        log = [json.loads(line) for line in (folder / "founding" / "log.jsonl").read_text().splitlines()]
+        speed = statistics.median(line["rows"] / line["seconds"] for line in log)
+        rows.append([" ".join(budget) or "none", f"{run.peak_bytes / GIB:.2f}", f"{speed:.1f}", f"{run.seconds:.0f}"])
+    print_table(["budget", "peak GiB", "rows/s", "seconds"], rows)
+
+
+def growth(folder: Path) -> None:
+    """Evaluation and prediction on ten times the rows."""
+    snugfit("train", joined_tweets(folder, 1, 64), "--model", MINILM, "--max-steps", 1, "--out", folder / "small")
+    rows = []
+    for count in (2500, 25_000):
+        data = joined_tweets(folder, 1, count)
+        runs = [snugfit("evaluate", folder / "small", data)]
+        runs.append(snugfit("predict", folder / "small", data, "--out", folder / "predictions.jsonl"))
+        rows.append([f"{count:,}", *(f"{run.peak_bytes / MIB:.0f}" for run in runs)])
+    print_table(["rows", "evaluate, peak MiB", "predict, peak MiB"], rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (plans, founding, growth)}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[1:] or parts:
+            parts[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()
