@@ -14,6 +14,8 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 # Tiny models gain nothing from more threads.
 torch.set_num_threads(1)
+# By default a GPU rounds a convolution's fp32 inputs to 10 bits.
+torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -22,6 +22,7 @@ from snugfit.planning.memory import ModelMemory, measure_kept
 from snugfit.planning.plan import Plan
 from snugfit.planning.planner import Fit
 from snugfit.planning.timing import measure_step
+from snugfit.runtime.device import changing_shapes
 from snugfit.runtime.shelf import Shelf, raw_bytes, shelf_for
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.tuning import choose_network, probe_rows, slice_rows
@@ -45,7 +46,11 @@ class Learner:
 def loaded(setup: Setup, folder: Path | None, timing_seconds: float) -> Iterator[Learner]:
     """Inside, the budget holds. `folder` is where shelved tensors go."""
     setup.require_fit()
-    with holding(setup.device, setup.budget), closing(shelf_for(setup.device, folder)) as shelf:
+    with (
+        holding(setup.device, setup.budget),
+        changing_shapes(setup.memory.precision),
+        closing(shelf_for(setup.device, folder)) as shelf,
+    ):
         yield _load(setup, shelf, timing_seconds)
 
 

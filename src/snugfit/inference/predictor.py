@@ -21,7 +21,7 @@ from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import Fit, fit_inference
 from snugfit.runs import manifest
 from snugfit.runtime import host
-from snugfit.runtime.device import Device
+from snugfit.runtime.device import Device, changing_shapes
 from snugfit.speedups.families import family_of
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.tuning import choose_network
@@ -88,7 +88,7 @@ class Predictor:
             job = TextJob(self.model, self.network, self.memory.cost, self.task, tokens)
             fit = _fit(self.memory, self.execution, job.cost.of(job.lengths.max(0, keepdims=True)))
             passes = Passes(job, fit.device, self.memory.precision, fit.ladder(), fit.guard())
-            with fit.device.capped(fit.budget), host.keeping_freed_memory():
+            with fit.device.capped(fit.budget), host.keeping_freed_memory(), changing_shapes(passes.precision):
                 logits = passes.outputs(np.arange(len(texts)))[1]
             yield logits
         report_truncated(truncated, rows, self.max_length)

@@ -51,9 +51,12 @@ class Fit:
         return Ladder(self.rungs, self.device)
 
     def guard(self) -> Guard | None:
-        """Its lines sit under the plan and the budget by what a pass may allocate unseen."""
+        """It lets the heap grow a little past the plan, since memory that is handed back has to be faulted in again.
+
+        Its limit is under the budget by what a pass may allocate between two looks.
+        """
         unseen = min(12 * MIB + self.footprint.activations / 16, 256 * MIB)
-        return Guard(self.footprint.working - unseen, self.budget - unseen) if self.device.is_cpu else None
+        return Guard(1.05 * self.footprint.peak - unseen, self.budget - unseen) if self.device.is_cpu else None
 
     def refusal(self, what: str, changes: Sequence[tuple[str, "Fit"]] = ()) -> BudgetError:
         least = show_size(self.least)

@@ -22,6 +22,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
 
 
+@contextmanager
+def changing_shapes(precision: str) -> Iterator[None]:
+    """Turn oneDNN off for a transformer in fp32, which has no need of it.
+
+    It builds and keeps a kernel for each new shape, even of a GELU. Those lie all over the heap, whose holes then
+    cannot join, so memory grows with every step.
+    """
+    backend: Any = torch.backends.mkldnn
+    before, backend.enabled = backend.enabled, backend.enabled and precision != "fp32"
+    try:
+        yield
+    finally:
+        backend.enabled = before
+
+
 @dataclass(frozen=True)
 class Device:
     name: str
