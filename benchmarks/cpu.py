@@ -12,6 +12,12 @@ from benchmarks.harness import GIB, measure, print_table
 from benchmarks.jobs import Job
 from snugfit.planning.timing import matmul_rate
 
+# The peer's fastest settings on the machine of docs/performance.md. --search finds them for another.
+BEST = {
+    "deberta": {"sampling": "group_by_length", "accumulation": 4},
+    "distilbert": {"sampling": "group_by_length", "accumulation": 1},
+}
+
 
 def peer_ways(batch_size: int) -> dict[str, dict]:
     """Every way of running the peer that could be its best."""
@@ -38,12 +44,6 @@ def speed_jobs(folder: Path, names: list[str]) -> dict[str, tuple[Job, dict]]:
         "distilbert": lambda: (Job(jobs.DISTILBERT, data, 32, steps=19), BEST["distilbert"]),
     }
     return {name: makers[name]() for name in names}
-
-
-BEST = {
-    "deberta": {"sampling": "group_by_length", "accumulation": 8},
-    "distilbert": {"sampling": "group_by_length", "accumulation": 1},
-}
 
 
 def work_per_row(job: Job) -> float:

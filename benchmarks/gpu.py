@@ -16,7 +16,7 @@ import torch
 
 import snugfit
 from benchmarks import jobs
-from benchmarks.harness import GIB, measure, print_table
+from benchmarks.harness import GIB, measure, print_table, watch
 from benchmarks.jobs import Job
 from snugfit.config.values import size
 from tests import tiny
@@ -48,7 +48,7 @@ def founding_jobs(folder: Path) -> tuple[Job, Job]:
 
 def cells(result: dict) -> list[str]:
     if "error" in result:
-        return [f"failed: {result['error'][:60]}", ""]
+        return [f"failed: {result['error'][:200]}", ""]
     return [f"{result['speed']:.0f}", f"{result['peak_bytes'] / GIB:.2f}"]
 
 
@@ -69,7 +69,7 @@ def speed(deberta: Job, distilbert: Job) -> bool:
 def budgets(job: Job, _: Job) -> bool:
     """The founding job, to its end, on a small GPU and in the least that snugfit says it needs."""
     job = replace(job, steps=None, warm_steps=1, test=job.train)
-    refused = measure_refusal(job)
+    refused = least_budget(job)
     cases = {
         "peer, capped at 3.81 GiB": ("peer", {"allocator_cap": SMALL_GPU}),
         "snugfit, capped at 3.81 GiB": ("ours", {"allocator_cap": SMALL_GPU}),
@@ -84,12 +84,11 @@ def budgets(job: Job, _: Job) -> bool:
     return all(result.get("peak_bytes", limit + 1) <= limit for result, limit in zip(results[1:], limits, strict=True))
 
 
-def measure_refusal(job: Job) -> str:
-    try:
-        snugfit.plan(job.train, model=job.model, batch_size=job.batch_size, eval_size=0, memory="8MiB", quiet=True)
-    except snugfit.BudgetError as refusal:
-        return re.search(r"--memory (\S+B)", str(refusal))[1]
-    raise AssertionError("8 MiB was not refused")
+def least_budget(job: Job) -> str:
+    options = ["--model", job.model, "--batch-size", job.batch_size, "--eval-size", 0, "--memory", "8MiB"]
+    return re.search(
+        r"least that works is --memory (\S+B)", watch("-m", "snugfit", "plan", job.train, *options).stderr
+    )[1]
 
 
 def tenant(job: Job, _: Job) -> bool:
@@ -108,7 +107,9 @@ def tenant(job: Job, _: Job) -> bool:
         steps = []
         with tempfile.TemporaryDirectory() as out:
             settings = {"batch_size": 128, "max_steps": 40, "precision": "fp32", "lr": 1e-5, "eval_size": 0}
-            snugfit.train(job.train, model=job.model, out=out, callbacks=[steps.append, *callbacks], **settings)
+            snugfit.train(
+                job.train, model=job.model, out=out, callbacks=[steps.append, *callbacks], quiet=True, **settings
+            )
         return steps
 
     try:
@@ -148,16 +149,26 @@ def checks(*_: Job) -> bool:
 def main() -> int:
     if not torch.cuda.is_available():
         sys.exit("This command needs a CUDA device.")
-    parts = {part.__name__: part for part in (checks, speed, budgets, tenant)}
     print(torch.cuda.get_device_name(), "with torch", torch.__version__, flush=True)
-    passed = True
     with tempfile.TemporaryDirectory() as folder:
+        # Where the libraries cannot cache their bytecode, each of the many processes would compile them again.
+        os.environ |= {"PYTHONPYCACHEPREFIX": f"{folder}/bytecode", "PYTHONDONTWRITEBYTECODE": ""}
         founding = founding_jobs(Path(folder))
-        for name in sys.argv[1:] or parts:
-            started, held = time.monotonic(), parts[name](*founding)
-            print(f"{name}: {'passed' if held else 'FAILED'} in {time.monotonic() - started:.0f} s\n", flush=True)
-            passed &= held
-    return int(not passed)
+
+        def run(part) -> bool:
+            if sys.argv[1:] and part.__name__ not in sys.argv[1:]:
+                return True
+            started, held = time.monotonic(), part(*founding)
+            print(
+                f"{part.__name__}: {'passed' if held else 'FAILED'} in {time.monotonic() - started:.0f} s", flush=True
+            )
+            return held
+
+        with ThreadPoolExecutor() as pool:
+            results = list(pool.map(run, [checks, budgets]))
+        # One of these is timed and the other fills the GPU, so each runs alone.
+        results += [run(speed), run(tenant)]
+    return int(not all(results))
 
 
 if __name__ == "__main__":

@@ -65,16 +65,18 @@ def plans(folder: Path) -> None:
 
 
 def founding(folder: Path) -> None:
-    """The whole founding job, with and without a budget."""
+    """The whole founding job under a budget, beside its first two minutes with none."""
     options = [jobs.TWEETS / "train.csv", "--test", jobs.TWEETS / "test.csv", "--model", jobs.deberta(folder)]
     options += [part for name, value in jobs.FOUNDING_RECIPE.items() for part in (flag(name), value)]
-    rows = []
-    for budget in ([], ["--memory", "1.75GiB"]):
-        run = snugfit("train", *options, "--batch-size", 128, "--out", folder / "founding", "--overwrite", *budget)
+    options += ["--batch-size", 128, "--out", folder / "founding", "--overwrite"]
+    rows, steps = [], None
+    for label, limit in (("none", ["--stop-after", "2m"]), ("1.75GiB", ["--memory", "1.75GiB"])):
+        run = snugfit("train", *options, *limit)
         log = [json.loads(line) for line in (folder / "founding" / "log.jsonl").read_text().splitlines()]
-        speed = statistics.median(line["rows"] / line["seconds"] for line in log)
-        rows.append([" ".join(budget) or "none", f"{run.peak_bytes / GIB:.2f}", f"{speed:.1f}", f"{run.seconds:.0f}"])
-    print_table(["budget", "peak GiB", "rows/s", "seconds"], rows)
+        steps = steps or len(log)
+        speed = statistics.median(line["rows"] / line["seconds"] for line in log[:steps])
+        rows.append([label, str(len(log)), f"{run.seconds:.0f}", f"{run.peak_bytes / GIB:.2f}", f"{speed:.1f}"])
+    print_table(["budget", "steps", "seconds", "peak GiB", f"rows/s in the first {steps} steps"], rows)
 
 
 def growth(folder: Path) -> None:

@@ -18,7 +18,7 @@ MIB = 2**20
 # What the first passes bring in: on a CPU, library code and matrix buffers; on an accelerator, its workspaces.
 WARM_UP = 70 * MIB
 # Allocators cannot pack tensors of ever-changing sizes without holes.
-SLACK = 1.5
+SLACK = 1.3
 
 
 @dataclass(frozen=True)
