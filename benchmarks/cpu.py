@@ -14,8 +14,8 @@ from snugfit.planning.timing import matmul_rate
 
 # The peer's fastest settings on the machine of docs/performance.md. --search finds them for another.
 BEST = {
-    "deberta": {"sampling": "group_by_length", "accumulation": 4},
-    "distilbert": {"sampling": "group_by_length", "accumulation": 1},
+    "deberta": {"sampling": "group_by_length", "accumulation": 8},
+    "distilbert": {"sampling": "group_by_length", "accumulation": 2},
 }
 
 

@@ -249,3 +249,9 @@ def test_a_later_format_is_refused(train, stopped):
     record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(snugfit.FolderError, match="Upgrade snugfit"):
         train(resume=True)
+
+
+def test_a_failure_while_scoring_the_test_file_keeps_the_model(train, data):
+    with pytest.raises(snugfit.DataError, match="colours"):
+        train(test=data, callbacks=[lambda step: data.unlink(missing_ok=True)])
+    assert "test" in train(test=tiny.rows(), resume=True, callbacks=[pytest.fail]).metrics

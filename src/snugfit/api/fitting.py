@@ -6,7 +6,9 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from snugfit.api.start import Start, begin
 from snugfit.batching import Order
 from snugfit.config.given import EXECUTION, RECIPE, Given
 from snugfit.display import showing_messages
-from snugfit.engine.loop import Evaluation
+from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.splitting import can_split, is_keyed, untouched
 from snugfit.engine.state import Callback
 from snugfit.errors import DataError, SettingsError
@@ -92,7 +94,7 @@ def fit(
         if session := _session(folder, start, job, len(training), device, stack):
             session.durable = out is not None
             if session.run(callbacks, quiet, sum(weight.nbytes for weight in module.parameters())):
-                _finish(session, warnings)
+                session.finish(partial(_save, module if session.durable else None), warnings)
         record = folder.record()
         assert record
         history = [json.loads(line) for line in (folder.path / "log.jsonl").read_text().splitlines()]
@@ -176,9 +178,8 @@ def _plan(start: Start, job: ModuleJob, order: Order, device: Device, budget: in
     return planned
 
 
-def _finish(session: Session, warnings: list[str]) -> None:
-    result = session.loop.finish()
-    with session.finishing({"eval": result[0]} if result else {}, warnings) as folder:
-        if session.durable:
-            save_model(session.loop.passes.job.module, str(folder / "model.safetensors"))
-        manifest.write(folder)
+def _save(module: nn.Module | None, folder: Path, result: Result | None) -> dict[str, Any]:
+    if module is not None:
+        save_model(module, str(folder / "model.safetensors"))
+    manifest.write(folder)
+    return {"eval": result.scores} if result else {}

@@ -4,7 +4,7 @@ import logging
 import math
 import platform
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from snugfit.config.values import duration
 from snugfit.display import Progress
 from snugfit.engine.checkpoints import Checkpoints, trained_tensors
 from snugfit.engine.job import Job
-from snugfit.engine.loop import Diverged, Evaluation, Loop
+from snugfit.engine.loop import Diverged, Evaluation, Loop, Result
 from snugfit.engine.passes import LossScale, Passes
 from snugfit.engine.state import Callback, State, Step
 from snugfit.errors import Stopped, TrainingError
@@ -120,21 +120,19 @@ class Session:
                 raise
         return True
 
-    @contextmanager
-    def finishing(self, metrics: dict[str, Any], warnings: list[str]) -> Iterator[Path]:
-        """Yield the folder for the model. The model, the metrics and the record then take effect together."""
+    def finish(self, save: Callable[[Path, Result | None], dict[str, Any]], warnings: list[str]) -> None:
+        """`save` writes the model in a folder and returns its metrics. They and the record take effect together."""
         state, record = self.loop.state, self.record
         if state.retries:
             record.lower_level("equivalent")
         self.loop.checkpoints.prune(1)
         try:
-            self._write_log()
             # The end is near, so the first signal waits for it.
             with Stopper().listening(), self.folder.staging() as staged:
+                self._write_log()
                 (staged / "model").mkdir()
-                yield staged / "model"
+                files.write_json(staged / "metrics.json", save(staged / "model", self.loop.finish()))
                 record.status, record.steps, record.warnings = "finished", state.step, warnings
-                files.write_json(staged / "metrics.json", metrics)
                 files.write_json(staged / "run.json", record.to_json())
         except OSError as error:
             raise TrainingError(f"Cannot save the model: {error}. Free some disk space. {self._way_on()}") from None
@@ -157,8 +155,11 @@ class Session:
             loop.checkpoints.restore(found, module, loop.updater)
             log.info(f"Resuming after step {loop.state.step}.")
         else:
+            if self.start.previous and self.start.previous.status != "finished":
+                log.info(f"The run has no checkpoint, so it starts again at step {loop.state.step + 1}.")
             loop.checkpoints.tidy(0)
         self.folder.write_record(self.record)
+        self.folder.checkpoints.mkdir(exist_ok=True)
         self.folder.cut_log(loop.state.step - bool(loop.state.unlogged))
         self._saved_at = time.monotonic()
 

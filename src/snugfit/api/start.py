@@ -107,7 +107,7 @@ def _going_on(given: Given, previous: Record, checkpoint: Found | None) -> Start
     """What is not given again is as it was."""
     asked = dict(given.recipe)
     # These can be spelt another way. The columns, and a folder's weights, are compared once they are read.
-    free = {"text", "label"} | ({"model"} if Path(asked.get("model", "")).expanduser().is_dir() else set())
+    free = {"text", "label"} | ({"model"} if _may_be_same_model(asked.get("model"), previous, checkpoint) else set())
     if previous.status == "finished" and asked.keys() & {"epochs", "max_steps"}:
         free |= {"epochs", "max_steps"}
         asked = {"epochs": None, "max_steps": None} | asked
@@ -122,6 +122,11 @@ def _going_on(given: Given, previous: Record, checkpoint: Found | None) -> Start
     same = all(execution[name] == before[name] for name in ("device", "memory", "speedups"))
     same &= all(given.execution.get(name, before[name]) == before[name] for name in _RUNG)
     return Start(Recipe(**stored | asked), Execution(**execution), previous, checkpoint, keeps_rung=same)
+
+
+def _may_be_same_model(name: str | None, previous: Record, checkpoint: Found | None) -> bool:
+    now, then = (Path(model or "").expanduser().resolve() for model in (name, previous.recipe.model))
+    return now.is_dir() and (now == then or not then.is_dir() or (checkpoint is not None and not previous.first_step))
 
 
 def _length(recipe: Recipe) -> tuple[float | None, int | None]:

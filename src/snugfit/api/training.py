@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from snugfit.api.start import begin
 from snugfit.config.given import Given, with_config
 from snugfit.data.readers import Source
 from snugfit.display import showing_messages
-from snugfit.engine.loop import Evaluation
+from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.state import Callback
 from snugfit.inference.predictor import Predictor
 from snugfit.metrics import Array
@@ -58,13 +59,21 @@ def train(
         corpus = read_corpus(data, eval, test, start)
         stage_model = str(folder.path / "model") if start.first_step else None
         setup = set_up(start, corpus, Device.choose(start.execution.device), stage_model)
-        if not start.has_nothing_to_do(setup.steps):
-            with loaded(setup, folder.path, timing_seconds=0) as learner:
-                _show(setup, learner)
-                session = _session(folder, setup, learner)
-                if session.run(callbacks, quiet, model_bytes=4 * setup.memory.shape.weights):
-                    _finish(session, setup, learner, warnings)
+        finished = start.has_nothing_to_do(setup.steps) or _train(folder, setup, callbacks, quiet, warnings)
+        setup.device.release()
+        if finished:
+            _score_test(folder, setup, warnings)
     return Run(folder.path, start.execution.device, start.execution.memory)
+
+
+def _train(folder: RunFolder, setup: Setup, callbacks: Sequence[Callback], quiet: bool, warnings: list[str]) -> bool:
+    with loaded(setup, folder.path, timing_seconds=0) as learner:
+        _show(setup, learner)
+        session = _session(folder, setup, learner)
+        finished = session.run(callbacks, quiet, model_bytes=4 * setup.memory.shape.weights)
+        if finished:
+            session.finish(partial(_save, setup, learner.job.module), warnings)
+    return finished
 
 
 def _default_folder(data: Source) -> Path:
@@ -116,26 +125,28 @@ def _evaluation(corpus: Corpus) -> Evaluation:
     return Evaluation(corpus.eval_rows, score)
 
 
-def _finish(session: Session, setup: Setup, learner: Learner, warnings: list[str]) -> None:
-    corpus, task, model = setup.corpus, setup.corpus.task, learner.job.module
-    metrics: dict[str, Any] = {}
-    if result := session.loop.finish():
-        logits, targets = result[1], corpus.examples.targets[corpus.eval_rows]
-        task.tune(logits, targets)
-        metrics["eval"] = task.scores(logits, targets, "the evaluation data")
-    with session.finishing(metrics, warnings) as folder:
-        model.cpu()
-        setup.device.release()
-        unslice(model)
-        task.hand_back(models.output_layer(model))
-        recipe = setup.recipe
-        models.save(model, setup.source.tokenizer, folder)
-        usage = {"max_length": recipe.max_length, "precision": recipe.precision, "fitted": task.fitted}
-        manifest.write(folder, schema=asdict(corpus.schema), **usage)
-        # The test score is that of the saved files, which need the memory that the trained weights hold.
-        model.to_empty(device="meta")
-        setup.device.release()
-        if corpus.test:
-            execution = replace(setup.start.execution, memory=setup.budget, micro_tokens=None)
-            metrics["test"] = Predictor.load(str(folder), execution, setup.memory.base).evaluate(*corpus.test)
+def _save(setup: Setup, model: models.Model, folder: Path, result: Result | None) -> dict[str, Any]:
+    corpus, task, recipe, metrics = setup.corpus, setup.corpus.task, setup.recipe, {}
+    if result:
+        targets = corpus.examples.targets[corpus.eval_rows]
+        task.tune(result.outputs, targets)
+        metrics["eval"] = task.scores(result.outputs, targets, "the evaluation data")
+    model.cpu()
     setup.device.release()
+    unslice(model)
+    task.hand_back(models.output_layer(model))
+    setup.source.tokenizer.model_max_length = recipe.max_length
+    models.save(model, setup.source.tokenizer, folder)
+    usage = {"max_length": recipe.max_length, "precision": recipe.precision, "fitted": task.fitted}
+    manifest.write(folder, schema=asdict(corpus.schema), **usage)
+    return metrics
+
+
+def _score_test(folder: RunFolder, setup: Setup, warnings: list[str]) -> None:
+    """The score is that of the saved files, and nothing that goes wrong here can lose them."""
+    if setup.corpus.test and (record := folder.record()):
+        execution = replace(setup.start.execution, memory=setup.budget, micro_tokens=None)
+        scores = Predictor.load(str(folder.path), execution, setup.memory.base).evaluate(*setup.corpus.test)
+        setup.device.release()
+        folder.write_metrics(folder.metrics() | {"test": scores})
+        folder.write_record(replace(record, warnings=list(dict.fromkeys(record.warnings + warnings))))

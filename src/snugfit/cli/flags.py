@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from snugfit import __version__
-from snugfit.config import Execution, Recipe, flag
+from snugfit.config.settings import Execution, Recipe, flag, help_text
 from snugfit.errors import SettingsError, did_you_mean
 
 _DATA = "A CSV, TSV, JSON Lines or Parquet file."
@@ -38,13 +38,10 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
 def _add_settings(parser: Any, kind: type, only: Collection[str] | None = None) -> None:
     for setting in fields(kind):
         if only is None or setting.name in only:
-            metavar, text = setting.metadata["metavar"], setting.metadata["help"]
-            if setting.default is not None:
-                text += f" Default: {'on' if setting.default is True else setting.default}."
-            shape = {"metavar": metavar, "action": "append" if metavar == "COL" else "store"}
-            parser.add_argument(
-                flag(setting.name), help=text, **shape if metavar else {"action": argparse.BooleanOptionalAction}
-            )
+            metavar = setting.metadata["metavar"]
+            valued = {"metavar": metavar, "action": "append" if metavar == "COL" else "store"}
+            shape = valued if metavar else {"action": argparse.BooleanOptionalAction}
+            parser.add_argument(flag(setting.name), help=help_text(setting), **shape)
 
 
 def _add_json(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,7 @@
 """The two kinds of setting. Flags, config files and docs/settings.md all come from these fields."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from snugfit.config import values
@@ -12,6 +12,11 @@ TASKS = ("classification", "multi-label", "regression")
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def help_text(setting: Field[Any]) -> str:
+    default = "on" if setting.default is True else setting.default
+    return setting.metadata["help"] + ("" if default is None else f" Default: {default}.")
 
 
 def _setting(default: Any, parse: Callable[[Any], Any], metavar: str, text: str) -> Any:

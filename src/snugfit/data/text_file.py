@@ -37,6 +37,8 @@ class TextFile:
                 yield from file
         except UnicodeError as error:
             raise DataError(f"{self.path} is not readable text ({error}). Save it as UTF-8.") from None
+        except OSError as error:
+            raise DataError(f"Cannot read {self.path}: {error}. Leave it in place while snugfit runs.") from None
 
 
 def _open(path: Path) -> IO[bytes]:

@@ -89,13 +89,13 @@ class Checkpoints:
 
     def try_save(self) -> None:
         """Go through a save, so that a folder which cannot take one fails before training and not hours in."""
-        trial = self.folder / ".trial"
+        trial = self.folder.with_name(".snugfit-trial")
         try:
             tensor_store.write(trial, [("trial", torch.zeros(1024))], {})
             tensor_store.verify(trial)
             files.remove(trial)
         except (OSError, tensor_store.Damaged) as error:
-            raise FolderError(f"Cannot save in {self.folder}: {error}. Choose another folder with --out.") from None
+            raise FolderError(f"Cannot save in {trial.parent}: {error}. Choose another folder with --out.") from None
 
     def last_step(self) -> int | None:
         return next((int(path.name.removeprefix("step-")) for path in reversed(self._paths())), None)
@@ -121,7 +121,7 @@ class Checkpoints:
         files.remove(path.rename(files.aside_of(path)))
 
     def _remove_work_files(self) -> None:
-        for path in [*self.folder.glob(".best-*"), *self.folder.glob(".*.partial"), self.folder / ".trial"]:
+        for path in [*self.folder.glob(".best-*"), *self.folder.glob(".*.partial")]:
             files.remove(path)
 
 

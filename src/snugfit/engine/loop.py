@@ -32,6 +32,12 @@ class Evaluation:
     score: Callable[[Array], dict[str, float]]
 
 
+@dataclass(frozen=True)
+class Result:
+    scores: dict[str, float]
+    outputs: Array
+
+
 @dataclass
 class Loop:
     passes: Passes
@@ -44,7 +50,7 @@ class Loop:
     state: State
     half_updated: bool = field(default=False, init=False)
     # The results for the latest and the best weights, so that the final scores need no further pass.
-    _results: dict[int, tuple[dict[str, float], Array]] = field(default_factory=dict, init=False)
+    _results: dict[int, Result] = field(default_factory=dict, init=False)
 
     @property
     def done(self) -> bool:
@@ -66,8 +72,8 @@ class Loop:
             state.retries += retries
             yield step
 
-    def finish(self) -> tuple[dict[str, float], Array] | None:
-        """Put the weights to keep in the module, and return their evaluation's scores and outputs."""
+    def finish(self) -> Result | None:
+        """Put the weights to keep in the module, and return their evaluation."""
         self.updater.release()
         step = self.state.step
         if self.state.best_step is not None and (step in self._results or self._last_is_no_better()):
@@ -80,7 +86,7 @@ class Loop:
     def _last_is_no_better(self) -> bool:
         """A callback may stop the run between two evaluations."""
         self._results[self.state.step] = self._evaluate()
-        return not self._beats_best(self._results[self.state.step][0])
+        return not self._beats_best(self._results[self.state.step].scores)
 
     def _learn(self) -> dict[str, Any]:
         started, state = time.perf_counter(), self.state
@@ -115,13 +121,13 @@ class Loop:
             "row_losses": losses.tolist(),
         }
 
-    def _evaluate(self) -> tuple[dict[str, float], Array]:
+    def _evaluate(self) -> Result:
         assert self.evaluation
         losses, outputs = self.passes.outputs(self.evaluation.rows)
         loss = float(losses.sum() / self.passes.job.weights[self.evaluation.rows].sum())
         if not math.isfinite(loss):
             raise Diverged(f"The evaluation loss is NaN or infinite. Try a lower --lr than {self.schedule.peak:g}.")
-        return {**self.evaluation.score(outputs), "loss": loss}, outputs
+        return Result({**self.evaluation.score(outputs), "loss": loss}, outputs)
 
     def _beats_best(self, scores: dict[str, float]) -> bool:
         """On a tie the later weights win: they have trained for longer."""
@@ -132,7 +138,8 @@ class Loop:
     def _judge(self) -> dict[str, float]:
         """Evaluate, keep the weights if they are the best yet, and stop if patience has run out."""
         state = self.state
-        scores, outputs = self._evaluate()
+        result = self._evaluate()
+        scores = result.scores
         score = scores[str(self.recipe.metric)]
         is_best = self._beats_best(scores)
         state.stale_evaluations = 0 if is_best and score != state.best_score else state.stale_evaluations + 1
@@ -140,7 +147,7 @@ class Loop:
             state.best_score = score
             state.best_step = self._keep() if self.recipe.keep_best and state.step < self.schedule.end else None
         self._results = {step: found for step, found in self._results.items() if step == state.best_step}
-        self._results[state.step] = (scores, outputs)
+        self._results[state.step] = result
         if self.recipe.patience and state.stale_evaluations >= self.recipe.patience and state.step < self.schedule.end:
             log.info(f"Stopping early: no gain in {self.recipe.metric} for {self.recipe.patience} evaluations.")
             state.stopped_early = True

@@ -74,6 +74,9 @@ class RunFolder:
         path = self.current("metrics.json")
         return files.read_json(path) if path.is_file() else {}
 
+    def write_metrics(self, metrics: dict[str, dict[str, float]]) -> None:
+        files.write_json(self.path / "metrics.json", metrics)
+
     def write_record(self, record: Record) -> None:
         files.write_json(self.path / "run.json", record.to_json())
 

@@ -1,0 +1,24 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from scripts.settings_page import page
+from snugfit.cli.flags import parse
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_settings_page_is_current():
+    assert (ROOT / "docs" / "settings.md").read_text() == page()
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere_and_commands_parse(path):
+    text = path.read_text()
+    for target in re.findall(r"\]\(([\w./-]+)(?:#.*?)?\)", text):
+        assert (path.parent / target).exists()
+    for command in re.findall(r"^snugfit (\w+ .*)$", "".join(re.findall(r"(?s)```sh\n(.*?)```", text)), re.MULTILINE):
+        assert parse(shlex.split(command, comments=True))["command"] == command.split()[0]
