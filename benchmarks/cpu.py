@@ -49,16 +49,17 @@ def speed_jobs(folder: Path, names: list[str]) -> dict[str, tuple[Job, dict]]:
 def work_per_row(job: Job) -> float:
     """The necessary matmul work of a mean row: 6 operations for each weight that each token must pass through.
 
-    In the last layer only the first token needs more than its key and value.
+    Only the first token passes through the last layer, but for DeBERTa's keys and values.
     """
     config, tokenizer = AutoConfig.from_pretrained(job.model), AutoTokenizer.from_pretrained(job.model)
     width, layers = config.hidden_size, config.num_hidden_layers
     inner = getattr(config, "intermediate_size", None) or config.hidden_dim
     layer = 4 * width**2 + 2 * width * inner
     products = 2 + len(getattr(config, "pos_att_type", ()))
+    last_layer = 2 * width**2 if products > 2 else 0
     lengths = map(len, tokenizer([row["text"] for row in jobs.read_csv(job.train)])["input_ids"])
     return 6 * statistics.mean(
-        (layers - 1) * (n * layer + products * width * n**2) + (n - 1) * 2 * width**2 + layer + products * width * n
+        (layers - 1) * (n * layer + products * width * n**2) + (n - 1) * last_layer + layer + products * width * n
         for n in lengths
     )
 

@@ -27,6 +27,7 @@ def understand(columns, **recipe):
         ([1, 2, 4, 10], "classification", ("1", "2", "4", "10")),
         ([1.0, "2.0", "1", 2], "classification", ("1", "2")),
         (["007", "7", "NA", "null"], "classification", ("007", "7", "NA", "null")),
+        (["caf\xe9", "cafe\u0301", "tea"], "classification", ("caf\xe9", "tea")),
         ([True, False], "classification", ("False", "True")),
         (["Arts, Culture", "Sport", "Food, Drink"], "classification", ("Arts, Culture", "Food, Drink", "Sport")),
         (list(range(77)) * 3, "classification", tuple(map(str, range(77)))),
@@ -54,6 +55,16 @@ def test_flag_columns_are_one_multi_label_target():
     schema, targets = understand({"toxic": [1, 0, 1], "spam": [0, 0, 1]})
     assert (schema.task, schema.labels) == ("multi-label", ("toxic", "spam"))
     assert targets == [[True, False], [False, False], [True, True]]
+
+
+def test_a_named_pair_keeps_its_order_in_any_file():
+    table = read_table({"hypothesis": ["c", "d"], "label": [0, 1], "premise": ["a", "b"]})
+    assert infer_schema(table, Recipe()).text_columns == ("premise", "hypothesis")
+
+
+def test_labels_that_look_alike_get_a_warning(caplog):
+    understand({"label": ["joy", "Joy", "joy.", "1.5", "15"]})
+    assert "Labels 'Joy', 'joy', 'joy.' look alike" in caplog.text
 
 
 def test_columns_can_be_given_by_number():

@@ -98,6 +98,11 @@ def test_class_weights_and_smoothing_give_torchs_weighted_mean():
     )
 
 
+def test_a_total_row_among_regression_targets_gets_a_warning(caplog):
+    TASKS["regression"](["price"]).prepare(np.array([*range(20), 190.0])[:, None], snugfit.Recipe())
+    assert "190, is far above all others" in caplog.text
+
+
 def test_thresholds_are_tuned_for_each_frequent_label():
     truth = np.random.default_rng(0).random((200, 2)) < 0.4
     logits = np.where(truth, 1.0, -1.0) + np.array([-3.0, 2.0])

@@ -29,11 +29,13 @@ def text_columns(table: Table, cells: Cells) -> list[str]:
         return plain[:1]
     worded = [name for name in cells if not _is_numeric(cells[name]) and not is_identifier(name)]
     prose = [name for name in worded if name.lower() in TEXT_NAMES or _is_prose(cells[name])]
+    if all(name.lower() in TEXT_NAMES for name in prose):
+        prose.sort(key=lambda name: TEXT_NAMES.index(name.lower()))
     if prose or len(worded) == 1:
         return prose or worded
     raise DataError(
-        f"Cannot tell which column of {table.name} holds the text. "
-        f"Its columns are {listing(table.columns, 20)}. Name one with --text."
+        f"No column of {table.name} is filled with what looks like text. "
+        f"Its columns are {listing(table.columns, 20)}. Name the text column with --text."
     )
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -14,8 +15,15 @@ _MOST_NUMBERED_CLASSES = 20
 
 def clean(label: str) -> str:
     """Without outer spaces or the `.0` that a table library adds to a whole number; NaN is no label."""
-    label = label.strip()
+    label = unicodedata.normalize("NFC", label).strip()
     return "" if label in ("nan", "NaN") else re.sub(r"^(-?\d+)\.0+$", r"\1", label)
+
+
+def look_alikes(labels: Sequence[str]) -> list[str]:
+    """Labels that differ from another only in case, spacing, letter width or a final full stop."""
+    bare = [re.sub(r"[\s_]+|[.!?]+$", "", unicodedata.normalize("NFKC", label).casefold()) for label in labels]
+    counts = Counter(bare)
+    return [label for label, form in zip(labels, bare, strict=True) if counts[form] > 1]
 
 
 def bit(cell: Cell) -> bool | None:

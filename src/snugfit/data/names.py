@@ -1,4 +1,4 @@
-"""Column names that say what a column holds. Earlier names win."""
+"""Column names that say what a column holds. An earlier label name wins, and an earlier text name comes first."""
 
 import re
 

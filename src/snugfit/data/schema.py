@@ -1,7 +1,6 @@
 """What a table means: its task, its columns and its labels."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,9 +78,10 @@ def _check_labels(table: Table, column: str, labels: list[str], rows: int) -> No
         )
     if len(labels) > max(20, rows / 2):
         log.warning(f"Column {column!r} has {len(labels):,} labels in {rows:,} rows. If it is wrong, use --label.")
-    spellings = Counter(label.casefold() for label in labels)
-    if alike := [label for label in labels if spellings[label.casefold()] > 1]:
-        log.warning(f"Labels {listing(alike)} differ only in case and count as different. If not, spell them alike.")
+    if alike := label_cells.look_alikes(labels):
+        log.warning(
+            f"Labels {listing(alike)} look alike, and count as different. If they are not, spell them the same."
+        )
 
 
 def _aliases(found: list[str], names: Sequence[str]) -> dict[str, str]:

@@ -54,7 +54,12 @@ class Updater:
             self._offloaded = offload
 
     def update(self, lr: float, gradient_factor: float = 1.0) -> None:
-        if gradient_factor != 1:
+        if self._optimizer.defaults.get("fused") and next(iter(self.parameters.values())).is_cpu:
+            # The fused update divides by this as it reads, which spares a pass over the gradients.
+            vars(self._optimizer)["grad_scale"] = (
+                None if gradient_factor == 1 else torch.tensor(1 / gradient_factor).float()
+            )
+        elif gradient_factor != 1:
             gradients = [weight.grad for weight in self.parameters.values() if weight.grad is not None]
             torch._foreach_mul_(gradients, gradient_factor)
         groups = self._optimizer.param_groups

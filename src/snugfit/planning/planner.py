@@ -119,7 +119,9 @@ class Planner:
 
     def _candidates(self, largest: int | None) -> list[Rung]:
         whole = math.ceil(self.step_cost)
-        sizes = [largest or (min(whole, self._pace.best_size) if self.counts_tokens else whole)]
+        # A step just over the best size stays whole, or a few rows would pay for a pass of their own.
+        stays_whole = whole <= 1.5 * self._pace.best_size or not self.counts_tokens
+        sizes = [largest or (whole if stays_whole else self._pace.best_size)]
         while sizes[-1] > 1:
             sizes.append(sizes[-1] * 3 // 4 if sizes[-1] > 32 else sizes[-1] // 4 or 1)
         # With no backward pass a token takes far less memory, which only an accelerator turns into speed.

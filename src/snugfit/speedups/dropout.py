@@ -126,7 +126,10 @@ class _Drop(torch.autograd.Function):
 def _masked(values: Tensor, offsets: Tensor, rate: float) -> Tensor:
     width = values.shape[-1]
     bank = _bank(rate, -(-width // 2**14) * 2**14, values.dtype, values.device)
-    return bank.unfold(0, width, 1)[offsets].mul_(values).mul_(1 / (1 - rate))
+    windows = bank.unfold(0, width, 1)
+    # index_select is the faster on a CPU, but other devices may first copy all the overlapping windows.
+    mask = windows.index_select(0, offsets.flatten()).view(values.shape) if values.is_cpu else windows[offsets]
+    return mask.mul_(values).mul_(1 / (1 - rate))
 
 
 @lru_cache(maxsize=16)

@@ -93,9 +93,13 @@ class Queries:
                 mixed = functional.scaled_dot_product_attention(query, key, value, allowed[None], scale=scale)
         else:
             scores = query @ key.mT if bias is None else query @ key.mT + bias
-            weights = torch.add(torch.where(allowed, 0.0, -torch.inf), scores, alpha=scale).softmax(-1)
-            if self.masks:
-                heads = torch.arange(len(query), device=query.device)[:, None, None]
-                weights = self.masks.apply(weights, rate, place(self.masks.rows[:, None], self.columns, heads))
-            mixed = weights @ value
+            mixed = self.weigh(scores, allowed, rate, scale) @ value
         return mixed[:, :, 0].transpose(0, 1).flatten(1) if self.first_only else self.layout.from_grid(mixed)
+
+    def weigh(self, scores: Tensor, allowed: Tensor, rate: float, scale: float) -> Tensor:
+        """From a grid of scores to attention weights, with dropout."""
+        weights = torch.add(torch.where(allowed, 0.0, -torch.inf), scores, alpha=scale).softmax(-1)
+        if self.masks is None:
+            return weights
+        heads = torch.arange(len(scores), device=scores.device)[:, None, None]
+        return self.masks.apply(weights, rate, place(self.masks.rows[:, None], self.columns, heads))

@@ -4,6 +4,7 @@ The model trains on targets scaled to mean 0 and deviation 1, so that prices lea
 is then folded into the output layer, and the saved model predicts in the user's own units.
 """
 
+import logging
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from snugfit.config import Recipe
 from snugfit.errors import DataError, SettingsError
 from snugfit.metrics import Array, Scorer
 from snugfit.tasks.base import Task
+
+log = logging.getLogger(__name__)
 
 
 class Regression(Task):
@@ -35,6 +38,11 @@ class Regression(Task):
                 "so there is nothing to learn. Name another column with --label."
             )
         self._mean, self._deviation = targets.mean(0), targets.std(0)
+        for label, column in zip(self.labels, np.sort(targets, axis=0).T, strict=True):
+            if len(column) > 10 and column[-1] - column[-2] > 3 * (column[-2] - column[0]):
+                log.warning(
+                    f"One value of {label!r}, {column[-1]:g}, is far above all others. If it is a total, remove it."
+                )
 
     def take_over(self, output: nn.Linear, trained: bool) -> None:
         if output.bias is None:

@@ -27,8 +27,26 @@ class Bert(Family):
             return layer.output(layer.intermediate(hidden), hidden)
 
     def attend(self, attention: Any, picked: Tensor, hidden: Tensor, queries: Queries, shared: Any) -> Tensor:
+        if queries.first_only:
+            return self._attend_from_first(attention, picked, hidden, queries)
         query, key, value = self.project(attention, picked, hidden, queries)
         return queries.attend(query, key, value, attention.dropout.p, query.shape[-1] ** -0.5)
+
+    def _attend_from_first(self, attention: Any, first: Tensor, hidden: Tensor, queries: Queries) -> Tensor:
+        """With one query a row, no token needs a key or a value: q(Wx) is (qW)x, and a sum of Wx is W of the sum.
+
+        The key's bias adds the same to all of a query's scores, so softmax ignores it.
+        """
+        to_query, to_key, to_value = self.projections(attention)
+        layout, width = queries.layout, hidden.shape[1]
+        rows = layout.to_grid(hidden, 1)[0]
+        query = to_query(first).view(len(first), self.heads, -1).transpose(0, 1)
+        scores = (query @ to_key.weight.view(self.heads, -1, width)).transpose(0, 1) @ rows.mT
+        scale = query.shape[-1] ** -0.5
+        weights = queries.weigh(scores.transpose(0, 1)[:, :, None], layout.real[:, None], attention.dropout.p, scale)
+        mixed = (weights[:, :, 0].transpose(0, 1) @ rows).transpose(0, 1)
+        values = mixed @ to_value.weight.view(self.heads, -1, width).mT
+        return (values + weights.sum(-1) * to_value.bias.view(self.heads, 1, -1)).transpose(0, 1).flatten(1)
 
     def projections(self, attention: Any) -> tuple[Any, Any, Any]:
         return attention.query, attention.key, attention.value
