@@ -135,7 +135,16 @@ def test_offloaded_state_gives_the_same_weights(train, optimizer):
 def test_the_guard_raises_inside_a_pass_before_the_limit_is_far_behind():
     host.trim()
     limit, values = host.resident() + 64 * 2**20, torch.ones(2**20, requires_grad=True)
-    with pytest.raises(MemoryError), Guard(0, limit).watching():
+    with pytest.raises(MemoryError), Guard(0, limit, limit).watching():
         for _ in range(200):
             values = values.sin()
+    assert host.resident() < limit + 16 * 2**20
+
+
+def test_the_guard_also_sees_a_pass_with_no_gradient():
+    host.trim()
+    limit, held = host.resident() + 64 * 2**20, [torch.ones(2**20)]
+    with pytest.raises(MemoryError), torch.no_grad(), Guard(0, limit, limit).watching():
+        for _ in range(200):
+            held.append(torch.nn.Tanh()(held[-1]))
     assert host.resident() < limit + 16 * 2**20

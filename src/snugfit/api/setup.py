@@ -85,7 +85,9 @@ class Setup:
         steps = self.steps - (self.start.checkpoint.state.step if self.start.checkpoint else self.start.first_step)
         every = self.recipe.eval_every or self.order.steps_per_epoch
         evaluations = -(-steps // every) if len(corpus.eval_rows) else 0
-        trained = steps * lengths[self.order.rows].sum() / self.order.steps_per_epoch
+        step_tokens = lengths[self.order.rows].sum() / self.order.steps_per_epoch
+        # A run times two micro-batches before its first step.
+        trained = steps * step_tokens + 2 * min(step_tokens, fit.rungs[0].tokens)
         read = evaluations * lengths[corpus.eval_rows].sum() + corpus.test_size * lengths.mean()
         forward = FORWARD_SHARE * (3 / 4 if fit.rungs[0].recompute else 1)
         written = 4 * self.memory.shape.weights + max(0, evaluations - 1) * fit.footprint.weights

@@ -1,7 +1,7 @@
 """The memory of a run, worked out from a model's shape. `benchmarks.memory` compares it with what runs take."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,10 @@ SLACK = 1.3
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes. `other` is the process as it started, and short-lived copies. `ends` is the peak of loading and saving."""
+    """Bytes. `other` is the process as it started, and short-lived copies. `ends` is the peak of loading and saving.
+
+    `burst` is the part of the activations that can be allocated in one go, as in a layer's attention.
+    """
 
     weights: float
     gradients: float
@@ -31,6 +34,7 @@ class Footprint:
     activations: float
     other: float
     ends: float = 0
+    burst: float = 0
 
     @property
     def working(self) -> float:
@@ -42,12 +46,12 @@ class Footprint:
 
 
 def training_footprint(
-    trained: float, largest: float, optimizer: str, offload: bool, activations: float, other: float, ends: float = 0
+    trained: float, largest: float, optimizer: str, offload: bool, activations: float, other: float
 ) -> Footprint:
     """`trained` and `largest` are the bytes of all the trained weights, and of the largest one."""
     kind = KINDS[optimizer]
     state = kind.state * (largest if offload else trained)
-    return Footprint(trained, trained, state, activations * SLACK, other + kind.scratch * largest, ends)
+    return Footprint(trained, trained, state, activations * SLACK, other + kind.scratch * largest)
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ class ModelMemory:
         body = 4 * (shape.weights - shape.table)
         trained, largest = body + 4 * self.table, 4 * max(shape.largest, self.table)
         if rung.recompute:
-            activations = cost * (1.6 * self._layer + 4 * shape.width * shape.layers)
+            activations = cost * (2.4 * self._layer + 4 * shape.width * shape.layers)
         else:
             activations = self.kept(cost) + 0.6 * cost * self._layer
         in_place = self.device.is_cpu and self.family and self.precision == "fp32"
@@ -103,7 +107,8 @@ class ModelMemory:
         if self.device.is_cpu:
             loading = self.base + self._loading + body + 4 * self.table * (1 if self.table < shape.table else 2)
             ends = max(ends, loading + WARM_UP / 2, self.inference(longest).peak + 4 * self.table)
-        return training_footprint(trained, largest, optimizer, rung.offload, activations, other, ends)
+        footprint = training_footprint(trained, largest, optimizer, rung.offload, activations, other)
+        return replace(footprint, ends=ends, burst=cost * self._layer)
 
     def inference(self, cost: float) -> Footprint:
         """On an accelerator, an embedding that is not trained stays on the host."""
@@ -111,7 +116,7 @@ class ModelMemory:
         weights = 4 * (shape.weights if self.device.is_cpu else shape.weights - shape.table + self.table)
         other = self.base + WARM_UP + (0 if self.precision == "fp32" else 2 * (shape.weights - shape.table))
         ends = self.base + self._loading if self.device.is_cpu else 0
-        return Footprint(weights, 0, 0, SLACK * cost * self._layer, other, ends)
+        return Footprint(weights, 0, 0, SLACK * cost * self._layer, other, ends, cost * self._layer)
 
     @property
     def _loading(self) -> float:

@@ -53,10 +53,14 @@ class Fit:
     def guard(self) -> Guard | None:
         """It lets the heap grow a little past the plan, since memory that is handed back has to be faulted in again.
 
-        Its limit is under the budget by what a pass may allocate between two looks.
+        Its other lines are under the budget by what a pass may allocate between two looks: at worst, and as a rule.
         """
-        unseen = min(12 * MIB + self.footprint.activations / 16, 256 * MIB)
-        return Guard(1.05 * self.footprint.peak - unseen, self.budget - unseen) if self.device.is_cpu else None
+        if not self.device.is_cpu:
+            return None
+        usual = min(12 * MIB + self.footprint.activations / 16, 256 * MIB)
+        return Guard(
+            1.05 * self.footprint.peak - usual, self.budget - usual - self.footprint.burst, self.budget - usual
+        )
 
     def refusal(self, what: str, changes: Sequence[tuple[str, "Fit"]] = ()) -> BudgetError:
         least = show_size(self.least)

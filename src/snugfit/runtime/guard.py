@@ -1,48 +1,64 @@
 """An out-of-memory error for the CPU, where the kernel gives none and simply kills."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
 
 from snugfit.runtime import host
 
 _BYTES_BETWEEN_LOOKS = 4 * 2**20
 
 
+@dataclass
 class Guard:
-    """Watches the resident set as a pass saves and uses its activations.
+    """Watches the resident set during a pass.
 
-    Above `expected` it hands freed memory back, which keeps the heap's holes from growing. If what is left is above
-    `limit`, it raises. Both must leave room for what a pass allocates between two looks.
+    Above `expected` it hands freed memory back, which keeps the heap's holes from adding up. If more than that is
+    really in use, `expected` rises, but never past `ceiling`. If more than `limit` is in use, it raises.
     """
 
-    def __init__(self, expected: float, limit: float) -> None:
-        self.expected = min(expected, limit)
-        self.limit = limit
-        self._unseen = 0
+    expected: float
+    ceiling: float
+    limit: float
+    _unseen: int = field(default=0, init=False)
 
     def look(self) -> None:
         self._unseen = 0
-        if host.resident() <= self.expected:
+        if host.resident() <= min(self.expected, self.ceiling):
             return
         host.trim()
         held = host.resident()
         if held > self.limit:
             raise MemoryError("the resident set has reached the memory budget")
-        # When the plan was too low, trimming at every look would only slow the run.
-        self.expected = min(self.limit, max(self.expected, held + 4 * _BYTES_BETWEEN_LOOKS))
+        self.expected = max(self.expected, held + 4 * _BYTES_BETWEEN_LOOKS)
 
-    def watching(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Saved tensors show a plain pass. Modules show one with no gradient, or with checkpointed layers."""
         self.look()
-        return torch.autograd.graph.saved_tensors_hooks(lambda saved: self._count(saved).detach(), self._count)
+        saved = torch.autograd.graph.saved_tensors_hooks(lambda tensor: self._count(tensor).detach(), self._count)
+        with saved, register_module_forward_hook(self._follow):
+            yield
+
+    def _follow(self, module: object, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            self._add(size := output.numel() * output.element_size())
+            if output.grad_fn:
+                output.grad_fn.register_prehook(lambda gradients: self._add(size))
 
     def _count(self, tensor: Tensor) -> Tensor:
-        self._unseen += tensor.numel() * tensor.element_size()
+        self._add(tensor.numel() * tensor.element_size())
+        return tensor
+
+    def _add(self, size: int) -> None:
+        self._unseen += size
         if self._unseen > _BYTES_BETWEEN_LOOKS:
             self.look()
-        return tensor
 
 
 def watching(guard: Guard | None) -> AbstractContextManager[Any]:
