@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from transformers import AutoTokenizer
+
 from benchmarks import jobs
 from benchmarks.harness import GIB, Outcome, print_table, watch
 from snugfit.config import flag
@@ -80,8 +82,10 @@ def founding(folder: Path) -> None:
 
 
 def growth(folder: Path) -> None:
-    """Evaluation and prediction on ten times the rows."""
-    snugfit("train", joined_tweets(folder, 1, 64), "--model", MINILM, "--max-steps", 1, "--out", folder / "small")
+    """Evaluation and prediction on ten times the rows. A small model leaves any growth plain to see."""
+    sizes = {"model_type": "distilbert", "dim": 128, "hidden_dim": 512, "n_layers": 2, "n_heads": 2}
+    model = jobs.random_model(folder / "model", sizes, AutoTokenizer.from_pretrained(jobs.DISTILBERT))
+    snugfit("train", joined_tweets(folder, 1, 64), "--model", model, "--max-steps", 1, "--out", folder / "small")
     rows = []
     for count in (2500, 25_000):
         data = joined_tweets(folder, 1, count)
