@@ -33,7 +33,7 @@ def describe(way: dict) -> str:
 
 
 def speed_jobs(folder: Path, names: list[str]) -> dict[str, tuple[Job, dict]]:
-    """Each job, with the way that --search found best for the peer.
+    """Each job, with the fastest way known to run the peer.
 
     Length grouping sorts 4 batches of 128, or 19 of 32, at a time. Timing exactly that many steps gives the peer
     its long and its short batches in their true proportion.

@@ -34,7 +34,7 @@ def joined_tweets(folder: Path, joined: int, count: int) -> str:
 
 
 def plans(folder: Path) -> None:
-    """Whole commands: loading, an epoch, a checkpoint, evaluation and saving."""
+    """Whole commands: loading, an epoch, evaluation and saving."""
     deberta = jobs.deberta(folder)
     cases = [
         (MINILM, 1, 1600, 32, "2GiB"),
