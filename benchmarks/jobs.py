@@ -1,10 +1,14 @@
 """The jobs that both contenders run, and the models and data they need."""
 
 import csv
+import random
 from dataclasses import dataclass
 from pathlib import Path
 
-TWEETS = Path(__file__).resolve().parents[2] / "shared" / "data" / "tweeteval-emotion"
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+TWEETS = DATA / "tweeteval-emotion"
+T5 = "google-t5/t5-small"
+GPT2 = "distilbert/distilgpt2"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 DEBERTA = "microsoft/deberta-v3-small"
 FOUNDING_RECIPE = {"epochs": 3, "lr": 8e-5, "warmup": 0.1, "schedule": "cosine", "weight_decay": 0.01, "seed": 42}
@@ -55,6 +59,24 @@ def tweets() -> list[dict[str, str]]:
     if not TWEETS.is_dir():
         raise SystemExit(f"This benchmark needs the TweetEval emotion files in {TWEETS}.")
     return read_csv(TWEETS / "train.csv")
+
+
+def records(name: str) -> list[dict]:
+    """The rows of a file in the shared data."""
+    from snugfit.data.readers import read_table
+    from snugfit.data.table import as_given
+
+    if not (DATA / name).is_file():
+        raise SystemExit(f"This benchmark needs {DATA / name}.")
+    return [{column: as_given(cell) for column, cell in row.items()} for _, row in read_table(DATA / name).scan()]
+
+
+def sample(name: str, count: int) -> list[dict]:
+    return random.Random(0).sample(records(name), count)
+
+
+def squad_prompt(row: dict) -> str:
+    return f"question: {row['question']} context: {row['context']}"
 
 
 def founding_split(folder: Path) -> str:

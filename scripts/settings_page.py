@@ -1,8 +1,8 @@
-"""Print docs/settings.md, from Recipe and Execution: python scripts/settings_page.py > docs/settings.md"""
+"""Print docs/settings.md, from the settings: python scripts/settings_page.py > docs/settings.md"""
 
 from dataclasses import fields
 
-from snugfit.config.settings import Execution, Recipe, flag, help_text
+from snugfit.config.settings import Execution, Generation, Recipe, flag, help_text
 
 INTRODUCTION = """# Settings
 
@@ -10,11 +10,16 @@ Each setting is a flag (`--batch-size 16`), a keyword (`batch_size=16`) and a ke
 with `--config` (`batch_size: 16`). Flags and keywords win over the file, which may also hold `eval`, `test` and `out`.
 An on/off flag has a `--no-` form. `scripts/settings_page.py` writes this page.
 """
+MEANINGS = {
+    Recipe: "These change the result.",
+    Execution: "These change only rounding.",
+    Generation: "These are for `evaluate` and `predict`, as flags or keywords.",
+}
 
 
 def page() -> str:
     lines = [INTRODUCTION]
-    for kind, meaning in ((Recipe, "These change the result."), (Execution, "These change only rounding.")):
+    for kind, meaning in MEANINGS.items():
         lines += [f"## {kind.__name__}", "", meaning, "", "| Flag | Meaning |", "|---|---|"]
         for setting in fields(kind):
             usage = f"{flag(setting.name)} {setting.metadata['metavar']}".strip().replace("|", r"\|")

@@ -25,6 +25,11 @@ def quick_garbage_collection():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_token_cache(tmp_path_factory):
+    os.environ["SNUGFIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def device():
     """The GPU benchmark command sets this to run the same checks there."""

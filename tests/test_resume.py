@@ -10,6 +10,7 @@ import pytest
 import snugfit
 from snugfit.engine.passes import Passes
 from snugfit.runs.folder import RunFolder
+from snugfit.runs.record import FORMAT
 from tests import tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -246,7 +247,7 @@ def test_runs_stored_by_every_release_still_open(version, tmp_path, monkeypatch)
 
 def test_a_later_format_is_refused(train, stopped):
     record = stopped / "run.json"
-    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 99'))
+    record.write_text(record.read_text().replace(f'"format_version": {FORMAT}', '"format_version": 99'))
     with pytest.raises(snugfit.FolderError, match="Upgrade snugfit"):
         train(resume=True)
 

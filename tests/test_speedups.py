@@ -32,7 +32,7 @@ def rows_for(model):
 def step(model, network, parts, recompute=False):
     tokens, total = rows_for(model), 0.0
     for weight in model.parameters():
-        weight.grad = torch.zeros_like(weight)
+        weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
     for part in map(np.array, parts):
         logits = network(tokens.take(part), Draw(1, 5, part) if model.training else None, recompute)
         loss = functional.cross_entropy(logits, TARGETS[part].to(logits.device), reduction="sum") / len(LENGTHS)

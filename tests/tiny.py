@@ -19,6 +19,8 @@ _DEBERTA = {**_SIZES, "model_type": "deberta-v2", "relative_attention": True, "p
 _MODERN = {**_SIZES, "model_type": "modernbert", "num_hidden_layers": 3, "local_attention": 8}
 _MODERN |= dict.fromkeys(["attention_dropout", "mlp_dropout", "embedding_dropout", "classifier_dropout"], 0.1)
 _MODERN |= {"cls_token_id": 0, "bos_token_id": 0, "sep_token_id": 2, "eos_token_id": 2}
+_ENDS = {"bos_token_id": 0, "eos_token_id": 2}
+_LLAMA = {**_SIZES, **_ENDS, "num_key_value_heads": 2, "attention_dropout": 0.1}
 TUNED = {
     "bert": {**_SIZES, "model_type": "bert"},
     "distilbert": {"model_type": "distilbert", "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
@@ -35,17 +37,34 @@ TUNED = {
         "pooler_dropout": 0.1,
     },
     "deberta-v2": {**_DEBERTA, "max_relative_positions": 10, "type_vocab_size": 2},
+    "gpt2": {**_ENDS, "model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4},
+    "llama": {**_LLAMA, "model_type": "llama", "tie_word_embeddings": True},
+    "mistral": {**_LLAMA, "model_type": "mistral", "sliding_window": 6},
+    "qwen2": {**_LLAMA, "model_type": "qwen2", "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+    "qwen3": {**_LLAMA, "model_type": "qwen3", "head_dim": 16},
 }
 PADDED = {
     "electra": {**_SIZES, "model_type": "electra", "embedding_size": 16},
     "deberta-conv": {**_DEBERTA, "conv_kernel_size": 3},
-    "gpt2": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 2},
+    "opt": {**_SIZES, **_ENDS, "model_type": "opt", "ffn_dim": 48, "word_embed_proj_dim": 32},
 }
+_T5 = {"model_type": "t5", "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 4, "eos_token_id": 2}
+_T5 |= {"decoder_start_token_id": 1, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
+_BART = {"model_type": "bart", "d_model": 32, "decoder_start_token_id": 2, "attention_dropout": 0.1, **_ENDS}
+for side in ("encoder", "decoder"):
+    _BART |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
+SEQ2SEQ = {
+    "t5": _T5,
+    "flan-t5": {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
+    "mt5": {**_T5, "model_type": "mt5"},
+    "bart": {**_BART, "init_std": 0.1},
+}
+DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "opt"]
 
 
 def config(family, **changes):
     common = {"vocab_size": len(VOCABULARY), "pad_token_id": 1, "max_position_embeddings": 66, "initializer_range": 0.1}
-    return AutoConfig.for_model(**{**common, **(TUNED | PADDED)[family], **changes})
+    return AutoConfig.for_model(**{**common, **(TUNED | PADDED | SEQ2SEQ)[family], **changes})
 
 
 def classifier(family, **changes):

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from snugfit.config import Execution, Recipe
+from snugfit.config import Execution, Generation, Recipe
 from snugfit.errors import (
     BudgetError,
     DataError,
@@ -26,6 +26,7 @@ __all__ = [
     "Execution",
     "Fitted",
     "FolderError",
+    "Generation",
     "ModelError",
     "Plan",
     "Recipe",

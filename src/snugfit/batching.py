@@ -37,6 +37,21 @@ def _shuffle(count: int, seed: int, epoch: int) -> Rows:
 
 
 @dataclass(frozen=True)
+class Effort:
+    """How one micro-batch is run. `chunk` is the most targets whose logits are held at once.
+
+    `factor` is what the sum of the losses is multiplied by for the backward pass, or 0 if none follows.
+    """
+
+    recompute: bool = False
+    chunk: int = 256
+    factor: float = 0.0
+
+
+PLAIN = Effort()
+
+
+@dataclass(frozen=True)
 class Cost:
     """The memory that rows take together, in tokens.
 
@@ -51,7 +66,8 @@ class Cost:
         """The cost of the first row, of the first two, and so on."""
         longest = np.maximum.accumulate(lengths)
         grid = longest * np.arange(1, len(lengths) + 1)[:, None]
-        return ((1 - self.padded) * lengths.cumsum(0) + grid * (self.padded + self.pair * longest)).sum(1)
+        across = self.pair * grid[:, 0] * longest[:, 1:].sum(1)  # A decoder also attends to its source.
+        return ((1 - self.padded) * lengths.cumsum(0) + grid * (self.padded + self.pair * longest)).sum(1) + across
 
     def of(self, lengths: Rows) -> float:
         return float(self.running(lengths)[-1])

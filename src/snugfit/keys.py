@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-VERSIONS = {"shuffle": 1, "dropout": 1}
-SPLIT, SHUFFLE, DROPOUT, BANK, SITE, GENERATOR = range(6)
+VERSIONS = {"shuffle": 1, "dropout": 1, "masking": 1}
+SPLIT, SHUFFLE, DROPOUT, BANK, SITE, GENERATOR, MASKING, SAMPLING = range(8)
 
 
 def mix(*coordinates: ArrayLike) -> NDArray[np.uint64]:
@@ -21,6 +21,11 @@ def mix(*coordinates: ArrayLike) -> NDArray[np.uint64]:
         state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         state ^= state >> np.uint64(31)
     return state
+
+
+def uniform(*coordinates: ArrayLike) -> NDArray[np.float64]:
+    """From 0 to under 1."""
+    return (mix(*coordinates) >> np.uint64(11)) / 2.0**53
 
 
 def permutation(count: int, *key: int) -> NDArray[np.int64]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Scorer = Callable[[Array], dict[str, float]]
 RESAMPLES = 1000
-LOWER_IS_BETTER = frozenset({"loss", "rmse"})
+LOWER_IS_BETTER = frozenset({"loss", "rmse", "perplexity"})
 
 
 def classification(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
@@ -61,9 +61,9 @@ def regression(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
     return score
 
 
-def summary(scorer: Scorer, baseline: Scorer, rows: int) -> dict[str, float]:
+def summary(scorer: Scorer, baseline: Scorer | None, rows: int) -> dict[str, float]:
     """Every score; then, for each that covers all labels, its 95% interval and its baseline."""
-    scores, trivial = scorer(np.ones(rows)), baseline(np.ones(rows))
+    scores, trivial = scorer(np.ones(rows)), baseline(np.ones(rows)) if baseline else {}
     names = [name for name in scores if "/" not in name]
     generator = np.random.default_rng(0)
     samples = np.empty((RESAMPLES, len(names)))
@@ -71,7 +71,7 @@ def summary(scorer: Scorer, baseline: Scorer, rows: int) -> dict[str, float]:
         resampled = scorer(np.bincount(generator.integers(rows, size=rows), minlength=rows).astype(float))
         sample[:] = [resampled[name] for name in names]
     for name, (low, high) in zip(names, np.quantile(samples, [0.025, 0.975], axis=0).T.tolist(), strict=True):
-        scores |= {f"{name}_low": low, f"{name}_high": high, f"{name}_baseline": trivial[name]}
+        scores |= {f"{name}_low": low, f"{name}_high": high} | ({f"{name}_baseline": trivial[name]} if trivial else {})
     return scores
 
 

@@ -1,32 +1,61 @@
 """The choices that snugfit makes where a Recipe leaves them open."""
 
+import logging
 import math
 from dataclasses import replace
 
 from snugfit.batching import Order
 from snugfit.config import Recipe
+from snugfit.config.settings import LANGUAGE_TASKS
 from snugfit.models.shape import Shape
+from snugfit.models.source import ModelSource
+from snugfit.optim import galore
 from snugfit.runtime.device import Device
 
+log = logging.getLogger(__name__)
 # A new head and its warm-up need about this many steps, however few the rows.
 _ENOUGH_STEPS = 150
+# For a CPU, and for an accelerator.
+_ENCODERS = ("distilbert/distilbert-base-uncased", "FacebookAI/roberta-base")
+_WRITERS = {
+    "seq2seq": ("google/flan-t5-small", "google/flan-t5-base"),
+    "chat": ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "causal-lm": ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"),
+}
 
 
-def model_for(device: Device) -> str:
+def model_for(task: str, device: Device) -> str:
     """By the kind of device and never by its memory, which must not change the result."""
-    return "distilbert/distilbert-base-uncased" if device.is_cpu else "FacebookAI/roberta-base"
+    return _WRITERS.get(task, _ENCODERS)[not device.is_cpu]
 
 
-def learning_rate(shape: Shape) -> float:
-    """Larger models diverge at lower rates."""
+def learning_rate(recipe: Recipe, shape: Shape, source: ModelSource) -> float:
+    """Larger models diverge at lower rates. T5 and adapters take higher ones."""
+    if recipe.lora:
+        return 5e-4 if source.is_t5 else 3e-4
     body = shape.weights - shape.table
-    return next(lr for most, lr in ((25e6, 1e-4), (60e6, 5e-5), (150e6, 3e-5), (math.inf, 1e-5)) if body < most)
+    lr = next(lr for most, lr in ((25e6, 1e-4), (60e6, 5e-5), (150e6, 3e-5), (math.inf, 1e-5)) if body < most)
+    lr = (3e-4 if body < 150e6 else 1e-4) if source.is_t5 and shape.has_source else lr
+    return lr / galore.SCALE if recipe.optimizer == "galore" else lr
+
+
+def galore_rank(recipe: Recipe, width: int) -> int | None:
+    return recipe.galore_rank or (max(1, min(128, width // 4)) if recipe.optimizer == "galore" else None)
+
+
+def precision(recipe: Recipe, source: ModelSource, device: Device) -> str:
+    safe = device.default_precision(overflows_fp16=source.is_t5)
+    if recipe.precision == "fp16" and source.is_t5:
+        log.warning(f"T5's activations overflow fp16, so this run uses {safe}.")
+        return safe
+    return recipe.precision or safe
 
 
 def with_length(recipe: Recipe, rows: int) -> Recipe:
     """Settle the batch size and the length of training."""
-    batch_size = recipe.batch_size or (16 if rows < 1000 else 32)
-    enough = math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size))
+    is_language = recipe.task in LANGUAGE_TASKS
+    batch_size = recipe.batch_size or (16 if rows < 1000 or is_language else 32)
+    enough = 0 if is_language else math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size))
     epochs = recipe.epochs or (None if recipe.max_steps else min(20, max(3, enough)))
     return replace(recipe, batch_size=batch_size, epochs=epochs)
 

@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils import data as torch_data
 
 from snugfit.api import defaults
+from snugfit.api.checks import check_device
 from snugfit.api.session import Session, holding, new_record
 from snugfit.api.start import Start, begin
 from snugfit.batching import Order
@@ -27,6 +28,7 @@ from snugfit.engine.splitting import can_split, is_keyed, untouched
 from snugfit.engine.state import Callback
 from snugfit.errors import DataError, SettingsError
 from snugfit.keys import Draw
+from snugfit.optim.optimizers import Projection
 from snugfit.optim.updater import Updater
 from snugfit.planning.memory import WARM_UP, measure_kept, training_footprint
 from snugfit.planning.planner import Fit, Planner
@@ -39,7 +41,8 @@ from snugfit.tasks.module_job import Collate, Loss, ModuleJob
 log = logging.getLogger(__name__)
 _FOR_TEXT_ONLY = {
     *("model", "task", "text", "label", "label_names", "header", "eval_size", "max_length", "metric"),
-    *("label_smoothing", "class_weights", "speedups", "recompute"),
+    *("label_smoothing", "class_weights", "speedups", "recompute", "prompt", "max_target_length", "mask_share"),
+    *("lora", "lora_rank", "lora_alpha", "lora_targets", "base_precision", "freeze"),
 }
 _SETTINGS = [name for name in RECIPE + EXECUTION if name not in _FOR_TEXT_ONLY]
 _PROBE_ROWS = 4
@@ -128,6 +131,9 @@ def _session(
     recipe = replace(
         recipe, lr=recipe.lr or 1e-3, precision=recipe.precision or device.default_precision(), metric="loss"
     )
+    check_device(recipe, device)
+    linear = [part.weight for part in job.module.modules() if isinstance(part, nn.Linear)]
+    recipe = replace(recipe, galore_rank=defaults.galore_rank(recipe, max((min(w.shape) for w in linear), default=0)))
     held = np.arange(size, len(job.lengths))
     if not len(held) and (recipe.patience or recipe.eval_every):
         raise SettingsError("patience and eval_every need evaluation rows. Give them with eval=.")
@@ -148,8 +154,9 @@ def _session(
     planned = _plan(start, job, order, device, budget, splittable)
     record = new_record(start, recipe, planned, keyed=is_keyed(job, probe, splittable), data=data, steps=steps)
     shelf = stack.enter_context(closing(shelf_for(device, folder.path)))
-    updater = Updater(job.module, recipe.optimizer, recipe.weight_decay, shelf)
-    evaluation = Evaluation(held, lambda outputs: {}) if len(held) else None
+    projection = Projection(linear, recipe.galore_rank or 0, recipe.galore_every)
+    updater = Updater(job.module, recipe.optimizer, recipe.weight_decay, shelf, projection)
+    evaluation = Evaluation(held, lambda *_: Result({})) if len(held) else None
     return Session.of(folder, start, record, job, updater, planned, order, evaluation)
 
 
@@ -178,7 +185,8 @@ def _plan(start: Start, job: ModuleJob, order: Order, device: Device, budget: in
     return planned
 
 
-def _save(module: nn.Module | None, folder: Path, result: Result | None) -> dict[str, Any]:
+def _save(module: nn.Module | None, staged: Path, result: Result | None) -> dict[str, Any]:
+    folder = staged / "model"
     if module is not None:
         save_model(module, str(folder / "model.safetensors"))
     manifest.write(folder)

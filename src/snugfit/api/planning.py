@@ -49,6 +49,5 @@ def plan(
             if budget and device.present:
                 raise setup.refusal(fit)
             log.warning(str(setup.refusal(fit)))
-        step_tokens = setup.tokens.lengths.mean() * setup.order.batch_size
-        pace = estimate_step(setup.memory.shape, device, fit.rungs[0], step_tokens)
+        pace = estimate_step(setup.memory.shape, device, fit.rungs[0], setup.step_tokens)
         return setup.plan(fit, *pace, measured=False, spent=setup.elapsed())

@@ -3,19 +3,20 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from snugfit.config import Execution
+from snugfit.config import Execution, Generation
+from snugfit.config.given import generation_of
 from snugfit.config.values import columns
-from snugfit.data.examples import chunks, texts_of
+from snugfit.data.conversations import holds_turns
 from snugfit.data.readers import Source
+from snugfit.data.table import as_given
 from snugfit.display import showing_messages
 from snugfit.errors import FolderError
-from snugfit.inference.inputs import match_schema, match_texts, open_table, plain_texts
-from snugfit.inference.predictor import Predictor, in_parts
+from snugfit.inference.inputs import open_table
+from snugfit.inference.predictor import Predictor, open_predictor
 from snugfit.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -53,45 +54,63 @@ class Run:
         """The columns that the model was trained to read. Empty for a model that snugfit did not train."""
         return list(self._predictor.schema.text_columns)
 
-    def predict(self, inputs: Any, *, text: Columns = None) -> Any:
-        """A prediction for one text or dict, or a list of them for many.
+    @property
+    def task(self) -> str:
+        return self._predictor.schema.task
+
+    @property
+    def prompt(self) -> str | None:
+        """The template that a model which writes was trained with, if any."""
+        return self._predictor.schema.prompt
+
+    def predict(self, inputs: Any, *, text: Columns = None, prompt: str | None = None, **generation: Any) -> Any:
+        """A prediction for one text, dict or conversation, or a list of them for many.
 
         Many are a list of texts, a list of tuples for a model that reads several texts, or any table that `train`
-        takes. A file must be a `Path`, since a `str` is a text.
+        takes. A file must be a `Path`, since a `str` is a text. `generation` are the fields of `Generation`.
         """
-        if isinstance(inputs, str) or (isinstance(inputs, Mapping) and not _is_columns(inputs)):
-            return self.predict([inputs], text=text)[0]
+        if isinstance(inputs, str) or self._is_one(inputs):
+            return self.predict([inputs], text=text, prompt=prompt, **generation)[0]
         if not (isinstance(inputs, PathLike | Mapping) or hasattr(inputs, "columns") or hasattr(inputs, "features")):
             inputs = list(inputs)
             if not inputs:
                 return []
             if not isinstance(inputs[0], Mapping):
-                texts = plain_texts(inputs, self._predictor.schema)
                 with showing_messages(quiet=True):
-                    return list(chain.from_iterable(self._predictor.predict(in_parts(texts))))
-        rows = self.predict_rows(inputs, text=text, quiet=True)
+                    return list(self._predictor.with_prompt(prompt).predict_texts(inputs, generation_of(generation)))
+        rows = self.predict_rows(inputs, text=text, quiet=True, prompt=prompt, **generation)
         return [{name: value for name, value in row.items() if name != "input"} for row in rows]
 
     def predict_rows(
-        self, data: Source, *, text: Columns = None, header: bool | None = None, quiet: bool = False
-    ) -> Iterator[dict[str, Any]]:
+        self, data: Source, *, text: Columns = None, header: bool | None = None, quiet: bool = False,
+        prompt: str | None = None, **generation: Any,
+    ) -> Iterator[dict[str, Any]]:  # fmt: skip
         """Predictions for a table of any size, one at a time, each with its row under `input`."""
         with showing_messages(quiet):
-            schema = self._predictor.schema
-            table = open_table(data, schema, header)
-            names = match_texts(table, schema, _columns(text))
-            predictions = chain.from_iterable(self._predictor.predict(texts_of(rows, names) for rows in chunks(table)))
+            predictor = self._predictor.with_prompt(prompt)
+            table = open_table(data, predictor.schema, header)
+            predictions = predictor.predict_table(table, _columns(text), generation_of(generation))
             for prediction, (_, cells) in zip(predictions, table.scan(), strict=True):
-                yield {**prediction, "input": cells}
+                yield {**prediction, "input": cells if self.labels else {k: as_given(v) for k, v in cells.items()}}
 
     def evaluate(
-        self, data: Source, *, text: Columns = None, label: Columns = None, header: bool | None = None
-    ) -> dict[str, float]:
-        """Scores on a labelled table, with their intervals and baselines."""
+        self, data: Source, *, text: Columns = None, label: Columns = None, header: bool | None = None,
+        prompt: str | None = None, generate: bool = False, **generation: Any,
+    ) -> dict[str, float]:  # fmt: skip
+        """Scores on a labelled table, with their intervals. With `generate`, a decoder's own answers are scored too."""
         with showing_messages(quiet=False):
-            schema = self._predictor.schema
-            table = open_table(data, schema, header)
-            return self._predictor.evaluate(table, match_schema(table, schema, _columns(text), _columns(label)))
+            predictor = self._predictor.with_prompt(prompt)
+            how = generation_of(generation) or (Generation() if generate else None)
+            return predictor.evaluate(open_table(data, predictor.schema, header), _columns(text), _columns(label), how)
+
+    def _is_one(self, inputs: Any) -> bool:
+        """Whether this is one row or one conversation."""
+        if isinstance(inputs, Mapping):
+            return any(isinstance(value, str) or self._is_conversation(value) for value in inputs.values())
+        return self._is_conversation(inputs)
+
+    def _is_conversation(self, value: Any) -> bool:
+        return isinstance(value, list) and holds_turns(value[:1]) and not self.labels
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -102,7 +121,7 @@ class Run:
                     f"The run in {self.path} has no model yet. Finish it: repeat its command with --resume."
                 )
             log.warning(f"The run in {self.path} is not finished; this is the model from before it.")
-        return Predictor.load(str(model) if model.is_dir() else self.path.as_posix(), self._execution)
+        return open_predictor(str(model) if model.is_dir() else self.path.as_posix(), self._execution)
 
 
 def load(run: str | PathLike[str], *, device: str | None = None, memory: int | str | None = None) -> Run:
@@ -111,10 +130,6 @@ def load(run: str | PathLike[str], *, device: str | None = None, memory: int | s
     with showing_messages(quiet=False):
         opened._predictor  # noqa: B018  A wrong name should fail here, not at the first prediction.
     return opened
-
-
-def _is_columns(inputs: Mapping[str, Any]) -> bool:
-    return not any(isinstance(value, str) for value in inputs.values())
 
 
 def _columns(given: Columns) -> tuple[str, ...] | None:

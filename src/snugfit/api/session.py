@@ -61,7 +61,10 @@ def new_record(start: Start, recipe: Recipe, fit: Fit, *, keyed: bool, **content
     record.oom_kills = host.kill_counts()
     # An accelerator's kernels may add in any order.
     record.lower_level("statistical" if not keyed else "identical" if device.is_cpu else "equivalent")
+    if start.recipe.precision not in (None, recipe.precision):
+        record.replaced = {"precision": start.recipe.precision}
     if previous:
+        record.before, record.replaced = previous.before, previous.replaced
         record.lower_level(previous.level)
         if _arithmetic(record) != _arithmetic(previous):
             record.lower_level("equivalent")
@@ -100,12 +103,17 @@ class Session:
         loop = Loop(passes, updater, order, schedule, recipe, evaluation, Checkpoints(folder.checkpoints), state)
         return cls(folder, start, record, loop)
 
-    def run(self, callbacks: Sequence[Callback], quiet: bool, model_bytes: int) -> bool:
-        """Return whether training reached its end, and not the time limit."""
+    def run(
+        self, callbacks: Sequence[Callback], quiet: bool, model_bytes: int, before: Callable[[], dict[str, Any]] = dict
+    ) -> bool:
+        """Return whether training reached its end, and not the time limit. `before` scores the untrained model."""
         loop, stopper = self.loop, self.loop.passes.stopper
         with stopper.listening():
             self._open(model_bytes)
             try:
+                if not loop.state.step and not self.record.before and (scores := before()):
+                    self.record.before = scores
+                    self.folder.write_record(self.record)
                 with closing(Progress(loop.state.step, self.record.steps, loop.passes.device.used, quiet)) as progress:
                     for step in loop.steps():
                         self._after(step, [progress.show, *callbacks])
@@ -121,7 +129,10 @@ class Session:
         return True
 
     def finish(self, save: Callable[[Path, Result | None], dict[str, Any]], warnings: list[str]) -> None:
-        """`save` writes the model in a folder and returns its metrics. They and the record take effect together."""
+        """`save` writes `model/` and any `adapter/` in a folder, and returns its metrics.
+
+        They and the record take effect together.
+        """
         state, record = self.loop.state, self.record
         if state.retries:
             record.lower_level("equivalent")
@@ -131,7 +142,7 @@ class Session:
             with Stopper().listening(), self.folder.staging() as staged:
                 self._write_log()
                 (staged / "model").mkdir()
-                files.write_json(staged / "metrics.json", save(staged / "model", self.loop.finish()))
+                files.write_json(staged / "metrics.json", save(staged, self.loop.finish()))
                 record.status, record.steps, record.warnings = "finished", state.step, warnings
                 files.write_json(staged / "run.json", record.to_json())
         except OSError as error:

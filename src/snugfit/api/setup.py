@@ -7,14 +7,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from snugfit.api import defaults
+from snugfit.api.checks import check_device
 from snugfit.api.corpus import Corpus
+from snugfit.api.course import Course
+from snugfit.api.label_course import LabelCourse
+from snugfit.api.language_course import LanguageCourse
 from snugfit.api.start import Start
 from snugfit.batching import Order
 from snugfit.config import Recipe
-from snugfit.data.tokens import Tokens, report_truncated, tokenize
+from snugfit.data.tokens import Tokens
 from snugfit.errors import BudgetError, ModelError, SettingsError, listing
+from snugfit.models.adapters import adapt
 from snugfit.models.shape import Shape
-from snugfit.models.source import ModelSource
+from snugfit.models.source import Head, ModelSource
 from snugfit.optim.optimizers import KINDS
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.plan import Plan
@@ -23,9 +28,12 @@ from snugfit.planning.timing import FORWARD_SHARE
 from snugfit.runtime.device import Device
 from snugfit.speedups.families import family_of
 from snugfit.speedups.slicing import can_slice
+from snugfit.tasks import LANGUAGE_TASKS
 
 log = logging.getLogger(__name__)
 _DISK_BYTES_A_SECOND = 400e6
+# What importing them adds to a process on a CPU.
+_PEFT_BYTES, _BITSANDBYTES_BYTES = 20 * 2**20, 60 * 2**20
 
 
 @dataclass(frozen=True)
@@ -33,14 +41,20 @@ class Setup:
     """`recipe` has no choice left open."""
 
     start: Start
-    corpus: Corpus
+    course: Course
     recipe: Recipe
-    source: ModelSource
-    tokens: Tokens
     order: Order
     steps: int
     memory: ModelMemory
     budget: int
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.course.corpus
+
+    @property
+    def source(self) -> ModelSource:
+        return self.course.source
 
     @property
     def device(self) -> Device:
@@ -51,11 +65,13 @@ class Setup:
         return self.memory.table < self.memory.shape.table
 
     def planner(self) -> Planner:
-        cost, lengths = self.memory.cost, np.minimum(self.tokens.lengths, self.recipe.max_length or 0)[:, None]
+        cost, lengths = self.memory.cost, self.course.lengths.copy()
+        lengths[:, 0] = np.minimum(lengths[:, 0], self.recipe.max_length or 0)
         longest = cost.of(lengths[self.order.rows].max(0, keepdims=True))
         step_cost = max(cost.of(lengths[self.order.at(n)]) for n in range(min(self.order.steps_per_epoch, 200)))
+        written = self.course.writing_cost(self.memory)
         return Planner(
-            lambda rung: self.memory.training(self.recipe.optimizer, rung, longest), step_cost, self.device, self.budget
+            lambda rung: self.memory.training(self.recipe, rung, longest, written), step_cost, self.device, self.budget
         )
 
     def fit(self) -> Fit:
@@ -68,31 +84,59 @@ class Setup:
         return fit
 
     def refusal(self, fit: Fit) -> BudgetError:
-        longest = int(self.tokens.lengths.max())
+        recipe, longest = self.recipe, int(self.course.lengths[:, 0].max())
         others = {
-            f"--max-length {length}": replace(self, recipe=replace(self.recipe, max_length=length))
+            f"--max-length {length}": replace(self, recipe=replace(recipe, max_length=length))
             for length in (2048, 512, 256, 128, 64, 32)
             if length < longest
         }
         for name, kind in KINDS.items():
             memory = self.memory if kind.element_wise else replace(self.memory, table=self.memory.shape.table)
-            others[f"--optimizer {name}"] = replace(self, recipe=replace(self.recipe, optimizer=name), memory=memory)
+            memory = replace(
+                memory, base=memory.base + _BITSANDBYTES_BYTES * (name == "adamw-8bit" and self.device.is_cpu)
+            )
+            changed = replace(recipe, optimizer=name)
+            changed = replace(changed, galore_rank=defaults.galore_rank(changed, memory.shape.width))
+            if not (recipe.lora and name == "galore"):
+                others[f"--optimizer {name}"] = replace(self, recipe=changed, memory=memory)
+        others |= self._with_lora()
         return fit.refusal("Training", [(change, setup.fit()) for change, setup in others.items()])
+
+    def _with_lora(self) -> dict[str, "Setup"]:
+        recipe = replace(self.recipe, lora=True, optimizer=self.recipe.optimizer.replace("galore", "adamw"))
+        skeleton = self.source.skeleton(self.course.head, len(self.corpus.schema.labels))
+        try:
+            adapt(skeleton, self.course.head, recipe)
+        except SettingsError:
+            return {}
+        shape = Shape.of(skeleton, self.course.head)
+        base = self.memory.base + _PEFT_BYTES * (self.device.is_cpu and not self.recipe.lora)
+        return {
+            "--lora" + f" --base-precision {storage}" * (storage != "fp32"): replace(
+                self,
+                recipe=recipe,
+                memory=replace(self.memory, shape=shape, table=shape.table, base=base, storage=storage),
+            )
+            for storage in ("fp32", "bf16", "4bit")[: 2 + (self.device.kind == "cuda")]
+        }
+
+    @property
+    def step_tokens(self) -> float:
+        return self.course.lengths[self.order.rows].sum() / self.order.steps_per_epoch
 
     def plan(self, fit: Fit, per_token: float, per_update: float, *, measured: bool, spent: float) -> Plan:
         """`spent` is the time that setting up takes."""
-        corpus, lengths = self.corpus, self.tokens.lengths
+        shape = self.memory.shape
         steps = self.steps - (self.start.checkpoint.state.step if self.start.checkpoint else self.start.first_step)
         every = self.recipe.eval_every or self.order.steps_per_epoch
-        evaluations = -(-steps // every) if len(corpus.eval_rows) else 0
-        step_tokens = lengths[self.order.rows].sum() / self.order.steps_per_epoch
+        evaluations = -(-steps // every) if len(self.course.eval_rows) else 0
         # A run times two micro-batches before its first step.
-        trained = steps * step_tokens + 2 * min(step_tokens, fit.rungs[0].tokens)
-        read = evaluations * lengths[corpus.eval_rows].sum() + corpus.test_size * lengths.mean()
-        forward = FORWARD_SHARE * (3 / 4 if fit.rungs[0].recompute else 1)
-        written = 4 * self.memory.shape.weights + max(0, evaluations - 1) * fit.footprint.weights
-        seconds = spent + per_token * (trained + forward * read) + steps * per_update + written / _DISK_BYTES_A_SECOND
-        return Plan.of(fit, steps, float(seconds), measured)
+        trained = steps * self.step_tokens + 2 * min(self.step_tokens, fit.rungs[0].tokens)
+        forward = 1 / (1 / FORWARD_SHARE + fit.rungs[0].recompute - 0.6 * self.recipe.lora)
+        written = 4 * shape.weights + max(0, evaluations - 1) * fit.footprint.gradients
+        passes = per_token * (trained + forward * self.course.read_tokens(evaluations))
+        seconds = spent + passes + steps * per_update + written / _DISK_BYTES_A_SECOND
+        return Plan.of(fit, shape, steps, float(seconds), measured)
 
     def elapsed(self) -> float:
         return time.monotonic() - self.start.began
@@ -100,51 +144,57 @@ class Setup:
 
 def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = None) -> Setup:
     """`model` stands in for the recipe's, in a later stage."""
-    recipe = defaults.with_length(start.recipe, len(corpus.train_rows))
-    name = recipe.model or defaults.model_for(device)
+    schema, recipe = corpus.schema, start.recipe
+    check_device(recipe, device)
+    name = recipe.model or defaults.model_for(schema.task, device)
     source = ModelSource.open(model or name)
-    skeleton = source.skeleton(len(corpus.schema.labels))
-    shape, max_length = Shape.of(skeleton), source.max_length(recipe.max_length)
+    head = LANGUAGE_TASKS[schema.task].head if schema.task in LANGUAGE_TASKS else Head.LABELS
+    source.require(head, schema.task)
+    skeleton = source.skeleton(head, len(schema.labels))
+    adapt(skeleton, head, recipe)
+    shape = Shape.of(skeleton, head)
     recipe = replace(
         recipe,
         model=name,
-        task=corpus.schema.task,
-        text=corpus.schema.text_columns,
-        label=corpus.schema.label_columns,
-        lr=recipe.lr or defaults.learning_rate(shape),
-        max_length=max_length,
-        precision=recipe.precision or device.default_precision(overflows_fp16="t5" in source.config.model_type),
-        metric=_metric(recipe, corpus),
+        task=schema.task,
+        text=schema.text_columns,
+        label=schema.label_columns or None,
+        lr=recipe.lr or defaults.learning_rate(recipe, shape, source),
+        galore_rank=defaults.galore_rank(recipe, shape.width),
+        precision=recipe.precision if start.previous else defaults.precision(recipe, source, device),
     )
-    corpus.task.prepare(corpus.examples.targets[corpus.train_rows], recipe)
-    tokens, truncated = tokenize(source.tokenizer, corpus.examples.texts, max_length)
-    _check_tokens(source, tokens, shape)
-    report_truncated(truncated, len(tokens.lengths), max_length)
-    sliced = (len(np.unique(tokens.ids)) + 2) * shape.table_width
-    slices = start.execution.speedups and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
+    course = (LabelCourse if head is Head.LABELS else LanguageCourse)(corpus, source, recipe)
+    recipe = replace(defaults.with_length(course.recipe, len(course.train_rows)), metric=_metric(recipe, course))
+    _check_tokens(source, course.tokens, shape)
+    speedups = start.execution.speedups
+    sliced = (len(np.unique(course.tokens.ids)) + 2) * shape.table_width
+    # A language model meets every id when it writes or is masked.
+    slices = speedups and head is Head.LABELS and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
     if start.checkpoint and start.previous:
         slices = "row slicing" in start.previous.speedups  # The checkpoint has that shape.
-    order = Order(corpus.train_rows, recipe.batch_size or 0, recipe.seed)
+    order = Order(course.train_rows, recipe.batch_size or 0, recipe.seed)
     if device.present:
         device.release()
     memory = ModelMemory(
         shape=shape,
-        family=family_of(skeleton) if start.execution.speedups else None,
+        family=family_of(skeleton, head) if speedups else None,
         table=min(sliced, shape.table) if slices else shape.table,
         device=device,
         precision=str(recipe.precision),
         base=device.used() if device.present else 0,
-        stored_in_fp32=source.stored_in_fp32,
+        stored_as=source.stored_as,
+        storage=recipe.base_precision,
+        chunked=speedups,
     )
     budget = start.execution.memory or device.default_budget()
-    return Setup(start, corpus, recipe, source, tokens, order, defaults.total_steps(recipe, order), memory, budget)
+    return Setup(start, course, recipe, order, defaults.total_steps(recipe, order), memory, budget)
 
 
-def _metric(recipe: Recipe, corpus: Corpus) -> str:
-    known = (*corpus.task.metric_names, "loss")
+def _metric(recipe: Recipe, course: Course) -> str:
+    known = course.metric_names
     if recipe.metric not in (None, *known):
-        raise SettingsError(f"{corpus.schema.task} has no metric {recipe.metric!r}. Give one of {listing(known)}.")
-    if not len(corpus.eval_rows):
+        raise SettingsError(f"{recipe.task} has no metric {recipe.metric!r}. Give one of {listing(known, 12)}.")
+    if not len(course.eval_rows):
         if recipe.patience or recipe.eval_every:
             raise SettingsError("--patience and --eval-every need evaluation rows. Give --eval, or raise --eval-size.")
         if recipe.eval_size:
@@ -155,9 +205,13 @@ def _metric(recipe: Recipe, corpus: Corpus) -> str:
 def _check_tokens(source: ModelSource, tokens: Tokens, shape: Shape) -> None:
     if tokens.ids.max() >= shape.table // shape.table_width:
         raise ModelError(f"The tokenizer of {source.name} has tokens that its model lacks. Save the two together.")
-    unknown = source.tokenizer.unk_token_id
-    if unknown not in (None, source.tokenizer.pad_token_id) and (share := (tokens.ids == unknown).mean()) > 0.05:
+    unknown, tokenizer = source.tokenizer.unk_token_id, source.tokenizer
+    if (
+        unknown not in (None, tokenizer.pad_token_id, tokenizer.eos_token_id)
+        and (share := (tokens.ids == unknown).mean()) > 0.05
+    ):
+        other = "google/mt5-small" if shape.has_source else "FacebookAI/xlm-roberta-base"
         log.warning(
             f"{source.name} does not know {share:.0%} of the tokens in this text. "
-            "For languages other than English, try --model FacebookAI/xlm-roberta-base."
+            f"For languages other than English, try --model {other}."
         )

@@ -83,7 +83,7 @@ def begin(
     if resume_from and not folder.record():
         if not RunFolder(resume_from).record():
             raise FolderError(f"{resume_from} holds no run.json. Give --resume-from the folder of a snugfit run.")
-        folder.refuse_foreign_entries()
+        folder.refuse_foreign_entries(adapter=RunFolder(resume_from).current("adapter").exists())
         folder.copy_from(RunFolder(resume_from))
     if resume or resume_from:
         previous, checkpoint = folder.record(), None
@@ -99,13 +99,13 @@ def begin(
             f"{folder.path} is not empty: it holds {listing(folder.entries(), 4)}. "
             f"{advice} to replace only what snugfit wrote there, or choose another --out."
         )
-    folder.refuse_foreign_entries()
+    folder.refuse_foreign_entries(adapter=given.recipe.get("lora", False))
     return Start.fresh(given)
 
 
 def _going_on(given: Given, previous: Record, checkpoint: Found | None) -> Start:
     """What is not given again is as it was."""
-    asked = dict(given.recipe)
+    asked = {name: value for name, value in given.recipe.items() if previous.replaced.get(name) != value}
     # These can be spelt another way. The columns, and a folder's weights, are compared once they are read.
     free = {"text", "label"} | ({"model"} if _may_be_same_model(asked.get("model"), previous, checkpoint) else set())
     if previous.status == "finished" and asked.keys() & {"epochs", "max_steps"}:

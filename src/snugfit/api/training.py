@@ -1,4 +1,4 @@
-"""`snugfit.train`: a labelled table and a model name in, an evaluated model out."""
+"""`snugfit.train`: a table and a model name in, an evaluated model out."""
 
 import logging
 from collections.abc import Sequence
@@ -8,23 +8,26 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from snugfit.api.corpus import Corpus, read_corpus
+from snugfit.api.corpus import read_corpus
+from snugfit.api.course import Scores
 from snugfit.api.learner import Learner, loaded
 from snugfit.api.run import Run
 from snugfit.api.session import Session, new_record
 from snugfit.api.setup import Setup, set_up
 from snugfit.api.start import begin
+from snugfit.config import Generation
 from snugfit.config.given import Given, with_config
 from snugfit.data.readers import Source
 from snugfit.display import showing_messages
-from snugfit.engine.loop import Evaluation, Result
+from snugfit.engine.loop import Result
 from snugfit.engine.state import Callback
-from snugfit.inference.predictor import Predictor
-from snugfit.metrics import Array
+from snugfit.errors import BudgetError
+from snugfit.inference.predictor import open_predictor
+from snugfit.models import narrow
 from snugfit.models import source as models
 from snugfit.runs import manifest
 from snugfit.runs.folder import RunFolder
-from snugfit.runs.record import pack_rows
+from snugfit.runs.record import Record, pack_rows
 from snugfit.runtime.device import Device
 from snugfit.speedups.slicing import unslice
 
@@ -56,8 +59,8 @@ def train(
     given, folder = Given.of(settings), RunFolder(out or _default_folder(data))
     with showing_messages(quiet) as warnings, folder.claimed():
         start = begin(folder, given, resume, resume_from, overwrite)
-        corpus = read_corpus(data, eval, test, start)
-        stage_model = str(folder.path / "model") if start.first_step else None
+        stage_model = str(folder.path / "model") if start.first_step and not start.recipe.lora else None
+        corpus = read_corpus(data, eval, test, start, stage_model)
         setup = set_up(start, corpus, Device.choose(start.execution.device), stage_model)
         finished = start.has_nothing_to_do(setup.steps) or _train(folder, setup, callbacks, quiet, warnings)
         setup.device.release()
@@ -70,9 +73,10 @@ def _train(folder: RunFolder, setup: Setup, callbacks: Sequence[Callback], quiet
     with loaded(setup, folder.path, timing_seconds=0) as learner:
         _show(setup, learner)
         session = _session(folder, setup, learner)
-        finished = session.run(callbacks, quiet, model_bytes=4 * setup.memory.shape.weights)
+        before = partial(setup.course.scores_before, session.loop.passes, learner.memory, learner.fit)
+        finished = session.run(callbacks, quiet, 4 * learner.memory.shape.weights, before)
         if finished:
-            session.finish(partial(_save, setup, learner.job.module), warnings)
+            session.finish(partial(_save, setup, learner, session.record), warnings)
     return finished
 
 
@@ -88,7 +92,7 @@ def _default_folder(data: Source) -> Path:
 def _show(setup: Setup, learner: Learner) -> None:
     recipe = setup.recipe
     path = "tuned path" if "packing" in learner.speedups else "stock model, padded"
-    log.info(f"Model:   {recipe.model}, {setup.memory.shape.weights / 1e6:,.1f}M weights; {path}")
+    log.info(f"Model:   {recipe.model}{f', LoRA of rank {recipe.lora_rank}' * recipe.lora}; {path}")
     log.info(
         f"Recipe:  batch {recipe.batch_size}, {setup.steps / setup.order.steps_per_epoch:.3g} epochs, "
         f"{recipe.optimizer}, lr {recipe.lr:g}, {recipe.schedule} schedule, {recipe.precision}, seed {recipe.seed}"
@@ -111,42 +115,49 @@ def _session(folder: RunFolder, setup: Setup, learner: Learner) -> Session:
         base_checksum=learner.base_checksum,
         plan=asdict(learner.plan),
     )
-    evaluation = _evaluation(corpus) if len(corpus.eval_rows) else None
+    evaluation = setup.course.evaluation(learner.memory, learner.fit) if len(setup.course.eval_rows) else None
     return Session.of(folder, setup.start, record, learner.job, learner.updater, learner.fit, setup.order, evaluation)
 
 
-def _evaluation(corpus: Corpus) -> Evaluation:
-    targets = corpus.examples.targets[corpus.eval_rows]
-
-    def score(logits: Array) -> dict[str, float]:
-        corpus.task.tune(logits, targets)
-        return corpus.task.quick_scores(logits, targets)
-
-    return Evaluation(corpus.eval_rows, score)
-
-
-def _save(setup: Setup, model: models.Model, folder: Path, result: Result | None) -> dict[str, Any]:
-    corpus, task, recipe, metrics = setup.corpus, setup.corpus.task, setup.recipe, {}
-    if result:
-        targets = corpus.examples.targets[corpus.eval_rows]
-        task.tune(result.outputs, targets)
-        metrics["eval"] = task.scores(result.outputs, targets, "the evaluation data")
+def _save(setup: Setup, learner: Learner, record: Record, staged: Path, result: Result | None) -> dict[str, Any]:
+    course, model = setup.course, learner.job.module
+    metrics = {"eval": _beside_before(course.scores(result), record, "eval")} if result else {}
+    narrow.restore(model)
     model.cpu()
     setup.device.release()
     unslice(model)
-    task.hand_back(models.output_layer(model))
-    setup.source.tokenizer.model_max_length = recipe.max_length
-    models.save(model, setup.source.tokenizer, folder)
-    usage = {"max_length": recipe.max_length, "precision": recipe.precision, "fitted": task.fitted}
-    manifest.write(folder, schema=asdict(corpus.schema), **usage)
+    course.hand_back(model)
+    if learner.adapter:
+        learner.adapter.save(staged / "adapter")
+        manifest.write(staged / "adapter")
+        learner.adapter.merge()
+    usage = course.finish(model)
+    models.save(model, setup.source.tokenizer, staged / "model")
+    manifest.write(staged / "model", schema=asdict(setup.corpus.schema), precision=setup.recipe.precision, **usage)
     return metrics
+
+
+def _beside_before(scores: Scores, record: Record, key: str) -> Scores:
+    return scores | {f"{name}_before": value for name, value in record.before.get(key, {}).items()}
 
 
 def _score_test(folder: RunFolder, setup: Setup, warnings: list[str]) -> None:
     """The score is that of the saved files, and nothing that goes wrong here can lose them."""
-    if setup.corpus.test and (record := folder.record()):
-        execution = replace(setup.start.execution, memory=setup.budget, micro_tokens=None)
-        scores = Predictor.load(str(folder.path), execution, setup.memory.base).evaluate(*setup.corpus.test)
-        setup.device.release()
-        folder.write_metrics(folder.metrics() | {"test": scores})
-        folder.write_record(replace(record, warnings=list(dict.fromkeys(record.warnings + warnings))))
+    if not (setup.corpus.test and (record := folder.record())):
+        return
+    execution = replace(setup.start.execution, memory=setup.budget, micro_tokens=None)
+    try:
+        predictor = open_predictor(str(folder.path), execution, setup.memory.base)
+    except BudgetError:
+        if setup.device.is_cpu:
+            raise
+        log.warning("The merged model does not fit the device, so the test file is scored on the CPU.")
+        predictor = open_predictor(str(folder.path), replace(execution, device="cpu", memory=None))
+    table, schema = setup.corpus.test
+    scores = predictor.evaluate(
+        table, schema.text_columns, schema.label_columns, Generation() if setup.course.writes else None
+    )
+    del predictor
+    setup.device.release()
+    folder.write_metrics(folder.metrics() | {"test": _beside_before(scores, record, setup.corpus.scored["test"])})
+    folder.write_record(replace(record, warnings=list(dict.fromkeys(record.warnings + warnings))))

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import snugfit
+from snugfit.cli.chat import chat
 from snugfit.cli.tables import score_table
-from snugfit.config.given import EXECUTION, RECIPE, Given
+from snugfit.config.given import EXECUTION, GENERATION, RECIPE, Given, generation_of
+from snugfit.data.prompts import columns_in
 from snugfit.errors import SettingsError
 from snugfit.terminal import printable
 
+_ONE_INPUT = "Give a FILE to predict for, or --input TEXT; one of the two."
 _DEMO_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _DEMO_TEXTS = (
     "You took the money from my card two times",
@@ -60,16 +63,28 @@ def predict(
 ) -> None:
     from snugfit.inference import outputs
 
-    if (file is None) == (inputs is None):
-        raise SettingsError("Give a FILE to predict for, or --input TEXT; one of the two.")
+    if file is not None and inputs is not None:
+        raise SettingsError(_ONE_INPUT)
     if file and out and Path(file).resolve() == Path(out).resolve():
         raise SettingsError(f"--out would replace the input, {file}. Give it another name.")
     model = _load(run, options)
-    predictions = model.predict_rows(_as_rows(inputs, model.text_columns) if inputs else file, **options)
+    if file is None and inputs is None:
+        if model.labels or out:
+            raise SettingsError(_ONE_INPUT)
+        return chat(model, {name: value for name, value in options.items() if name in (*GENERATION, "prompt")})
+    columns = _columns_for(model, options.get("prompt"))
+    predictions = model.predict_rows(_as_rows(inputs, columns) if inputs else file, **options)
     if out:
         outputs.write_file(predictions, Path(out).expanduser())
     else:
         outputs.write_lines(predictions, sys.stdout)
+
+
+def _columns_for(model: "snugfit.Run", prompt: str | None) -> list[str]:
+    """What each --input stands for. In chat it is one turn, unless a prompt joins several."""
+    if prompt := prompt or model.prompt:
+        return columns_in(prompt)
+    return model.text_columns if model.labels else []
 
 
 def _as_rows(inputs: list[str], columns: list[str]) -> list[dict[str, str]]:
@@ -82,6 +97,7 @@ def _as_rows(inputs: list[str], columns: list[str]) -> list[dict[str, str]]:
 def _load(run: str, options: dict[str, Any]) -> "snugfit.Run":
     """Takes the options that are for loading out of `options`."""
     _check(options)
+    generation_of({name: value for name, value in options.items() if name in GENERATION})
     return snugfit.load(run, device=options.pop("device", None), memory=options.pop("memory", None))
 
 

@@ -6,10 +6,10 @@ from dataclasses import fields
 from typing import Any
 
 from snugfit import __version__
-from snugfit.config.settings import Execution, Recipe, flag, help_text
+from snugfit.config.settings import Execution, Generation, Recipe, flag, help_text
 from snugfit.errors import SettingsError, did_you_mean
 
-_DATA = "A CSV, TSV, JSON Lines or Parquet file."
+_DATA = "A CSV, TSV, JSON, JSON Lines or Parquet file."
 _RUN = "A run folder, a Hugging Face model folder or a hub name."
 
 
@@ -23,7 +23,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         ("train", _train, "Fine-tune a model on a labelled file, score it and save it."),
         ("plan", _plan, "Show the memory and time of a run before it starts."),
         ("evaluate", _evaluate, "Score a model on a labelled file."),
-        ("predict", _predict, "Predict for a file or a text."),
+        ("predict", _predict, "Predict for a file or a text; with neither, chat with a model that writes."),
     ):
         options: Any = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
         add_flags(commands.add_parser(name, help=text, description=text, **options))
@@ -81,7 +81,9 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=_RUN)
     parser.add_argument("data", metavar="DATA", help=_DATA)
     _add_json(parser)
-    _add_settings(parser, Recipe, ["text", "label", "header"])
+    _add_settings(parser, Recipe, ["text", "label", "header", "prompt"])
+    parser.add_argument("--generate", action="store_true", help="Also score the answers that a chat model writes.")
+    _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory"])
 
 
@@ -90,5 +92,6 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", nargs="?", help=f"{_DATA} Or a .txt file, one text a line.")
     parser.add_argument("--input", dest="inputs", metavar="TEXT", action="append", help="A text; twice for a pair.")
     parser.add_argument("--out", metavar="FILE", help="A .csv, .tsv or .jsonl file. Default: JSON Lines, printed.")
-    _add_settings(parser, Recipe, ["text", "header"])
+    _add_settings(parser, Recipe, ["text", "header", "prompt"])
+    _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory"])

@@ -8,12 +8,13 @@ def score_table(splits: dict[str, dict[str, float]]) -> str:
     for split, scores in splits.items():
         names = [name for name in scores if "/" in name or f"{name}_low" in scores]
         width = max(len(printable(name)) for name in [*names, split])
-        lines = [f"{split:<{width}}  {'':>8}  {'95% interval':<20}  baseline"]
+        other = next((kind for kind in ("baseline", "before") if any(f"{name}_{kind}" in scores for name in names)), "")
+        lines = [f"{split:<{width}}  {'':>8}  {'95% interval':<20}  {other}".rstrip()]
         for name in names:
             line = f"{printable(name):<{width}}  {scores[name]:>8.4f}"
             if "/" not in name:
                 interval = f"{scores[f'{name}_low']:.4f} to {scores[f'{name}_high']:.4f}"
-                line += f"  {interval:<20}  {scores[f'{name}_baseline']:.4f}"
+                line += f"  {interval:<20}  {scores[f'{name}_{other}']:.4f}" if other else f"  {interval}"
             lines.append(line)
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)

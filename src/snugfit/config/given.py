@@ -10,11 +10,12 @@ from typing import Any
 
 import yaml
 
-from snugfit.config.settings import Execution, Recipe
+from snugfit.config.settings import Execution, Generation, Recipe
 from snugfit.errors import SettingsError, did_you_mean, listing
 
 RECIPE = tuple(setting.name for setting in fields(Recipe))
 EXECUTION = tuple(setting.name for setting in fields(Execution))
+GENERATION = tuple(setting.name for setting in fields(Generation))
 _TRAINER_NAMES = {
     "learning_rate": "lr",
     "num_train_epochs": "epochs",
@@ -24,6 +25,7 @@ _TRAINER_NAMES = {
     "lr_scheduler_type": "schedule",
     "max_grad_norm": "clip_norm",
     "output_dir": "out",
+    "num_beams": "beams",
 }
 
 
@@ -36,10 +38,7 @@ class Given:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], allowed: Collection[str] = RECIPE + EXECUTION) -> "Given":
-        for name in settings:
-            if name not in allowed:
-                hint = did_you_mean(_TRAINER_NAMES.get(name, name), allowed)
-                raise SettingsError(f"Unknown setting {name!r}.{hint} The settings are {listing(allowed, 99)}.")
+        _require_known(settings, allowed)
 
         def checked(kind: type, names: Collection[str]) -> dict[str, Any]:
             chosen = {name: value for name, value in settings.items() if name in names and value is not None}
@@ -47,6 +46,19 @@ class Given:
             return {name: getattr(parsed, name) for name in chosen}
 
         return cls(checked(Recipe, RECIPE), checked(Execution, EXECUTION))
+
+
+def generation_of(settings: Mapping[str, Any]) -> Generation | None:
+    """None if none was given."""
+    _require_known(settings, GENERATION)
+    return Generation(**settings) if any(value is not None for value in settings.values()) else None
+
+
+def _require_known(settings: Mapping[str, Any], allowed: Collection[str]) -> None:
+    for name in settings:
+        if name not in allowed:
+            hint = did_you_mean(_TRAINER_NAMES.get(name, name), allowed)
+            raise SettingsError(f"Unknown setting {name!r}.{hint} The settings are {listing(allowed, 99)}.")
 
 
 def with_config(path: str | PathLike[str] | None, settings: Mapping[str, Any]) -> dict[str, Any]:

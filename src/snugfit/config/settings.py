@@ -1,4 +1,4 @@
-"""The two kinds of setting. Flags, config files and docs/settings.md all come from these fields."""
+"""The kinds of setting. Flags, config files and docs/settings.md all come from these fields."""
 
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
@@ -7,7 +7,10 @@ from typing import Any
 from snugfit.config import values
 from snugfit.errors import SettingsError
 
-TASKS = ("classification", "multi-label", "regression")
+LABEL_TASKS = ("classification", "multi-label", "regression")
+LANGUAGE_TASKS = ("seq2seq", "chat", "causal-lm", "masked-lm")
+TASKS = LABEL_TASKS + LANGUAGE_TASKS
+OPTIMIZERS = ("adamw", "adafactor", "sgd", "adamw-8bit", "galore")
 
 
 def flag(name: str) -> str:
@@ -16,7 +19,7 @@ def flag(name: str) -> str:
 
 def help_text(setting: Field[Any]) -> str:
     default = "on" if setting.default is True else setting.default
-    return setting.metadata["help"] + ("" if default is None else f" Default: {default}.")
+    return setting.metadata["help"] + ("" if default is None or default is False else f" Default: {default}.")
 
 
 def _setting(default: Any, parse: Callable[[Any], Any], metavar: str, text: str) -> Any:
@@ -43,37 +46,61 @@ class _Settings:
 class Recipe(_Settings):
     """Whatever changes the result. `None` leaves the choice to snugfit, and the run records what it chose."""
 
-    model: str | None = _setting(
-        None, values.name, "NAME", "Hub name or folder. Default: DistilBERT on a CPU, RoBERTa-base on a GPU."
-    )
+    model: str | None = _setting(None, values.name, "NAME", "Hub name or folder. Default: by task and device.")
     task: str | None = _setting(None, values.one_of(*TASKS), "TASK", f"{', '.join(TASKS)}. Default: inferred.")
     text: tuple[str, ...] | None = _setting(
         None, values.columns, "COL", "Text column, by name or number from 1; repeat for several. Default: inferred."
     )
     label: tuple[str, ...] | None = _setting(
-        None, values.columns, "COL", "Label column; repeat for several 0/1 or number columns. Default: inferred."
+        None, values.columns, "COL", "Label or target column; repeat for several. Default: inferred."
     )
     label_names: tuple[str, ...] | None = _setting(
         None, values.label_names, "FILE", "Names for numbered labels, one a line."
     )
+    prompt: str | None = _setting(
+        None, values.text, "TEMPLATE", "What a model that writes is given, such as 'summarize: {dialogue}'."
+    )
     header: bool | None = _switch(None, "Whether a delimited file's first row names its columns. Default: inferred.")
     eval_size: float = _setting(0.25, values.number(0, 1), "SHARE", "Share of rows held out when there is no --eval.")
     epochs: float | None = _setting(
-        None, values.number(0, above=True), "N", "Passes over the data. Default: 3, and up to 20 for small data."
+        None, values.number(0, above=True), "N", "Passes over the data. Default: 3; up to 20 for few labels."
     )
     max_steps: int | None = _setting(None, values.whole(1), "N", "Train for this many steps, whatever --epochs says.")
     batch_size: int | None = _setting(
-        None, values.whole(1), "N", "Rows a step, whatever the memory. Default: 32, or 16 under 1,000 rows."
+        None, values.whole(1), "N", "Rows a step, whatever the memory. Default: 16, or 32 from 1,000 labelled rows."
     )
     lr: float | None = _setting(None, values.number(0, above=True), "X", "Peak learning rate. Default: by model size.")
     max_length: int | None = _setting(
-        None, values.whole(4), "N", "Tokens kept of each row. Default: the model's limit, at most 512."
+        None, values.whole(4), "N", "Tokens kept of each row. Default: the model's limit, at most 512; 1,024 in chat."
     )
+    max_target_length: int | None = _setting(
+        None, values.whole(2), "N", "Tokens kept of a seq2seq target. Default: 256."
+    )
+    mask_share: float = _setting(0.15, values.number(0, 1, above=True), "X", "Share of tokens that masked-lm hides.")
     seed: int = _setting(42, values.whole(0), "N", "Decides the split, the order of rows, dropout and the new head.")
     precision: str | None = _setting(
         None, values.one_of("fp32", "bf16", "fp16"), "P", "fp32, bf16 or fp16. Default: by device."
     )
-    optimizer: str = _setting("adamw", values.one_of("adamw", "adafactor", "sgd"), "NAME", "adamw, adafactor or sgd.")
+    lora: bool = _switch(False, "Train low-rank adapters and any new head, and freeze the rest.")
+    lora_rank: int = _setting(16, values.whole(1), "N", "The adapters' rank.")
+    lora_alpha: float | None = _setting(
+        None, values.number(0, above=True), "X", "Adapters are scaled by this over the rank. Default: twice the rank."
+    )
+    lora_targets: tuple[str, ...] | None = _setting(
+        None, values.names, "NAMES", "Layers to adapt, such as 'q_proj,v_proj'. Default: every linear layer."
+    )
+    base_precision: str = _setting(
+        "fp32",
+        values.one_of("fp32", "bf16", "fp16", "4bit"),
+        "P",
+        "Of weights frozen by LoRA: fp32, bf16, fp16 or 4bit.",
+    )
+    freeze: int | None = _setting(None, values.whole(0), "N", "Freeze the embeddings and the lowest N layers.")
+    optimizer: str = _setting("adamw", values.one_of(*OPTIMIZERS), "NAME", f"{', '.join(OPTIMIZERS)}.")
+    galore_rank: int | None = _setting(
+        None, values.whole(1), "N", "Rank of GaLore's projection. Default: a quarter of the width, at most 128."
+    )
+    galore_every: int = _setting(200, values.whole(1), "STEPS", "Steps between GaLore's new projections.")
     schedule: str = _setting(
         "linear", values.one_of("linear", "cosine", "constant"), "NAME", "linear, cosine or constant, after warm-up."
     )
@@ -109,3 +136,24 @@ class Execution(_Settings):
     )
     keep_checkpoints: int = _setting(2, values.whole(1), "N", "Checkpoints kept while a run goes on.")
     stop_after: float | None = _setting(None, values.duration, "TIME", "Save and exit after this long, such as 11h.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation(_Settings):
+    """How a model writes. With none of these set, it takes the likeliest token each time."""
+
+    max_new_tokens: int | None = _setting(
+        None, values.whole(1), "N", "Most tokens to write. Default: half as many again as the longest trained target."
+    )
+    beams: int = _setting(1, values.whole(1), "N", "Width of the beam search.")
+    temperature: float = _setting(0.0, values.number(0), "X", "Above 0, sample at this temperature.")
+    top_p: float = _setting(1.0, values.share, "X", "Sample from the likeliest tokens that add up to this.")
+    top_k: int | None = _setting(None, values.whole(1), "N", "Sample from this many of the likeliest tokens.")
+    seed: int = _setting(42, values.whole(0), "N", "With a row's number, decides its sample.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.beams > 1 and self.temperature:
+            raise SettingsError("--beams searches and --temperature samples. Give one of the two.")
+        if (self.top_p < 1 or self.top_k) and not self.temperature:
+            raise SettingsError("--top-p and --top-k apply to sampling. Add a --temperature, such as 0.8.")

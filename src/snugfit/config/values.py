@@ -25,6 +25,12 @@ def number(low: float, high: float = math.inf, *, above: bool = False) -> Callab
     return parse
 
 
+def share(value: Any) -> float:
+    if not 0 < _float(value) <= 1:
+        raise ValueError("a number above 0, up to 1")
+    return float(value)
+
+
 def whole(low: int) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         result = _float(value)
@@ -61,6 +67,21 @@ def name(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError("a name or a path")
     return str(value)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("a text")
+    return value
+
+
+def names(value: Any) -> tuple[str, ...]:
+    given = value.split(",") if isinstance(value, str) else value
+    if not (
+        isinstance(given, list | tuple) and given and all(isinstance(item, str) and item.strip() for item in given)
+    ):
+        raise ValueError("names, with commas between them")
+    return tuple(item.strip() for item in given)
 
 
 def device(value: Any) -> str:

@@ -27,8 +27,8 @@ def choose_columns(
 def text_columns(table: Table, cells: Cells) -> list[str]:
     if plain := [name for name in cells if name.lower() == "text"]:
         return plain[:1]
-    worded = [name for name in cells if not _is_numeric(cells[name]) and not is_identifier(name)]
-    prose = [name for name in worded if name.lower() in TEXT_NAMES or _is_prose(cells[name])]
+    worded = [name for name in cells if not is_numeric(cells[name]) and not is_identifier(name)]
+    prose = [name for name in worded if name.lower() in TEXT_NAMES or is_prose(cells[name])]
     if all(name.lower() in TEXT_NAMES for name in prose):
         prose.sort(key=lambda name: TEXT_NAMES.index(name.lower()))
     if prose or len(worded) == 1:
@@ -52,7 +52,10 @@ def _label_columns(table: Table, cells: Cells) -> list[str]:
     if len(flags := _flag_columns(cells)) > 1 and not known:
         return flags
     doubt = f"It could be {listing(options)}" if options else f"Its columns are {listing(table.columns, 20)}"
-    raise DataError(f"Cannot tell which column of {table.name} holds the label. {doubt}. Name one with --label.")
+    raise DataError(
+        f"Cannot tell which column of {table.name} holds the label. {doubt}. Name one with --label. "
+        "For text with no labels, give --task masked-lm or causal-lm."
+    )
 
 
 def _is_bit(cell: Cell) -> bool:
@@ -67,13 +70,13 @@ def _could_be_label(name: str, values: Sequence[Cell]) -> bool:
     if is_identifier(name) or name.lower() in TEXT_NAMES:
         return False
     distinct = {as_text(cell) for cell in values}
-    if _is_numeric(values):
+    if is_numeric(values):
         return len(distinct) < len(values) or not all(cell.strip().isdecimal() for cell in distinct)
-    repeats = len(distinct) < 0.7 * len(values) and not _is_prose(values)
+    repeats = len(distinct) < 0.7 * len(values) and not is_prose(values)
     return repeats or (looks_multiple(values) and not _is_long(values))
 
 
-def _is_numeric(values: Sequence[Cell]) -> bool:
+def is_numeric(values: Sequence[Cell]) -> bool:
     return sum(as_number(cell) is not None or cell == "" for cell in values) >= 0.9 * len(values)
 
 
@@ -81,7 +84,7 @@ def _is_long(values: Sequence[Cell]) -> bool:
     return sum(len(as_text(cell).split()) for cell in values) > 4 * len(values)
 
 
-def _is_prose(values: Sequence[Cell]) -> bool:
+def is_prose(values: Sequence[Cell]) -> bool:
     """Varied cells of several words, or of a script without spaces. Dates and codes are not."""
     texts = [text for cell in values if (text := as_text(cell).strip())]
     wordy = sum(

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.config.settings import LANGUAGE_TASKS
 from snugfit.data import labels
+from snugfit.data.pairs import PairReader
 from snugfit.data.schema import Schema
 from snugfit.data.table import Cell, Row, Table, as_number, as_text
 from snugfit.errors import DataError, did_you_mean, listing
@@ -23,10 +25,24 @@ CHUNK = 2048
 
 @dataclass(frozen=True)
 class Examples:
-    """Targets are class numbers, a row of booleans for multi-label, or a row of numbers for regression."""
+    """Targets are class numbers, a row of booleans for multi-label, or a row of numbers for regression.
+
+    In a language task a row has one text, its target is a tuple of references, and `places` says where it is.
+    """
 
     texts: Texts
     targets: NDArray[Any]
+    places: Sequence[str] = ()
+
+    @classmethod
+    def joined(cls, parts: Iterable["Examples"]) -> "Examples":
+        parts = list(parts)
+        texts, places = [row for part in parts for row in part.texts], [at for part in parts for at in part.places]
+        return cls(texts, np.concatenate([part.targets for part in parts]), places)
+
+    def take(self, rows: NDArray[np.int64]) -> "Examples":
+        places = [self.places[row] for row in rows] if self.places else ()
+        return Examples([self.texts[row] for row in rows], self.targets[rows], places)
 
     def fingerprint(self, schema: Schema) -> dict[str, Any]:
         """Depends on the content alone, so a file that is renamed or saved another way keeps it."""
@@ -47,11 +63,25 @@ def texts_of(rows: Sequence[Row], columns: Sequence[str]) -> Texts:
 
 
 def read_examples(table: Table, schema: Schema) -> Examples:
-    parts = list(stream_examples(table, schema))
-    return Examples([texts for part in parts for texts in part.texts], np.concatenate([p.targets for p in parts]))
+    return Examples.joined(stream_examples(table, schema))
 
 
 def stream_examples(table: Table, schema: Schema) -> Iterator[Examples]:
+    return _written(table, schema) if schema.task in LANGUAGE_TASKS else _labelled(table, schema)
+
+
+def _written(table: Table, schema: Schema) -> Iterator[Examples]:
+    reader, blank = PairReader(table, schema), 0
+    for rows in chunks(table):
+        pairs = [reader.pair(row) for row in rows]
+        blank += sum(not text.strip() for text, _ in pairs)
+        targets = np.fromiter((references for _, references in pairs), object, len(pairs))
+        yield Examples([(text,) for text, _ in pairs], targets, [table.where(number) for number, _ in rows])
+    if blank and schema.label_columns:
+        log.warning(f"{table.name}: rows with no text are kept: {blank:,}.")
+
+
+def _labelled(table: Table, schema: Schema) -> Iterator[Examples]:
     text_columns = [table.require(column, "--text") for column in schema.text_columns]
     reader = _Targets(schema, [table.require(column, "--label") for column in schema.label_columns])
     blank: list[int] = []

@@ -11,6 +11,17 @@ LABEL_NAMES = (
     *("tags", "tag", "score", "rating", "stars", "quality", "similarity", "y"),
 )
 CLASS_NAMES = ("label", "class", "category", "intent", "topic")
+CONVERSATION_NAMES = ("messages", "conversations", "conversation")
+# For a model that writes: what it is given, in the order in which it reads them, and what it should write.
+REQUEST_NAMES = ("prompt", "instruction", "question", "query", "problem")
+SOURCE_NAMES = (
+    *(*REQUEST_NAMES, "source", "source_text", "src", "input", "input_text", "context", "dialogue", "article"),
+    *("document", "text"),
+)
+TARGET_NAMES = (
+    *("completion", "output", "response", "answer", "answers", "target", "target_text", "tgt", "output_text"),
+    *("summary", "highlights", "translation", "reference", "references", "solution"),
+)
 
 
 def is_identifier(column: str) -> bool:

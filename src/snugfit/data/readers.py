@@ -3,13 +3,15 @@
 import json
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from snugfit.data import layouts
 from snugfit.data.delimited import read_delimited
-from snugfit.data.table import Row, Table, to_cell
+from snugfit.data.table import Number, Row, Table, to_cell
 from snugfit.data.text_file import TextFile
 from snugfit.errors import DataError, did_you_mean, listing
 
@@ -18,7 +20,7 @@ Source = Any
 
 Records = Callable[[], Iterable[tuple[int, Any]]]
 # Numbers stay as they were written, like every other cell.
-_parse_json = partial(json.loads, parse_int=str, parse_float=str, strict=False)
+_parse_json = partial(json.loads, parse_int=Number, parse_float=Number, strict=False)
 
 
 def read_table(source: Source, *, header: bool | None = None, expected: Collection[str] = ()) -> Table:
@@ -48,6 +50,15 @@ def read_lines(path: Path) -> Table:
     return Table(str(path), ("text",), scan, "line", named=False)
 
 
+def read_plain_text(path: Path) -> Table:
+    """The lines that are not blank."""
+    lines = read_lines(path)
+    table = replace(lines, scan=lambda: (row for row in lines.scan() if str(row[1]["text"]).strip()))
+    if next(table.scan(), None) is None:
+        raise DataError(f"{table.name} is empty: it has no text. Check that it is the one that you meant.")
+    return table
+
+
 def _unreadable(path: Path, error: Exception) -> str:
     if path.is_dir():
         return f"{path} is a folder. Give one of the files in it: {listing(sorted(p.name for p in path.iterdir()))}."
@@ -69,6 +80,8 @@ def _read_file(path: Path, header: bool | None, expected: Collection[str]) -> Ta
     if is_json and (start.startswith("[") or start == "{"):
         return _read_object(_json_document(file), str(path))
     if is_json or start.startswith('{"'):
+        if '"paragraphs"' in start[:2000] and '"data"' in start[:2000]:
+            return _read_object(_json_document(file), str(path))
         return _from_records(str(path), partial(_json_lines, file), "line")
     return read_delimited(file, header, expected)
 
@@ -107,6 +120,8 @@ def _parquet_records(path: Path) -> Iterator[tuple[int, Any]]:
 def _read_object(source: Any, name: str = "the data") -> Table:
     if hasattr(source, "features") and hasattr(source, "with_format"):
         return _from_records(name, partial(_dataset_records, source.with_format(None)))
+    if layouts.is_squad(source):
+        return _from_records(name, partial(layouts.squad_questions, source, name), "question")
     if hasattr(source, "to_dicts"):
         source = source.to_dicts()
     elif hasattr(source, "notna"):
@@ -138,7 +153,7 @@ def _dataset_records(dataset: Any) -> Iterator[tuple[int, Any]]:
 
 def _from_records(name: str, records: Records, unit: str = "row") -> Table:
     columns: dict[Any, str] = {}
-    for number, record in records():
+    for number, record in layouts.spread(records()):
         if not isinstance(record, Mapping):
             raise DataError(
                 f"{name}, {unit} {number}, is a {type(record).__name__} with no column names. "
@@ -147,7 +162,7 @@ def _from_records(name: str, records: Records, unit: str = "row") -> Table:
         columns |= {key: str(key) for key in record if key not in columns}
 
     def scan() -> Iterator[Row]:
-        for number, record in records():
+        for number, record in layouts.spread(records()):
             yield number, {column: to_cell(record.get(key)) for key, column in columns.items()}
 
     return Table(name, tuple(columns.values()), scan, unit)

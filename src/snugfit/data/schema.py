@@ -7,7 +7,7 @@ from typing import Any
 
 from snugfit.config import Recipe
 from snugfit.data import labels as label_cells
-from snugfit.data.columns import choose_columns
+from snugfit.data.columns import Cells, choose_columns
 from snugfit.data.table import Cell, Table, as_text
 from snugfit.errors import DataError, listing
 
@@ -16,7 +16,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Schema:
-    """`labels` are the model's outputs in order. `aliases` maps a label's number in the file to its name."""
+    """`labels` are the model's outputs in order. `aliases` maps a label's number in the file to its name.
+
+    In a language task there are no labels, and each label column holds references. `prompt` is the template for what
+    the model is given, and `kind` decides the scores: see `text_metrics.NAMES`.
+    """
 
     task: str
     text_columns: tuple[str, ...]
@@ -24,6 +28,8 @@ class Schema:
     labels: tuple[str, ...]
     aliases: dict[str, str] = field(default_factory=dict)
     separator: str | None = None
+    prompt: str | None = None
+    kind: str | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
@@ -36,8 +42,9 @@ def cells_by_column(table: Table) -> dict[str, list[Cell]]:
     return {column: [row[column] for row in rows] for column in table.columns}
 
 
-def infer_schema(table: Table, recipe: Recipe) -> Schema:
-    cells = cells_by_column(table)
+def infer_schema(table: Table, recipe: Recipe, cells: Cells | None = None) -> Schema:
+    """For a table of labels."""
+    cells = cells or cells_by_column(table)
     texts, columns = choose_columns(table, cells, recipe.text, recipe.label)
     named = recipe.label_names and len(columns) == 1 and not label_cells.looks_multiple(cells[columns[0]])
     task = recipe.task or ("classification" if named else label_cells.infer_task({c: cells[c] for c in columns}))

@@ -1,15 +1,28 @@
 """Rows as every reader gives them: cells are text, or lists of text."""
 
+import ast
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from snugfit.errors import DataError, did_you_mean, listing
 
 Cell = str | list[str]
 Row = tuple[int, dict[str, Cell]]
+
+
+class Number(str):
+    """A number in a JSON file, as it was written."""
+
+
+class Nested(str):
+    """The text of an object inside a cell. It remembers the object."""
+
+    value: dict[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -56,11 +69,38 @@ def to_text(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        nested = Nested(json.dumps(value, ensure_ascii=False, default=str))
+        nested.value = value
+        return nested
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     # JSON can hold half of an emoji, which no tokenizer takes.
     return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def as_structure(cell: Any) -> Any:
+    """The lists and objects in a cell. A CSV file holds them as JSON or in Python's notation."""
+    if isinstance(cell, str) and not isinstance(cell, Nested) and cell.lstrip().startswith(("[", "{")):
+        for parse in (partial(json.loads, strict=False), ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return _plain(parse(cell.strip()))
+    return _plain(cell)
+
+
+def as_given(cell: Cell) -> Any:
+    """With the objects in it as objects again."""
+    return _plain(cell) if isinstance(cell, Nested | list) else cell
+
+
+def _plain(value: Any) -> Any:
+    value = value.value if isinstance(value, Nested) else value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Number):
+        return json.loads(value)
+    return value if value is None or isinstance(value, int | float) else to_text(value)
 
 
 def as_text(cell: Cell) -> str:

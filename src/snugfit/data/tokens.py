@@ -1,7 +1,7 @@
 """The token store: every row's tokens end to end, with no padding."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, pairwise
@@ -30,6 +30,29 @@ class Tokens:
         """Each token's place in its row."""
         return _positions(self.lengths)
 
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int] | NDArray[Any]]) -> "Tokens":
+        ids = np.concatenate([np.empty(0, np.int32), *(np.asarray(row, np.int32) for row in rows)])
+        return cls(ids, np.zeros(len(ids), np.int8), np.array([len(row) for row in rows], np.int64))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("ids", "types", "lengths")))
+
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        return {"ids": self.ids, "types": self.types, "lengths": self.lengths}
+
+    def rows(self) -> list[NDArray[np.int32]]:
+        return np.split(self.ids, self.starts[1:])
+
+    def padded(self, filler: int, *, left: bool = False) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """The ids with a row for each row, and which of them are real."""
+        real = np.arange(self.lengths.max()) < self.lengths[:, None]
+        real = real[:, ::-1].copy() if left else real
+        ids = np.full(real.shape, filler, np.int64)
+        ids[real] = self.ids
+        return ids, real
+
     def take(self, rows: NDArray[np.int64], limits: NDArray[np.int64] | None = None) -> "Tokens":
         """These rows; with `limits`, only so many tokens of each, the last being the row's own closing token."""
         whole = self.lengths[rows]
@@ -43,12 +66,16 @@ def _positions(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
+def portions(texts: Sequence[tuple[str, ...]]) -> Iterator[tuple[int, int]]:
+    """Where each call of the tokenizer starts and ends."""
+    sizes = np.cumsum([sum(map(len, row)) + 20 for row in texts]) // _CHARACTERS_A_CALL
+    return pairwise([0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(texts)])
+
+
 def tokenize(tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int) -> tuple[Tokens, int]:
     """Return the tokens, and how many rows were truncated."""
-    sizes = np.cumsum([sum(map(len, row)) + 20 for row in texts]) // _CHARACTERS_A_CALL
-    edges = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(texts)]
     ids, types, lengths, truncated = [], [], [], 0
-    for start, end in pairwise(edges):
+    for start, end in portions(texts):
         encoded = _encode(tokenizer, texts[start:end], max_length)
         # A tokenizer that adds no special tokens gives nothing for an empty text.
         rows = [row or [tokenizer.pad_token_id] for row in encoded["input_ids"]]

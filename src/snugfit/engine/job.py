@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from snugfit.batching import Cost, Rows
+from snugfit.batching import PLAIN, Cost, Effort, Rows
 from snugfit.keys import Draw
 
 
@@ -20,5 +20,5 @@ class Job(Protocol):
     uses_every_weight: bool
     """Whether every step reaches the same weights, so that gradients can stay allocated."""
 
-    def forward(self, rows: Rows, draw: Draw | None = None, recompute: bool = False) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
         """Each row's summed loss, and each row's output."""

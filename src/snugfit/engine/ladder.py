@@ -25,6 +25,11 @@ class Rung:
     recompute: bool = False
     offload: bool = False
 
+    @property
+    def chunk(self) -> int:
+        """The targets whose logits are held at once. It shrinks with the micro-batch, but goes under one row."""
+        return min(max(self.tokens // 4, 16), 4096)
+
     def __str__(self) -> str:
         extras = [", activation checkpointing"] * self.recompute + [", optimizer state offloaded"] * self.offload
         return f"micro-batches of {self.tokens:,} tokens" + "".join(extras)

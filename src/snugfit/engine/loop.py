@@ -26,16 +26,18 @@ class Diverged(TrainingError):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Held-out rows, and the scores of their outputs. The mean loss is added to those as `loss`."""
+    """Held-out rows. `judge` takes their losses and outputs, and the mean loss is added to its scores as `loss`."""
 
     rows: Rows
-    score: Callable[[Array], dict[str, float]]
+    judge: Callable[[Passes, Array, Array], "Result"]
 
 
 @dataclass(frozen=True)
 class Result:
+    """`outputs` are whatever the scores came from."""
+
     scores: dict[str, float]
-    outputs: Array
+    outputs: Any = None
 
 
 @dataclass
@@ -127,7 +129,8 @@ class Loop:
         loss = float(losses.sum() / self.passes.job.weights[self.evaluation.rows].sum())
         if not math.isfinite(loss):
             raise Diverged(f"The evaluation loss is NaN or infinite. Try a lower --lr than {self.schedule.peak:g}.")
-        return Result({**self.evaluation.score(outputs), "loss": loss}, outputs)
+        result = self.evaluation.judge(self.passes, losses, outputs)
+        return Result({**result.scores, "loss": loss}, result.outputs)
 
     def _beats_best(self, scores: dict[str, float]) -> bool:
         """On a tie the later weights win: they have trained for longer."""

@@ -1,15 +1,16 @@
 """One step's gradient, and outputs for many rows: both in micro-batches, both redone when memory runs out."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from snugfit import keys
-from snugfit.batching import Rows, cut
+from snugfit.batching import Cost, Effort, Rows, cut
 from snugfit.engine.job import Job
 from snugfit.engine.ladder import Ladder, Rung
 from snugfit.optim.updater import Updater, gradient_norm
@@ -18,6 +19,7 @@ from snugfit.runtime.guard import Guard, watching
 from snugfit.runtime.stopper import Stopper
 
 Array = NDArray[Any]
+Output = TypeVar("Output")
 
 
 @dataclass
@@ -88,28 +90,34 @@ class Passes:
         self.stopper.check()
         with watching(self.guard):
             with self.device.autocast(self.precision):
-                losses = self.job.forward(rows, draw, rung.recompute)[0].float()
+                losses = self.job.forward(rows, draw, Effort(rung.recompute, rung.chunk, factor))[0].float()
             (losses.sum() * factor).backward()
         return losses.detach()
 
     def outputs(self, rows: Rows) -> tuple[Array, Array]:
         """Each row's loss and output, in the order given, without dropout."""
+
+        def work(places: Rows, rung: Rung) -> Iterable[tuple[Any, Any]]:
+            found = self.job.forward(rows[places], None, Effort(chunk=rung.chunk))
+            return zip(*(tensor.float().cpu().numpy() for tensor in found), strict=True)
+
+        losses, outputs = zip(*self.each(self.job.lengths[rows], self.job.cost, work), strict=True)
+        return np.array(losses), np.array(outputs)
+
+    def each(self, lengths: Rows, cost: Cost, work: Callable[[Rows, Rung], Iterable[Output]]) -> list[Output]:
+        """What `work` gives for each row, in order. It gets them from long to short, with no gradient or dropout."""
         self.job.module.eval()
-        results: list[Array] = []
-        left = np.ones(len(rows), bool)
+        results: list[Any] = [None] * len(lengths)
+        left = np.ones(len(lengths), bool)
 
-        def work(rung: Rung) -> None:
+        def attempt(rung: Rung) -> None:
             waiting = np.flatnonzero(left)
-            for part in cut(self.job.lengths[rows[waiting]], self.job.cost, rung.forward_tokens):
+            for part in cut(lengths[waiting], cost, rung.forward_tokens):
                 self.stopper.check()
-                places = waiting[part]
                 with torch.no_grad(), watching(self.guard), self.device.autocast(self.precision):
-                    found = [tensor.float().cpu().numpy() for tensor in self.job.forward(rows[places])]
-                if not results:
-                    results.extend(np.empty((len(rows), *array.shape[1:]), np.float32) for array in found)
-                for result, array in zip(results, found, strict=True):
-                    result[places] = array
-                left[places] = False
+                    for place, result in zip(waiting[part], work(waiting[part], rung), strict=True):
+                        results[place] = result
+                left[waiting[part]] = False
 
-        self.ladder.attempt(work)
-        return results[0], results[1]
+        self.ladder.attempt(attempt)
+        return results

@@ -8,8 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from snugfit.config import Recipe
 from snugfit.data import labels
 from snugfit.data.columns import choose_columns, text_columns
+from snugfit.data.conversations import holds_turns
+from snugfit.data.language import Outline, language_schema, source_columns, with_default_prompt
 from snugfit.data.readers import Source, read_lines, read_table
 from snugfit.data.schema import Schema, cells_by_column
 from snugfit.data.table import Table, to_text
@@ -21,7 +24,11 @@ _SAMPLE = 2000
 
 
 def open_table(source: Source, schema: Schema, header: bool | None) -> Table:
-    if isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".txt" and len(schema.text_columns) < 2:
+    if (
+        isinstance(source, str | PathLike)
+        and Path(source).suffix.lower() == ".txt"
+        and (len(schema.text_columns) < 2 or not (schema.labels or schema.prompt))
+    ):
         return read_lines(Path(source).expanduser())
     return read_table(source, header=header, expected=schema.text_columns + schema.label_columns)
 
@@ -64,6 +71,50 @@ def match_schema(table: Table, schema: Schema, text: Columns = None, label: Colu
     if schema.task == "multi-label" and not separator and not any(set(name) & set("|;,") for name in schema.labels):
         separator = labels.any_separator(cells[columns[0]])
     return replace(schema, text_columns=_counted(table, schema, texts), label_columns=columns, separator=separator)
+
+
+def match_pairs(table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
+    """The same for a language task. A model that snugfit did not train takes its task from the table."""
+    cells, is_trained = _sample(table), schema.kind is not None or bool(schema.label_columns)
+    own_texts = _present(table, schema.text_columns)
+    if own_texts and not (text or label) and is_trained and all(map(table.column, schema.label_columns)):
+        return schema
+    is_plain = schema.task in ("causal-lm", "masked-lm") and not is_trained
+    has_turns = any(holds_turns(values[0]) for values in cells.values())
+    task = "chat" if outline.form == "decoder" and not schema.text_columns and len(cells) > 1 else schema.task
+    task = "chat" if has_turns and schema.task == "causal-lm" and not schema.text_columns else task
+    task = "causal-lm" if task == "chat" and len(cells) == 1 and not (has_turns or schema.text_columns) else task
+    recipe = Recipe(task=task, text=tuple(text or own_texts or ()) or None, label=tuple(label or ()) or None)
+    found = language_schema(table, cells, recipe, lambda: outline)
+    assert found
+    if not (recipe.text and (recipe.label or is_plain)):
+        log.info(f"{table.name}: {describe_columns(found)}.")
+    if not schema.text_columns or has_turns:
+        return found
+    texts = _counted(table, schema, found.text_columns) if schema.prompt else found.text_columns
+    return replace(found, text_columns=texts, prompt=schema.prompt, kind=schema.kind or found.kind)
+
+
+def match_requests(table: Table, schema: Schema, text: Columns, outline: Outline) -> Schema:
+    """For a table that need have no targets."""
+    cells = _sample(table)
+    talks = [name for name in text or cells if holds_turns(cells[table.require(name, "--text")][0])]
+    if talks and (schema.task == "chat" or (outline.form == "decoder" and not schema.text_columns)):
+        return replace(schema, task="chat", text_columns=(talks[0],), prompt=None)
+    given = text or _present(table, schema.text_columns)
+    found = given or source_columns(
+        table, {name: cells[name] for name in cells if name not in schema.label_columns} or cells
+    )
+    if not given and len(table.columns) > len(found):
+        log.info(f"{table.name}: text from {listing(found)}.")
+    matched = replace(schema, text_columns=_counted(table, schema, found) if schema.prompt else tuple(found))
+    return matched if schema.text_columns else with_default_prompt(matched, lambda: outline)
+
+
+def describe_columns(schema: Schema) -> str:
+    kind = "labels" if schema.labels else "targets"
+    others = f", {kind} from {listing(schema.label_columns)}" if schema.label_columns else ""
+    return f"text from {listing(schema.text_columns)}{others}"
 
 
 def _present(table: Table, columns: Sequence[str]) -> Columns:

@@ -52,5 +52,5 @@ def _write_table(predictions: Predictions, file: TextIO, separator: str) -> None
 
 def _cell(value: Any) -> str:
     """A spreadsheet would run text that starts like a formula. An apostrophe keeps it text."""
-    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and as_number(text) is None else text

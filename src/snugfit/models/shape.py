@@ -1,37 +1,72 @@
 """The sizes of a model that decide its memory and its speed."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
-from snugfit.models.source import Model
+from snugfit.models.layers import matrices, sides, stacks
+from snugfit.models.narrow import narrowable
+from snugfit.models.source import Head, Model
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Counts of weights, not bytes. `table` is the input embedding, and `largest` the largest weight but for it."""
+    """Counts of weights, not bytes. `table` is the input embedding, and `largest` the largest other trained weight."""
 
     layers: int
+    """That one token passes through."""
+    frozen_layers: int
+    """That no gradient passes through."""
     width: int
     inner: int
     heads: int
+    cached: int
+    """The numbers that generation keeps for one token."""
+    vocabulary: int
+    """The outputs for each target; none in a classifier."""
+    has_source: bool
     weights: int
+    trained: int
+    narrowable: int
     table: int
     table_width: int
+    trains_table: bool
     largest: int
+    matrices: tuple[tuple[int, int], ...]
+    """The trained ones inside the layers."""
 
     @classmethod
-    def of(cls, model: Model) -> "Shape":
+    def of(cls, model: Model, head: Head) -> "Shape":
         config = model.config.get_text_config()
         table = model.get_input_embeddings().weight
-        width = getattr(config, "hidden_size", table.shape[1])
-        largest = max(weight.numel() for weight in model.parameters() if weight is not table)
-        names = ("intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim")
+        width, heads = getattr(config, "hidden_size", table.shape[1]), getattr(config, "num_attention_heads", 1)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        layers = _size(config, "num_hidden_layers", "num_decoder_layers", "decoder_layers", every=True) or 1
+        frozen = [not any(w.requires_grad for w in layer.parameters()) for stack in stacks(model) for layer in stack]
+        key_width = (_size(config, "num_key_value_heads") or heads) * (
+            _size(config, "head_dim", "d_kv") or width // heads
+        )
         return cls(
-            layers=getattr(config, "num_hidden_layers", 1) * (2 if config.is_encoder_decoder else 1),
+            layers=layers * (2 if config.is_encoder_decoder and head is Head.LABELS else 1),
+            frozen_layers=0 if config.is_encoder_decoder else min(sum(frozen), layers - 1),
             width=width,
-            inner=next((size for name in names if isinstance(size := getattr(config, name, None), int)), 4 * width),
-            heads=getattr(config, "num_attention_heads", 1),
+            inner=_size(config, "intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim", "n_inner") or 4 * width,
+            heads=heads,
+            cached=2 * layers * key_width,
+            vocabulary=0 if head is Head.LABELS else len(table),
+            has_source=head is Head.SEQ2SEQ,
             weights=sum(weight.numel() for weight in model.parameters()),
+            trained=sum(weight.numel() for weight in trained),
+            narrowable=sum(math.prod(sides(linear)) for linear in narrowable(model)),
             table=table.numel(),
             table_width=table.shape[1],
-            largest=largest,
+            trains_table=table.requires_grad,
+            largest=max((weight.numel() for weight in trained if weight is not table), default=0),
+            matrices=tuple(sides(linear) for linear in matrices(model).values() if linear.weight.requires_grad),
         )
+
+
+def _size(config: Any, *names: str, every: bool = False) -> int:
+    """The first of these that the config has or, with `every`, the largest."""
+    sizes = [size for name in names if isinstance(size := getattr(config, name, None), int)]
+    return max(sizes if every else sizes[:1], default=0)

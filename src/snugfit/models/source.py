@@ -5,21 +5,44 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto import modeling_auto
 from transformers.utils import logging as library_logging
 
+from snugfit.data.language import Outline
 from snugfit.errors import ModelError, SettingsError, listing
+from snugfit.models import narrow
 
 log = logging.getLogger(__name__)
 Model = Any
 """A transformers model. Its class, and so its attributes, depend on the checkpoint."""
 
-_DEFAULT_MAX_LENGTH = 512
+
+class Head(Enum):
+    """What a model outputs, with the class that loads it."""
+
+    LABELS = "AutoModelForSequenceClassification"
+    SEQ2SEQ = "AutoModelForSeq2SeqLM"
+    CAUSAL = "AutoModelForCausalLM"
+    MASKED = "AutoModelForMaskedLM"
+
+    @property
+    def loader(self) -> Any:
+        return getattr(transformers, self.value)
+
+
+_NEEDS = {
+    Head.SEQ2SEQ: ("encoder-decoder", "google/flan-t5-small"),
+    Head.CAUSAL: ("decoder", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    Head.MASKED: ("encoder", "distilbert/distilbert-base-uncased"),
+}
 
 
 @dataclass(frozen=True)
@@ -46,72 +69,127 @@ class ModelSource:
         return cls(name, config, tokenizer)
 
     @property
-    def stored_in_fp32(self) -> bool:
-        return getattr(self.config, "dtype", None) == torch.float32
+    def stored_as(self) -> torch.dtype | None:
+        """None where the config does not say."""
+        return getattr(self.config, "dtype", None)
 
-    def max_length(self, wanted: int | None) -> int:
-        limit = self.tokenizer.model_max_length
-        if positions := getattr(self.config, "max_position_embeddings", None):
-            # These count positions from just after the padding id.
-            offset = self.config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet")
-            limit = positions - (self.config.pad_token_id + 1 if offset else 0)
-        if wanted and wanted > limit and getattr(self.config, "position_biased_input", True):
+    @property
+    def form(self) -> str:
+        kind = self.config.model_type
+        if self.config.is_encoder_decoder:
+            return "encoder-decoder"
+        is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+            self.config, "is_decoder", 0
+        )
+        return "decoder" if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder else "encoder"
+
+    @property
+    def outline(self) -> Outline:
+        """T5's config holds the words that ask it for a summary."""
+        known = getattr(self.config, "task_specific_params", None) or {}
+        return Outline(self.form, known.get("summarization", {}).get("prefix", ""))
+
+    @property
+    def is_t5(self) -> bool:
+        return "t5" in self.config.model_type
+
+    @property
+    def positions(self) -> int | None:
+        """The most tokens that it can read, if its config has a limit."""
+        positions = getattr(self.config, "max_position_embeddings", None)
+        # These count positions from just after the padding id.
+        offset = self.config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet")
+        return positions - (self.config.pad_token_id + 1 if offset else 0) if positions else None
+
+    def max_length(self, wanted: int | None, usual: int = 512, option: str = "--max-length") -> int:
+        limit = self.positions or self.tokenizer.model_max_length
+        is_relative = self.is_t5 or not getattr(self.config, "position_biased_input", True)
+        if wanted and wanted > limit and not is_relative:
             raise SettingsError(
                 f"{self.name} reads at most {limit} tokens, not {wanted}. "
-                "Lower --max-length, or use a model for long texts such as answerdotai/ModernBERT-base."
+                f"Lower {option}, or use a model for long texts such as answerdotai/ModernBERT-base."
             )
-        return wanted or min(limit, _DEFAULT_MAX_LENGTH)
+        return wanted or min(limit, usual)
 
-    def skeleton(self, outputs: int) -> Model:
-        """The classifier with shapes but no weights."""
+    def require(self, head: Head, task: str) -> None:
+        form, example = _NEEDS.get(head, (self.form, ""))
+        if form != self.form:
+            other = {"decoder": "chat or causal-lm", "encoder-decoder": "seq2seq"}.get(self.form, "masked-lm")
+            raise ModelError(
+                f"{task} needs {'a' if form == 'decoder' else 'an'} {form} model, and {self.name} is not one: "
+                f"it suits {other}. Give another --model, such as {example}, or another --task."
+            )
+
+    def skeleton(self, head: Head, outputs: int = 0) -> Model:
+        """The model with shapes but no weights."""
         config = copy.deepcopy(self.config)
-        config.problem_type, config.num_labels = None, outputs
+        if head is Head.LABELS:
+            config.problem_type, config.num_labels = None, outputs
         try:
             with torch.device("meta"), quietly():
-                return AutoModelForSequenceClassification.from_config(config)
+                model = head.loader.from_config(config)
         except ValueError:
             raise ModelError(
-                f"transformers has no text classifier for {self.name} (a {config.model_type} model). "
-                "Choose a text model, such as distilbert/distilbert-base-uncased."
+                f"transformers has no {'text classifier' if head is Head.LABELS else 'language model'} for {self.name} "
+                f"(a {config.model_type} model). "
+                f"Choose a text model, such as {_NEEDS.get(head, _NEEDS[Head.MASKED])[1]}."
             ) from None
+        if head is Head.SEQ2SEQ and self.is_t5 and not getattr(config, "scale_decoder_outputs", False):
+            # From T5 1.1 on, the config claims a tied output layer and the checkpoint has one of its own.
+            model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
+        return model
 
-    def load_trained(self) -> Model:
-        model, missing = self._load(self.config)
+    def load_trained(self, head: Head, precision: str = "fp32") -> Model:
+        model, missing = self._load(head, self.config, precision)
         if missing:
             raise ModelError(
-                f"{self.name} is not a trained classifier: it has no weights for {listing(sorted(missing), 3)}. "
+                f"{self.name} is not a trained {'classifier' if head is Head.LABELS else 'language model'}: it has no "
+                f"weights for {listing(sorted(missing), 3)}. "
                 f"Train it first, with: snugfit train DATA --model {self.name}"
             )
         return model.eval()
 
-    def load_for_training(self, labels: Sequence[str], problem_type: str) -> tuple[Model, bool]:
-        """Return the model, and whether its output layer was trained on these very labels. If not, that is new."""
+    def load_language_model(self, head: Head, precision: str) -> tuple[Model, set[str]]:
+        """Return the model, and the names of the weights that are new."""
+        model, missing = self._load(head, self.config, precision)
+        self._warn_of(missing)
+        return model, missing
+
+    def load_classifier(self, labels: Sequence[str], problem_type: str, precision: str) -> tuple[Model, set[str], bool]:
+        """Also return whether its output layer was trained on these very labels. If not, that is new."""
         config = copy.deepcopy(self.config)
         same_labels = [config.id2label[place] for place in sorted(config.id2label)] == list(labels)
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: place for place, label in enumerate(labels)}
         config.problem_type = problem_type
-        model, missing = self._load(config)
-        body = [name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
-        if body:
-            log.warning(f"{self.name} has no weights for {listing(sorted(body), 3)}; they start at random.")
+        model, missing = self._load(Head.LABELS, config, precision)
+        self._warn_of(
+            {name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name}
+        )
         layer = output_layer(model)
         is_new = any(weight is layer.weight for name, weight in model.named_parameters() if name in missing)
         if not (is_new or same_labels):
             nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
-        return model, same_labels and not is_new
+        return model, missing, same_labels and not is_new
 
-    def _load(self, config: Any) -> tuple[Model, set[str]]:
+    def _warn_of(self, missing: set[str]) -> None:
+        if missing:
+            log.warning(f"{self.name} has no weights for {listing(sorted(missing), 3)}; they start at random.")
+
+    def _load(self, head: Head, config: Any, precision: str) -> tuple[Model, set[str]]:
+        """`precision` is that of the layers' matrices. All else is in fp32."""
         model, report = _fetch(
             self.name,
-            AutoModelForSequenceClassification.from_pretrained,
+            head.loader.from_pretrained,
             config=config,
-            dtype=torch.float32,
+            dtype=narrow.DTYPES[precision],
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+        if precision != "fp32":
+            narrow.widen_the_rest(model)
         return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
 
 
@@ -119,11 +197,28 @@ def output_layer(model: Model) -> nn.Linear:
     return [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == model.config.num_labels][-1]
 
 
+def set_generation(model: Model, stops: list[int], most: int) -> None:
+    """So that stock `generate` stops where the model was trained to."""
+    config = model.generation_config
+    config.update(eos_token_id=stops if len(stops) > 1 else stops[0], max_new_tokens=most, max_length=None)
+    try:
+        config.validate(strict=True)
+    except ValueError:  # Some checkpoints ship settings that transformers loads, but refuses to save.
+        ids = {name: value for name, value in vars(config).items() if name.endswith("_token_id")}
+        model.generation_config = transformers.GenerationConfig(max_new_tokens=most, **ids)
+
+
 def save(model: Model, tokenizer: Any, folder: Path) -> None:
+    with writing():
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def writing() -> Iterator[None]:
     try:
         with quietly():
-            model.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
+            yield
     except Exception as error:
         if "os error" in str(error):  # How the Rust writers of weights and tokenizers report a full disk.
             raise OSError(str(error)) from None

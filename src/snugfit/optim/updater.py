@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from snugfit.optim.optimizers import KINDS, parameter_groups
+from snugfit.optim.optimizers import KINDS, Projection, parameter_groups
 from snugfit.runtime.shelf import Shelf
 
 
@@ -18,9 +18,11 @@ def gradient_norm(parameters: Iterable[Tensor]) -> float:
 
 
 class Updater:
-    def __init__(self, module: nn.Module, optimizer: str, weight_decay: float, shelf: Shelf) -> None:
+    def __init__(
+        self, module: nn.Module, optimizer: str, weight_decay: float, shelf: Shelf, projection: Projection | None = None
+    ) -> None:
         self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self._optimizer = KINDS[optimizer].build(parameter_groups(module, weight_decay))
+        self._optimizer = KINDS[optimizer].build(parameter_groups(module, weight_decay), projection or Projection())
         self._shelf = shelf
         self._shelved: dict[Tensor, set[str]] = {weight: set() for weight in self.parameters.values()}
         self._offloaded = False

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugfit.batching import Cost
+from snugfit.batching import Cost, Rows
+from snugfit.config import Recipe
 from snugfit.engine.ladder import Rung
 from snugfit.engine.tensor_store import SHARD_BYTES
+from snugfit.models import narrow
 from snugfit.models.shape import Shape
-from snugfit.optim.optimizers import KINDS
+from snugfit.optim.optimizers import KINDS, state_bytes
 from snugfit.runtime.device import Device
 from snugfit.speedups.families import Family
 
@@ -56,7 +59,10 @@ def training_footprint(
 
 @dataclass(frozen=True)
 class ModelMemory:
-    """`base` is what the process held before loading. `table` counts the embedding weights that are trained."""
+    """`base` is what the process held before loading. `table` counts the embedding weights that are on the device.
+
+    `stored_as` is the type in the model's file, and `storage` the precision in which its layers' matrices are held.
+    """
 
     shape: Shape
     family: Family | None
@@ -64,7 +70,9 @@ class ModelMemory:
     device: Device
     precision: str
     base: int
-    stored_in_fp32: bool
+    stored_as: torch.dtype | None
+    storage: str = "fp32"
+    chunked: bool = True
     # For a padded model: how much more a layer was measured to keep than a BERT layer of its shape.
     correction: float = 1.0
 
@@ -76,9 +84,11 @@ class ModelMemory:
     @property
     def _layer(self) -> float:
         """Bytes that one layer keeps for one token."""
-        inner = (self.family or Family).inner_copies * self.shape.inner
-        casts = 0 if self.precision == "fp32" else 4
-        return self.correction * (self._width * ((6 + casts) * self.shape.width + inner) + 8 * self.shape.width)
+        family, shape = self.family or Family, self.shape
+        copies = family.width_copies + (0 if self.precision == "fp32" else 4)
+        return self.correction * (
+            self._width * (copies * shape.width + family.inner_copies * shape.inner) + 8 * shape.width
+        )
 
     @property
     def cost(self) -> Cost:
@@ -86,42 +96,88 @@ class ModelMemory:
         padded = 3 * self._width * self.shape.width / self._layer if self.family else 1.0
         return Cost(padded, pair / self._layer)
 
+    @property
+    def weights(self) -> float:
+        shape = self.shape
+        return 4 * (shape.weights - shape.table + self.table) - (4 - narrow.BYTES[self.storage]) * shape.narrowable
+
+    @property
+    def trained(self) -> int:
+        return 4 * (self.shape.trained - (self.shape.table - self.table) * self.shape.trains_table)
+
     def kept(self, cost: float) -> float:
         """Bytes that a forward pass keeps for the backward one."""
-        trimmed = self.family is not None and self.family.reads_first_token
-        return cost * self._layer * (self.shape.layers - (0.7 if trimmed else 0))
+        trimmed = self.family is not None and self.family.reads_first_token and not self.shape.vocabulary
+        return cost * self._layer * (self.shape.layers - self.shape.frozen_layers - (0.7 if trimmed else 0))
 
-    def training(self, optimizer: str, rung: Rung, longest: float) -> Footprint:
-        shape, cost = self.shape, max(rung.tokens, longest)
-        body = 4 * (shape.weights - shape.table)
-        trained, largest = body + 4 * self.table, 4 * max(shape.largest, self.table)
+    def writing(self, prompts: Rows, most: int, beams: int) -> Rows:
+        """The cost of writing for each row: its cache, a few copies of its logits, and a decoder's first pass."""
+        shape = self.shape
+        # The cache is copied a layer at a time as it grows.
+        held = beams * ((prompts + most) * shape.cached * self._width * (1 + 1 / shape.layers) + 12 * shape.vocabulary)
+        first = (
+            8 * shape.width * prompts / self._layer if shape.has_source else prompts * (1 + self.cost.pair * prompts)
+        )
+        return np.ceil(held / self._layer + first).astype(np.int64)
+
+    def cost_within(self, activations: float) -> int:
+        return max(1, int(activations / SLACK / self._layer))
+
+    def training(self, recipe: Recipe, rung: Rung, longest: float, written: float = 0) -> Footprint:
+        """`longest` and `written` are the costs of the largest row in training, and in writing."""
+        shape, cost, trained = self.shape, max(rung.tokens, longest), self.trained
+        largest = 4 * max(shape.largest, self.table * shape.trains_table)
         if rung.recompute:
             activations = cost * (2.4 * self._layer + 4 * shape.width * shape.layers)
         else:
             activations = self.kept(cost) + 0.6 * cost * self._layer
+        logits = self._logits(cost, rung.chunk)
+        activations = max(activations + logits / SLACK, written * self._layer)
         in_place = self.device.is_cpu and self.family and self.precision == "fp32"
-        copies = (0 if in_place else largest) + (0 if self.precision == "fp32" else body / 2)
-        other = self.base + WARM_UP + copies
+        other = self.base + WARM_UP + (0 if in_place else largest) + self._casts
+        footprint = training_footprint(trained, largest, recipe.optimizer, rung.offload, activations, other)
+        if not rung.offload:
+            state = state_bytes(recipe.optimizer, trained, shape.matrices, recipe.galore_rank or 0)
+            footprint = replace(footprint, optimizer=state)
         # The start-up check runs the stock model, and a checkpoint on its way in or out holds a shard.
-        ends = other + 2 * trained + 2 * largest + SHARD_BYTES
+        ends = other + self.weights + trained + 2 * largest + SHARD_BYTES
         if self.device.is_cpu:
-            loading = self.base + self._loading + body + 4 * self.table * (1 if self.table < shape.table else 2)
-            ends = max(ends, loading + WARM_UP / 2, self.inference(longest).peak + 4 * self.table)
-        footprint = training_footprint(trained, largest, optimizer, rung.offload, activations, other)
-        return replace(footprint, ends=ends, burst=cost * self._layer)
+            copies = 0 if recipe.lora else self.weights + 4 * self.table * (self.table == shape.table)
+            # An fp32 copy of a half-precision file is replaced a weight at a time.
+            loading = self._loading + (min(copies, 4 * self.table) if self._is_converted else copies)
+            ends = max(ends, self.base + loading + WARM_UP / 2, self.inference(longest).peak + largest)
+        return replace(footprint, weights=self.weights, ends=ends, burst=max(cost * self._layer, logits))
 
     def inference(self, cost: float) -> Footprint:
         """On an accelerator, an embedding that is not trained stays on the host."""
-        shape = self.shape
-        weights = 4 * (shape.weights if self.device.is_cpu else shape.weights - shape.table + self.table)
-        other = self.base + WARM_UP + (0 if self.precision == "fp32" else 2 * (shape.weights - shape.table))
+        weights = self.weights + (4 * (self.shape.table - self.table) if self.device.is_cpu else 0)
         ends = self.base + self._loading if self.device.is_cpu else 0
-        return Footprint(weights, 0, 0, SLACK * cost * self._layer, other, ends, cost * self._layer)
+        logits = self._logits(cost, Rung(int(cost), 0).chunk if cost < 2048 or not self.device.is_cpu else 512)
+        activations = SLACK * cost * self._layer + logits
+        return Footprint(weights, 0, 0, activations, self.base + WARM_UP + self._casts, ends, activations / SLACK)
+
+    def _logits(self, cost: float, chunk: int) -> float:
+        held = min(cost, chunk) * (1 if self.precision == "fp32" else 2) if self.chunked else 4 * cost
+        return 4 * self.shape.vocabulary * held
+
+    @property
+    def _casts(self) -> float:
+        """Half-precision copies of weights, for a pass in half precision."""
+        shape = self.shape
+        wide = shape.weights - shape.table * (not shape.vocabulary) - shape.narrowable * (self.storage != "fp32")
+        return 0 if self.precision == "fp32" else 2 * wide
+
+    @property
+    def _is_converted(self) -> bool:
+        return self.stored_as not in (None, narrow.DTYPES[self.storage])
 
     @property
     def _loading(self) -> float:
-        """The mapped file, and the fp32 copy if it holds half precision."""
-        return self.shape.weights * (4 if self.stored_in_fp32 else 6)
+        """The mapped file, and the copy in another type if it needs one. A file that names no type may need one."""
+        shape, held = self.shape, narrow.DTYPES[self.storage]
+        stored = self.stored_as or (torch.float16 if held == torch.float32 else torch.float32)
+        widened = 0 if held == torch.float32 else 4 * (shape.weights - shape.narrowable)
+        return shape.weights * (stored.itemsize + (stored != held) * held.itemsize) + widened
 
 
 def measure_kept(module: nn.Module, forward: Callable[[], object]) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from snugfit.config.values import show_duration, show_size
+from snugfit.models.shape import Shape
 from snugfit.planning.planner import Fit
 
 
@@ -25,9 +26,11 @@ class Plan:
     steps: int
     seconds: float
     measured: bool
+    parameters: int = 0
+    trainable_parameters: int = 0
 
     @classmethod
-    def of(cls, fit: Fit, steps: int, seconds: float, measured: bool) -> "Plan":
+    def of(cls, fit: Fit, shape: Shape, steps: int, seconds: float, measured: bool) -> "Plan":
         parts, rung = fit.footprint, fit.rungs[0]
         sizes = [int(size) for size in (parts.weights, parts.gradients, parts.optimizer, parts.activations)]
         weights, gradients, optimizer, activations = sizes
@@ -47,6 +50,8 @@ class Plan:
             steps=steps,
             seconds=round(seconds, 1),
             measured=measured,
+            parameters=shape.weights,
+            trainable_parameters=shape.trained,
         )
 
     def __str__(self) -> str:
@@ -54,6 +59,7 @@ class Plan:
         parts = ", ".join(f"{name} {show_size(getattr(self, f'{name}_bytes'))}" for name in names)
         extras = ", activation checkpointing" * self.recompute + ", optimizer state offloaded" * self.offload
         return (
+            f"Trains:  {self.trainable_parameters:,} of {self.parameters:,} parameters\n"
             f"Memory:  {show_size(self.peak_bytes)} of {show_size(self.budget_bytes)} ({parts})\n"
             f"Runs as: micro-batches of {self.micro_tokens:,} tokens{extras}; on {self.device}\n"
             f"Time:    about {show_duration(self.seconds)} for {self.steps:,} steps"

@@ -27,6 +27,8 @@ class _Pace:
 
 
 _CPU, _ACCELERATOR = _Pace(1024, 50, 300), _Pace(32_768, 4000, 25_000)
+# Writing reads every weight for each token, so it pays to have many rows at once.
+_WRITING_STRETCH = 8
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Fit:
             lines.append("With a change to the recipe, and so to the result, the least is:")
             lines += [f"  {change}: {show_size(fit.least)}{', which fits' * fit.fits}" for change, fit in better]
         elif changes:
-            lines.append("A lower --max-length or another --optimizer would not lower that.")
+            lines.append("Neither --lora, a lower --max-length nor another --optimizer would lower that.")
         return BudgetError("\n".join([*lines, "A smaller --model needs less."]), self.least)
 
 
@@ -142,9 +144,14 @@ class Planner:
         return passes + rung.offload * self._pace.per_offload / self.step_cost
 
 
-def fit_inference(footprint: Callable[[float], Footprint], device: Device, budget: int, tokens: int | None) -> Fit:
+def fit_inference(
+    footprint: Callable[[float], Footprint], device: Device, budget: int, tokens: int | None, writes: bool = False
+) -> Fit:
     """`footprint` takes a micro-batch's cost."""
-    top = tokens or (_CPU if device.is_cpu else _ACCELERATOR).best_size
-    sizes = [top >> halvings for halvings in range(top.bit_length())]
-    sizes = [size for size in sizes if footprint(size).peak <= budget] or [1]
-    return Fit([Rung(size, size) for size in sizes], footprint(sizes[0]), budget, device)
+    top = tokens or (_CPU if device.is_cpu else _ACCELERATOR).best_size * (_WRITING_STRETCH if writes else 1)
+    rungs = [rung for rung in halvings(top) if footprint(rung.tokens).peak <= budget] or [Rung(1, 1)]
+    return Fit(rungs, footprint(rungs[0].tokens), budget, device)
+
+
+def halvings(top: int) -> list[Rung]:
+    return [Rung(top >> times, top >> times) for times in range(top.bit_length())]

@@ -57,11 +57,13 @@ def measure_step(passes: Passes, updater: Updater, order: Order, seconds: float)
 def estimate_step(shape: Shape, device: Device, rung: Rung, step_tokens: float) -> tuple[float, float]:
     """The same figures with no model to run."""
     body = shape.weights - shape.table
+    # A token of a seq2seq model passes through one stack; about half of a decoder's have a target.
+    passed = body / 2 if shape.has_source else body + shape.vocabulary * shape.width / 2
     rate = 0.75 * matmul_rate(0.3) if device.is_cpu else _NOMINAL_RATE
-    per_token = 6 * body * (4 / 3 if rung.recompute else 1) / rate
+    per_token = (4 * passed + 2 * min(passed, shape.trained)) * (4 / 3 if rung.recompute else 1) / rate
     if not device.is_cpu:
         per_token = max(per_token, _NOMINAL_LAUNCH / min(rung.tokens, step_tokens))
-    return per_token, body * (5e-9 if rung.offload else 1.5e-9 if device.is_cpu else 1e-10)
+    return per_token, min(body, shape.trained) * (5e-9 if rung.offload else 1.5e-9 if device.is_cpu else 1e-10)
 
 
 def matmul_rate(seconds: float, size: int = 1024) -> float:

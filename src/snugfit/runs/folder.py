@@ -18,7 +18,7 @@ from snugfit.runs import manifest
 from snugfit.runs.record import Record
 
 # run.json is last: a folder that is being filled becomes a run, or a finished one, only once the rest is there.
-_ENTRIES = ("model", "metrics.json", "log.jsonl", "checkpoints", "run.json")
+_ENTRIES = ("model", "adapter", "metrics.json", "log.jsonl", "checkpoints", "run.json")
 _LOCK, _READY = ".snugfit.lock", ".snugfit-ready"
 
 
@@ -80,11 +80,11 @@ class RunFolder:
     def write_record(self, record: Record) -> None:
         files.write_json(self.path / "run.json", record.to_json())
 
-    def refuse_foreign_entries(self) -> None:
+    def refuse_foreign_entries(self, *, adapter: bool) -> None:
         """Before a run takes over the folder: nothing of the user's may have the name of something it writes."""
         ours = set(_ENTRIES) if self.record() or any(self.checkpoints.glob("step-*/checksums.json")) else set()
-        if not manifest.read(self.path / "model"):
-            ours.discard("model")
+        ours -= {name for name in ("model", "adapter") if not manifest.read(self.path / name)}
+        ours |= set() if adapter else {"adapter"}
         if foreign := [name for name in self.entries() if name in _ENTRIES and name not in ours]:
             raise FolderError(
                 f"{self.path} holds {listing(foreign)}, which snugfit did not write and will not replace. "
@@ -139,15 +139,24 @@ class RunFolder:
 
     def _move_in(self) -> None:
         """Safe to repeat, so the next claim finishes what a kill interrupted."""
-        ready, model = self.path / _READY, self.path / "model"
-        if (ready / "model").exists() and model.exists():
-            written = (manifest.read(model) or {}).get("files", ())
-            for path in model.iterdir():
-                if path.name not in written and not (ready / "model" / path.name).exists():
-                    path.rename(ready / "model" / path.name)
-            model.rename(ready / "replaced")
+        ready = self.path / _READY
+        if (ready / "model").exists():
+            self._retire("model")
+            if (ready / "adapter").exists() or manifest.read(self.path / "adapter"):
+                self._retire("adapter")
         for entry in _ENTRIES:
             if (ready / entry).exists():
                 (ready / entry).replace(self.path / entry)
         files.sync(self.path)
         files.remove(ready)
+
+    def _retire(self, entry: str) -> None:
+        """Take away what snugfit wrote in a folder. The user's own files in it join what replaces it."""
+        old, ready = self.path / entry, self.path / _READY
+        if old.exists():
+            written = (manifest.read(old) or {}).get("files", ())
+            for path in old.iterdir():
+                if path.name not in written and not (ready / entry / path.name).exists():
+                    (ready / entry).mkdir(exist_ok=True)
+                    path.rename(ready / entry / path.name)
+            old.rename(ready / f"replaced-{entry}")

@@ -13,13 +13,13 @@ from snugfit import keys
 from snugfit.config import Execution, Recipe
 from snugfit.errors import FolderError
 
-FORMAT = 1
+FORMAT = 2
 LEVELS = ("identical", "equivalent", "statistical")
 
 
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in ("snugfit", "torch", "transformers", "tokenizers", "safetensors"):
+    for name in ("snugfit", "torch", "transformers", "tokenizers", "safetensors", "peft"):
         try:
             versions[name] = version(name)
         except PackageNotFoundError:
@@ -54,9 +54,12 @@ class Record:
     machine: str = ""
     oom_kills: dict[str, int] = field(default_factory=dict)
     held_out: str = ""
+    before: dict[str, dict[str, float]] = field(default_factory=dict)
+    replaced: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], name: object) -> "Record":
+        """Format 1 only lacks fields, whose defaults are what it meant."""
         check_format(stored, name)
         return cls(**{**stored, "recipe": Recipe(**stored["recipe"]), "execution": Execution(**stored["execution"])})
 

@@ -17,6 +17,8 @@ class InPlaceGradients(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and len(args) == 3 and _accumulates(args[1]):
             return _Linear.apply(*args)
+        if func is torch.addmm and len(args) == 3 and not kwargs and args[0].dim() == 1 and _accumulates(args[2]):
+            return _Transposed.apply(*args)
         if func is functional.embedding and _accumulates(args[1]):
             return _Embedding.apply(*args, kwargs["padding_idx"])
         return func(*args, **kwargs or {})
@@ -42,6 +44,22 @@ class _Linear(torch.autograd.Function):
         return gradient @ ctx.weight if for_inputs else None, None, flat.sum(0) if for_bias else None
 
 
+class _Transposed(torch.autograd.Function):
+    """GPT-2's linear layer."""
+
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.weight = weight
+        return torch.addmm(bias, inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        ctx.weight.grad.addmm_(ctx.saved_tensors[0].T, gradient)
+        for_bias, for_inputs, _ = ctx.needs_input_grad
+        return gradient.sum(0) if for_bias else None, gradient @ ctx.weight.T if for_inputs else None, None
+
+
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
@@ -50,7 +68,9 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        ctx.weight.grad.index_add_(0, ctx.ids, gradient.reshape(len(ctx.ids), -1))
-        if ctx.padding is not None:
-            ctx.weight.grad[ctx.padding] = 0
+        flat = gradient.reshape(len(ctx.ids), -1)
+        # The padding row gets nothing from here, but may hold the gradient of a tied output layer.
+        ctx.weight.grad.index_add_(
+            0, ctx.ids, flat if ctx.padding is None else flat * (ctx.ids != ctx.padding)[:, None]
+        )
         return None, None, None

@@ -1,4 +1,4 @@
-"""Two ways from tokens to logits: the stock model on padded rows, and the tuned path on packed ones."""
+"""Two ways through a model: the stock one on padded rows, and the tuned path on packed ones."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -7,21 +7,31 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from snugfit.data.sequences import Sequences
 from snugfit.data.tokens import Tokens
 from snugfit.keys import Draw
 from snugfit.models.source import Model
 from snugfit.speedups.dropout import KeyedDropout, Masks
-from snugfit.speedups.families import Family
+from snugfit.speedups.families import Family, Source
 from snugfit.speedups.gradients import InPlaceGradients
 from snugfit.speedups.packing import Layout, Queries
 
 
 class Network(Protocol):
+    """`draw` keys the dropout of a model in training mode."""
+
     def __call__(self, tokens: Tokens, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        """`draw` keys the dropout of a model in training mode."""
+        """A classifier's logits."""
+
+    def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+        """What a language model's output layer takes, at the tokens that have a target."""
+
+    def encode(self, tokens: Tokens) -> Tensor:
+        """An encoder's output, packed."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +40,45 @@ class Padded:
     device: torch.device
 
     def __call__(self, tokens: Tokens, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        real = np.arange(tokens.lengths.max()) < tokens.lengths[:, None]
-        ids, types = np.full(real.shape, self.model.config.pad_token_id), np.zeros(real.shape, np.int64)
-        ids[real], types[real] = tokens.ids, tokens.types
+        return self._run(self._inputs(tokens), draw, recompute)
+
+    def logits(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+        """At the tokens that have a target, out of those of every token."""
+        return self._at_targets(self._run_language(batch, draw, recompute), batch)
+
+    def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+        caught = []
+
+        def catch(module: object, inputs: tuple[Tensor, ...]) -> Tensor:
+            caught.append(inputs[0])
+            return inputs[0][:1, :1].detach()
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(catch):
+            self._run_language(batch, draw, recompute)
+        return self._at_targets(caught[0], batch)
+
+    def encode(self, tokens: Tokens) -> Tensor:
+        inputs = self._inputs(tokens)
+        return self.model.get_encoder()(**inputs)[0][inputs["attention_mask"].bool()]
+
+    def _inputs(self, tokens: Tokens) -> dict[str, Any]:
+        ids, real = tokens.padded(self.model.config.pad_token_id)
+        types = np.zeros(real.shape, np.int64)
+        types[real] = tokens.types
         arrays = {"input_ids": ids, "attention_mask": real} | ({"token_type_ids": types} if types.any() else {})
-        inputs = {name: torch.from_numpy(array).to(self.device, torch.long) for name, array in arrays.items()}
+        return {name: torch.from_numpy(array).to(self.device, torch.long) for name, array in arrays.items()}
+
+    def _run_language(self, batch: Sequences, draw: Draw | None, recompute: bool) -> Tensor:
+        inputs = self._inputs(batch.source or batch.inputs)
+        if batch.source:
+            inputs |= {f"decoder_{name}": tensor for name, tensor in self._inputs(batch.inputs).items()}
+        return self._run(inputs | ({"use_cache": False} if self.model.can_generate() else {}), draw, recompute)
+
+    def _at_targets(self, grid: Tensor, batch: Sequences) -> Tensor:
+        cells = np.flatnonzero(batch.inputs.padded(0)[1])[batch.places]
+        return grid.flatten(0, 1).index_select(0, torch.from_numpy(cells).to(self.device))
+
+    def _run(self, inputs: dict[str, Any], draw: Draw | None, recompute: bool) -> Tensor:
         if draw is None:
             return self.model(**inputs).logits
         masks = Masks(draw, self.device)
@@ -66,27 +110,54 @@ class Packed:
     device: torch.device
 
     def __call__(self, tokens: Tokens, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        layout = Layout(tokens, self.device)
+        family, layout = self.family, Layout(tokens, self.device)
         masks = Masks(draw, self.device) if draw else None
-        with Queries(layout, masks, first_only=False).dropout(), self._in_place():
-            hidden = self.family.embed(layout)[:, 0]
-        shared = self.family.shared(hidden, layout)
-        for layer in self.family.layers:
-            first_only = layer is self.family.layers[-1] and self.family.reads_first_token
-            run = partial(self._layer, layer, Queries(layout, masks, first_only), masks.site if masks else 0, shared)
+        read = Queries(layout, masks, family.reads_first_token, family.pooled_token(layout))
+        pooled = family.pool(self._stack(family, read, recompute), layout)
+        with Queries(layout, masks, first_only=True).dropout():
+            return family.head(pooled)
+
+    def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+        masks, source = Masks(draw, self.device) if draw else None, None
+        if batch.source and self.family.encoder:
+            layout = Layout(batch.source, self.device)
+            source = Source(self._predictors(self.family.encoder, Queries(layout, masks), recompute), layout)
+        read = Queries(Layout(batch.inputs, self.device), masks, picked=self._picked(batch.places, batch.inputs))
+        return self._predictors(self.family, read, recompute, source)
+
+    def encode(self, tokens: Tokens) -> Tensor:
+        assert self.family.encoder
+        return self._predictors(self.family.encoder, Queries(Layout(tokens, self.device), None), recompute=False)
+
+    def _picked(self, places: NDArray[np.int64], tokens: Tokens) -> Tensor | None:
+        return torch.from_numpy(places).to(self.device) if len(places) < len(tokens.ids) else None
+
+    def _predictors(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
+        hidden = self._stack(family, read, recompute, source)
+        with read.dropout():
+            return family.predictors(hidden)
+
+    def _stack(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
+        """The last layer computes only the tokens in `read`."""
+        layout, masks = read.layout, read.masks
+        every = Queries(layout, masks)
+        with every.dropout(), self._in_place():
+            hidden = family.embed(layout)[:, 0]
+        shared = family.shared(hidden, layout, source)
+        for layer in family.layers:
+            queries = read if layer is family.layers[-1] else every
+            run = partial(self._layer, family, layer, queries, masks.site if masks else 0, shared)
             hidden = (
                 checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False) if recompute else run(hidden)
             )
-        pooled = self.family.pool(hidden, layout)
-        with Queries(layout, masks, first_only=True).dropout():
-            return self.family.head(pooled)
+        return hidden
 
-    def _layer(self, layer: Any, queries: Queries, site: int, shared: Any, hidden: Tensor) -> Tensor:
+    def _layer(self, family: Family, layer: Any, queries: Queries, site: int, shared: Any, hidden: Tensor) -> Tensor:
         if queries.masks:
             # A layer that runs again in the backward pass must count its dropout from the same site.
             queries.masks.site = site
         with self._in_place():
-            return self.family.layer(layer, hidden, queries, shared)
+            return family.layer(layer, hidden, queries, shared)
 
     def _in_place(self) -> AbstractContextManager[Any]:
         pays = self.device.type == "cpu" and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")

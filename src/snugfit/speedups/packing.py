@@ -29,12 +29,15 @@ class Layout:
         self.columns = torch.arange(self.length, device=device)
         self.real = self.columns < self.lengths[:, None]
 
-    def to_grid(self, packed: Tensor, heads: int) -> Tensor:
-        by_head = packed.view(len(packed), heads, -1).transpose(0, 1)
-        return _Spread.apply(by_head, self._cells, self.rows * self.length).unflatten(1, (self.rows, self.length))
+    def to_grid(self, packed: Tensor, heads: int, picked: Tensor | None = None) -> Tensor:
+        """With `picked`, `packed` holds only those tokens."""
+        by_head = packed.view(len(packed), heads, packed.shape[1:].numel() // heads).transpose(0, 1)
+        cells = self._cells if picked is None else self._cells[picked]
+        return _Spread.apply(by_head, cells, self.rows * self.length).unflatten(1, (self.rows, self.length))
 
-    def from_grid(self, grid: Tensor) -> Tensor:
-        return grid.flatten(1, 2).transpose(0, 1).index_select(0, self._cells).flatten(1)
+    def from_grid(self, grid: Tensor, picked: Tensor | None = None) -> Tensor:
+        cells = self._cells if picked is None else self._cells[picked]
+        return grid.flatten(1, 2).transpose(0, 1).index_select(0, cells).flatten(1)
 
 
 class _Spread(torch.autograd.Function):
@@ -53,21 +56,27 @@ class _Spread(torch.autograd.Function):
 
 
 class Queries:
-    """The tokens whose outputs a layer computes: all of them, or only each row's first."""
+    """The tokens whose outputs a layer computes: all of them, the `picked` ones, or only each row's first."""
 
-    def __init__(self, layout: Layout, masks: Masks | None, first_only: bool) -> None:
+    def __init__(
+        self, layout: Layout, masks: Masks | None, first_only: bool = False, picked: Tensor | None = None
+    ) -> None:
         self.layout = layout
         self.masks = masks
         self.first_only = first_only
+        self.picked = layout.starts if first_only else picked
         self.columns = layout.columns[:1] if first_only else layout.columns
 
     def pick(self, packed: Tensor) -> Tensor:
-        return packed.index_select(0, self.layout.starts) if self.first_only else packed
+        return packed if self.picked is None else packed.index_select(0, self.picked)
 
     def to_grid(self, picked: Tensor, heads: int) -> Tensor:
         if self.first_only:
             return picked.view(len(picked), heads, 1, -1).transpose(0, 1)
-        return self.layout.to_grid(picked, heads)
+        return self.layout.to_grid(picked, heads, self.picked)
+
+    def from_grid(self, grid: Tensor) -> Tensor:
+        return grid[:, :, 0].transpose(0, 1).flatten(1) if self.first_only else self.layout.from_grid(grid, self.picked)
 
     def dropout(self) -> AbstractContextManager[Any]:
         """Enter this around stock modules that take the picked tokens."""
@@ -75,26 +84,38 @@ class Queries:
             return nullcontext()
         rows = self.masks.rows
         return KeyedDropout(
-            self.masks, rows if self.first_only else place(rows[self.layout.row], self.layout.positions)
+            self.masks, rows if self.first_only else self.pick(place(rows[self.layout.row], self.layout.positions))
         )
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float, bias: Tensor | None = None,
-        reach: int | None = None,
+        reach: int | None = None, causal: bool = False, source: Layout | None = None,
     ) -> Tensor:  # fmt: skip
-        """Attention on grids, returned packed. `bias` is scaled with the scores; `reach` limits how far one looks."""
+        """Attention on grids, returned packed. `bias` is scaled with the scores; `reach` limits how far one looks.
+
+        `source` is the layout of the keys, if they are not the queries' own.
+        """
+        allowed = self._allowed(reach, causal) if source is None else source.real[:, None, :]
+        if len(key) < len(query):
+            key, value = (grid.repeat_interleave(len(query) // len(key), 0) for grid in (key, value))
+        if bias is None and not (self.masks and rate):
+            mask: Any = {"is_causal": True} if causal and reach is None else {"attn_mask": allowed[None]}
+            with sdpa_kernel(_KERNELS):
+                return self.from_grid(functional.scaled_dot_product_attention(query, key, value, scale=scale, **mask))
+        scores = query @ key.mT if bias is None else query @ key.mT + bias
+        return self.from_grid(self.weigh(scores, allowed, rate, scale) @ value)
+
+    def _allowed(self, reach: int | None, causal: bool) -> Tensor:
+        if causal:
+            # A row's padding comes after its tokens, so none of them sees it.
+            behind = (self.columns[:, None] - self.layout.columns)[None]
+            return (behind >= 0) & (behind <= (self.layout.length if reach is None else reach))
         allowed = self.layout.real[:, None, :]
         if reach is not None and reach < self.layout.length:
             near = (self.columns[:, None] - self.layout.columns).abs() <= reach
             # Padding may look anywhere, or it could be left with nothing to look at.
             allowed = allowed & (near | ~self.layout.real[:, : len(self.columns), None])
-        if bias is None and not (self.masks and rate):
-            with sdpa_kernel(_KERNELS):
-                mixed = functional.scaled_dot_product_attention(query, key, value, allowed[None], scale=scale)
-        else:
-            scores = query @ key.mT if bias is None else query @ key.mT + bias
-            mixed = self.weigh(scores, allowed, rate, scale) @ value
-        return mixed[:, :, 0].transpose(0, 1).flatten(1) if self.first_only else self.layout.from_grid(mixed)
+        return allowed
 
     def weigh(self, scores: Tensor, allowed: Tensor, rate: float, scale: float) -> Tensor:
         """From a grid of scores to attention weights, with dropout."""
@@ -103,3 +124,10 @@ class Queries:
             return weights
         heads = torch.arange(len(scores), device=scores.device)[:, None, None]
         return self.masks.apply(weights, rate, place(self.masks.rows[:, None], self.columns, heads))
+
+
+def rotate(grid: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions."""
+    low, high = grid.chunk(2, -1)
+    length = grid.shape[2]
+    return (grid * cos[:, :length] + torch.cat([-high, low], -1) * sin[:, :length]).to(grid.dtype)

@@ -16,7 +16,8 @@ def can_slice(model: Model) -> bool:
     """Not where an output layer or a decoder shares the table."""
     table = model.get_input_embeddings()
     uses = sum(weight is table.weight for _, weight in model.named_parameters(remove_duplicate=False))
-    return type(table) is nn.Embedding and uses == 1 and table.max_norm is None and not table.scale_grad_by_freq
+    is_plain = type(table) is nn.Embedding and table.weight.requires_grad
+    return is_plain and uses == 1 and table.max_norm is None and not table.scale_grad_by_freq
 
 
 class SlicedEmbedding(nn.Module):

@@ -2,18 +2,24 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from snugfit.batching import Effort, Rows
+from snugfit.data.sequences import Sequences
 from snugfit.data.tokens import Tokens
-from snugfit.models.source import Model
+from snugfit.models.source import Head, Model
 from snugfit.optim.updater import gradient_norm
 from snugfit.runtime.device import is_out_of_memory
 from snugfit.runtime.shelf import Shelf
 from snugfit.speedups.families import family_of
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.slicing import SlicedEmbedding, unslice
+from snugfit.speedups.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 # Rounding stays under 1e-5 in small models and grows with depth; a wrong mask or position gives over 1e-2.
@@ -21,11 +27,15 @@ TOLERANCE = 2e-4
 PROBE_LENGTHS = (16, 7)
 
 
+def probe_places(lengths: Rows) -> tuple[Rows, Rows]:
+    """A few long rows, and limits that make them short and unequal."""
+    longest = np.argsort(-lengths, kind="stable")[: len(PROBE_LENGTHS)]
+    limits = np.minimum(PROBE_LENGTHS, [max(2, lengths.max() - 2 * place) for place in range(2)])
+    return longest, limits[: len(longest)]
+
+
 def probe_rows(tokens: Tokens) -> Tokens:
-    """A few short rows of unequal length."""
-    longest = np.argsort(-tokens.lengths, kind="stable")[: len(PROBE_LENGTHS)]
-    limits = np.minimum(PROBE_LENGTHS, [max(2, tokens.lengths.max() - 2 * place) for place in range(2)])
-    return tokens.take(longest, limits[: len(longest)])
+    return tokens.take(*probe_places(tokens.lengths))
 
 
 def slice_rows(model: Model, tokens: Tokens, shelf: Shelf) -> bool:
@@ -42,31 +52,58 @@ def slice_rows(model: Model, tokens: Tokens, shelf: Shelf) -> bool:
 
 
 def choose_network(model: Model, tokens: Tokens, device: torch.device, *, training: bool) -> Network:
-    """The tuned path if the model has one and it gives the stock logits, and gradients for training, in fp32."""
+    """The tuned path if the classifier has one and it gives the stock logits, and gradients for training, in fp32."""
     stock, probe = Padded(model.eval(), device), probe_rows(tokens)
     if (family := family_of(model)) is None:
         return stock
     tuned = Packed(family, device)
 
+    def run(is_tuned: bool, sign: float) -> Tensor:
+        logits = (tuned if is_tuned else stock)(probe)
+        if training:
+            logits.backward(sign * torch.linspace(-1, 2, logits.numel(), device=device).view_as(logits))
+        return logits
+
+    return tuned if _agrees("The tuned path", model, run, training) else stock
+
+
+def choose_vocabulary(
+    model: Model, head: Head, probe: Sequences, device: torch.device, speedups: bool, *, training: bool
+) -> Vocabulary:
+    """The same for a language model. With no tuned path, the chunked loss may still serve."""
+    stock = Vocabulary(model.eval(), Padded(model, device), chunked=False)
+    if not speedups:
+        return stock
+    options = {"The chunked loss": replace(stock, chunked=True)}
+    if family := family_of(model, head):
+        options = {"The tuned path": Vocabulary(model, Packed(family, device), chunked=True), **options}
+
+    def run(tuned: Vocabulary, is_tuned: bool, sign: float) -> Tensor:
+        losses = (tuned if is_tuned else stock).losses(probe, effort=Effort(factor=sign))[0]
+        if training:
+            (sign * losses.sum()).backward()
+        return losses
+
+    return next((way for name, way in options.items() if _agrees(name, model, partial(run, way), training)), stock)
+
+
+def _agrees(speedup: str, model: Model, run: Callable[[bool, float], Tensor], training: bool) -> bool:
+    """`run` takes whether to use the speed-up, and a sign for its backward pass."""
+
     def difference() -> float:
         with torch.set_grad_enabled(training):
-            expected = stock(probe)
-            direction = torch.linspace(-1, 2, expected.numel(), device=device).view_as(expected)
-            if not training:
-                return _distance(tuned(probe), expected)
-            expected.backward(direction)
+            expected = run(False, 1.0)
             size = gradient_norm(model.parameters())
             # Adding the opposite gradient leaves the difference, with no second copy in memory.
-            logits = tuned(probe)
-            logits.backward(-direction)
-            return max(_distance(logits, expected), gradient_norm(model.parameters()) / max(size, 1e-30))
+            found = run(True, -1.0)
+            return max(_distance(found, expected), gradient_norm(model.parameters()) / max(size, 1e-30))
 
-    matches = _matches("The tuned path", difference)
+    matches = _matches(speedup, difference)
     model.zero_grad()
-    return tuned if matches else stock
+    return matches
 
 
-def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
+def _distance(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).detach().norm() / expected.detach().norm().clamp(min=0.1))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugfit.batching import Cost, Rows
+from snugfit.batching import PLAIN, Cost, Effort, Rows
 from snugfit.errors import SettingsError
 from snugfit.keys import Draw
 from snugfit.speedups.dropout import KeyedDropout, Masks
@@ -32,7 +32,7 @@ class ModuleJob:
         self.lengths = np.ones((len(rows), 1), np.int64)
         self.weights = np.ones(len(rows))
 
-    def forward(self, rows: Rows, draw: Draw | None = None, recompute: bool = False) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
         batch = self._place(self.collate([self.rows[row] for row in rows.tolist()]))
         masks = Masks(draw, self.device) if draw else None
         with KeyedDropout(masks, masks.rows) if masks else nullcontext():

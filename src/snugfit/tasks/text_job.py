@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugfit.batching import Cost, Rows
+from snugfit.batching import PLAIN, Cost, Effort, Rows
 from snugfit.data.tokens import Tokens
 from snugfit.keys import Draw
 from snugfit.metrics import Array
@@ -29,8 +29,8 @@ class TextJob:
         self.lengths = tokens.lengths[:, None]
         self.weights = np.ones(len(self.lengths)) if targets is None else task.row_weights(targets)
 
-    def forward(self, rows: Rows, draw: Draw | None = None, recompute: bool = False) -> tuple[Tensor, Tensor]:
-        logits = self.network(self.tokens.take(rows), draw, recompute).float()
+    def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
+        logits = self.network(self.tokens.take(rows), draw, effort.recompute).float()
         if self.targets is None:
             return logits.new_zeros(len(rows)), logits
         targets = torch.from_numpy(self.targets[rows])

@@ -1,12 +1,15 @@
 """The architectures that have a tuned path, by `model_type`."""
 
-from snugfit.models.source import Model
-from snugfit.speedups.families.base import Family
+from snugfit.models.source import Head, Model
+from snugfit.speedups.families.base import Family, Source
 from snugfit.speedups.families.bert import Bert, DistilBert, Roberta
 from snugfit.speedups.families.deberta import Deberta
+from snugfit.speedups.families.gpt2 import Gpt2
+from snugfit.speedups.families.llama import Llama
 from snugfit.speedups.families.modernbert import ModernBert
+from snugfit.speedups.families.t5 import T5
 
-__all__ = ["Family", "family_of"]
+__all__ = ["Family", "Source", "family_of"]
 
 FAMILIES: dict[str, type[Family]] = {
     "bert": Bert,
@@ -15,9 +18,12 @@ FAMILIES: dict[str, type[Family]] = {
     "xlm-roberta": Roberta,
     "modernbert": ModernBert,
     "deberta-v2": Deberta,
+    "gpt2": Gpt2,
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], Llama),
+    **dict.fromkeys(["t5", "mt5"], T5),
 }
 
 
-def family_of(model: Model) -> Family | None:
+def family_of(model: Model, head: Head = Head.LABELS) -> Family | None:
     kind = FAMILIES.get(model.config.model_type)
-    return kind(model) if kind and kind.covers(model.config) else None
+    return kind(model) if kind and head in kind.serves and kind.covers(model.config) else None

@@ -1,12 +1,21 @@
 """What the tuned path must know of an architecture."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from snugfit.models.source import Model
+from snugfit.models.source import Head, Model
 from snugfit.speedups.packing import Layout, Queries
+
+
+@dataclass(frozen=True)
+class Source:
+    """An encoder's output, packed."""
+
+    states: Tensor
+    layout: Layout
 
 
 class Family(ABC):
@@ -16,10 +25,14 @@ class Family(ABC):
     releases of transformers. Dropout must be called in the stock model's order.
     """
 
-    # What a layer keeps for the backward pass: copies of its inner width for a token, and numbers for each head and
-    # pair of tokens.
+    # What a layer keeps for the backward pass: copies of its width and its inner width for a token, and numbers for
+    # each head and pair of tokens.
+    width_copies = 6
     inner_copies = 2
     pair_copies = 2
+
+    serves: tuple[Head, ...] = (Head.LABELS, Head.MASKED)
+    encoder: "Family | None" = None
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -35,6 +48,10 @@ class Family(ABC):
         """If so, the last layer computes no other."""
         return True
 
+    def pooled_token(self, layout: Layout) -> Tensor | None:
+        """The one token of each row that a classifier reads, where that is not the first."""
+        return None
+
     @property
     def layers(self) -> Any:
         return self.base.encoder.layer
@@ -43,7 +60,7 @@ class Family(ABC):
     def embed(self, layout: Layout) -> Tensor:
         """Each token goes in as a row of its own, [tokens, 1], and comes out as [tokens, 1, width]."""
 
-    def shared(self, hidden: Tensor, layout: Layout) -> Any:
+    def shared(self, hidden: Tensor, layout: Layout, source: Source | None) -> Any:
         """Whatever all layers need of this micro-batch."""
         return None
 
@@ -53,5 +70,29 @@ class Family(ABC):
     def pool(self, hidden: Tensor, layout: Layout) -> Tensor:
         return hidden
 
+    def head(self, pooled: Tensor) -> Tensor:
+        """A classifier's logits."""
+        return self.model.score(pooled)
+
     @abstractmethod
-    def head(self, pooled: Tensor) -> Tensor: ...
+    def predictors(self, hidden: Tensor) -> Tensor:
+        """From the last layer's output to what the vocabulary's layer, or a decoder, takes."""
+
+
+class Decoder(Family):
+    """Each token sees only those before it, so a classifier reads the last."""
+
+    serves = (Head.LABELS, Head.CAUSAL)
+
+    @staticmethod
+    def covers(config: Any) -> bool:
+        return not getattr(config, "add_cross_attention", False)
+
+    @property
+    def reads_first_token(self) -> bool:
+        return False
+
+    def pooled_token(self, layout: Layout) -> Tensor:
+        """The last that is not the padding token, which a text may spell out."""
+        counted = layout.positions * (layout.ids != self.model.config.pad_token_id)
+        return layout.starts + layout.to_grid(counted[:, None], 1)[0, :, :, 0].amax(1)

@@ -3,7 +3,9 @@
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
+from snugfit.models.layers import is_plain
 from snugfit.speedups.families.base import Family
 from snugfit.speedups.packing import Layout, Queries
 
@@ -27,7 +29,7 @@ class Bert(Family):
             return layer.output(layer.intermediate(hidden), hidden)
 
     def attend(self, attention: Any, picked: Tensor, hidden: Tensor, queries: Queries, shared: Any) -> Tensor:
-        if queries.first_only:
+        if queries.first_only and all(map(is_plain, self.projections(attention))):
             return self._attend_from_first(attention, picked, hidden, queries)
         query, key, value = self.project(attention, picked, hidden, queries)
         return queries.attend(query, key, value, attention.dropout.p, query.shape[-1] ** -0.5)
@@ -59,6 +61,9 @@ class Bert(Family):
     def head(self, pooled: Tensor) -> Tensor:
         return self.model.classifier(self.model.dropout(self.base.pooler(pooled[:, None])))
 
+    def predictors(self, hidden: Tensor) -> Tensor:
+        return self.model.cls.predictions.transform(hidden)
+
 
 class Roberta(Bert):
     def positions(self, layout: Layout) -> Tensor:
@@ -70,6 +75,9 @@ class Roberta(Bert):
 
     def head(self, pooled: Tensor) -> Tensor:
         return self.model.classifier(pooled[:, None])
+
+    def predictors(self, hidden: Tensor) -> Tensor:
+        return self.model.lm_head.layer_norm(functional.gelu(self.model.lm_head.dense(hidden)))
 
 
 class DistilBert(Bert):
@@ -92,3 +100,6 @@ class DistilBert(Bert):
 
     def head(self, pooled: Tensor) -> Tensor:
         return self.model.classifier(self.model.dropout(self.model.pre_classifier(pooled).relu()))
+
+    def predictors(self, hidden: Tensor) -> Tensor:
+        return self.model.vocab_layer_norm(self.model.activation(self.model.vocab_transform(hidden)))

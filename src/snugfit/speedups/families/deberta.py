@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit.speedups.dropout import place
+from snugfit.speedups.families.base import Source
 from snugfit.speedups.families.bert import Bert
 from snugfit.speedups.packing import Layout, Queries
 
@@ -31,7 +32,7 @@ class Deberta(Bert):
         # A convolution would mix neighbouring rows once they are packed.
         return bool(config.relative_attention and config.pos_att_type and not getattr(config, "conv_kernel_size", 0))
 
-    def shared(self, hidden: Tensor, layout: Layout) -> _Distances:
+    def shared(self, hidden: Tensor, layout: Layout, source: Source | None) -> _Distances:
         table = self.base.encoder.get_rel_embedding()
         relative = self.base.encoder.get_rel_pos(torch.empty(layout.length, 0))[0]
         index = (relative + len(table) // 2).clamp(0, len(table) - 1)

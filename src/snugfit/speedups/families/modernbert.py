@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from snugfit.speedups.families.base import Family
-from snugfit.speedups.packing import Layout, Queries
+from snugfit.speedups.families.base import Family, Source
+from snugfit.speedups.packing import Layout, Queries, rotate
 
 
 class ModernBert(Family):
@@ -24,15 +23,15 @@ class ModernBert(Family):
     def embed(self, layout: Layout) -> Tensor:
         return self.base.embeddings(input_ids=layout.ids[:, None])
 
-    def shared(self, hidden: Tensor, layout: Layout) -> Any:
+    def shared(self, hidden: Tensor, layout: Layout, source: Source | None) -> Any:
         kinds = set(self.model.config.layer_types)
         return {kind: self.base.rotary_emb(hidden, layout.columns[None], kind) for kind in kinds}
 
     def layer(self, layer: Any, hidden: Tensor, queries: Queries, shared: Any) -> Tensor:
         config = self.model.config
         query, key, value = layer.attn.Wqkv(layer.attn_norm(hidden)).chunk(3, -1)
-        query = _rotate(queries.to_grid(queries.pick(query), self.heads), *shared[layer.attention_type])
-        key = _rotate(queries.layout.to_grid(key, self.heads), *shared[layer.attention_type])
+        query = rotate(queries.to_grid(queries.pick(query), self.heads), *shared[layer.attention_type])
+        key = rotate(queries.layout.to_grid(key, self.heads), *shared[layer.attention_type])
         value = queries.layout.to_grid(value, self.heads)
         reach = config.local_attention // 2 if layer.attention_type == "sliding_attention" else None
         attended = queries.attend(query, key, value, layer.attn.attention_dropout, key.shape[-1] ** -0.5, reach=reach)
@@ -47,8 +46,5 @@ class ModernBert(Family):
     def head(self, pooled: Tensor) -> Tensor:
         return self.model.classifier(self.model.drop(self.model.head(pooled)))
 
-
-def _rotate(grid: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = grid.chunk(2, -1)
-    length = grid.shape[2]
-    return (grid * cos[:, :length] + torch.cat([-high, low], -1) * sin[:, :length]).to(grid.dtype)
+    def predictors(self, hidden: Tensor) -> Tensor:
+        return self.model.head(self.base.final_norm(hidden))

@@ -1,0 +1,72 @@
+"""What models that write learn, through the command: python -m benchmarks.language_scores [PART...]"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import jobs
+from benchmarks.harness import GIB
+from benchmarks.memory import snugfit
+
+DEV, TRAIN = "squad/dev-v1.1.json", "squad/train-v1.1-first44.json"
+UNSEEN_PROMPT = "{context} ||| {question}"
+RECIPE = Path(__file__).parents[1] / "recipes" / "squad-t5-base.yaml"
+
+
+def sampled(folder: Path, name: str, count: int) -> Path:
+    path = folder / f"{Path(name).stem}-{count}.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in jobs.sample(name, count)), encoding="utf-8")
+    return path
+
+
+def show(label: str, *arguments) -> dict:
+    outcome = snugfit(*arguments, "--json")
+    result = json.loads(outcome.stdout)
+    figures = {name: round(value, 4) for name, value in result.get("eval", result).items() if not isinstance(value, str)}
+    print(f"{outcome.stderr}{label}: {outcome.seconds:.0f} s, {outcome.peak_bytes / GIB:.2f} GiB, {figures}\n", flush=True)
+    return result
+
+
+def released(folder: Path) -> None:
+    show("t5-small as released, on all of SQuAD dev", "evaluate", jobs.T5, jobs.DATA / DEV)
+
+
+def prompt(folder: Path) -> None:
+    dev = sampled(folder, DEV, 1000)
+    show("t5-small with its usual prompt", "evaluate", jobs.T5, dev)
+    options = ["--model", jobs.T5, "--prompt", UNSEEN_PROMPT, "--epochs", 1, "--out", folder / "prompt"]
+    show("t5-small under a new prompt", "train", sampled(folder, TRAIN, 2000), "--eval", dev, *options)
+
+
+def founding(folder: Path) -> None:
+    options = [jobs.DATA / TRAIN, "--eval", sampled(folder, DEV, 1000), "--config", RECIPE, "--memory", "6GiB"]
+    show("The founding recipe's plan", "plan", *options)
+    show("Three steps of it", "train", *options, "--max-steps", 3, "--out", folder / "founding")
+
+
+def chat(folder: Path) -> None:
+    held, run = sampled(folder, "chat/gsm8k-test.jsonl", 200), folder / "chat"
+    options = ["--model", "HuggingFaceTB/SmolLM2-135M", "--lora", "--epochs", 1, "--memory", "2GiB", "--out", run]
+    show("SmolLM2 with LoRA", "train", sampled(folder, "chat/gsm8k-train.jsonl", 500), "--eval", held, *options)
+    written = snugfit("predict", run, held, "--memory", "2GiB")
+    answers = [json.loads(line) for line in written.stdout.splitlines()]
+    stopped, results = (sum(map(test, answers)) for test in (lambda a: a["finish_reason"] == "stop", lambda a: "####" in a["text"]))
+    print(f"Of {len(answers)} answers, {stopped} end with the stop token and {results} give a result")
+    print(f"{written.seconds:.0f} s, {written.peak_bytes / GIB:.2f} GiB\n", flush=True)
+
+
+def summaries(folder: Path) -> None:
+    data, held = sampled(folder, "dialogsum/dialogsum.train.jsonl", 500), sampled(folder, "dialogsum/dialogsum.dev.jsonl", 200)
+    show("t5-small on DialogSum", "train", data, "--eval", held, "--model", jobs.T5, "--epochs", 1, "--out", folder / "sums")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (released, prompt, founding, chat, summaries)}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[1:] or parts:
+            parts[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Settings that do not go together, or cannot work on this device."""
+
+from dataclasses import fields
+
+import torch
+
+from snugfit.config import Recipe, flag
+from snugfit.config.settings import LABEL_TASKS
+from snugfit.errors import SettingsError
+from snugfit.runtime.device import Device
+
+
+def check_recipe(recipe: Recipe, task: str) -> None:
+    """A setting that would have no effect is refused, not ignored."""
+    needs = {
+        **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets", "base_precision"], (recipe.lora, "--lora")),
+        **dict.fromkeys(["galore_rank", "galore_every"], (recipe.optimizer == "galore", "--optimizer galore")),
+        **dict.fromkeys(["class_weights", "label_names"], (task in LABEL_TASKS, f"a task with labels, not {task}")),
+        "prompt": (task not in LABEL_TASKS, f"a model that writes, not {task}"),
+        "max_target_length": (task == "seq2seq", "--task seq2seq; elsewhere --max-length covers the whole row"),
+        "mask_share": (task == "masked-lm", "--task masked-lm"),
+    }
+    for setting in fields(recipe):
+        applies, need = needs.get(setting.name, (True, ""))
+        if not applies and getattr(recipe, setting.name) != setting.default:
+            raise SettingsError(f"{flag(setting.name)} needs {need}. Give that too, or leave it out.")
+    if task == "masked-lm" and recipe.label:
+        raise SettingsError("masked-lm learns from the text alone. Leave out --label.")
+    if recipe.lora and recipe.optimizer == "galore":
+        raise SettingsError("GaLore trains whole matrices, and LoRA freezes them. Give one of the two.")
+
+
+def check_device(recipe: Recipe, device: Device) -> None:
+    if recipe.base_precision == "4bit" and device.kind != "cuda":
+        raise SettingsError(f"--base-precision 4bit needs a CUDA GPU, not {device.name}. Give bf16.")
+    if not device.present or not (recipe.base_precision == "4bit" or recipe.optimizer == "adamw-8bit"):
+        return
+    wanted = "--base-precision 4bit" if recipe.base_precision == "4bit" else "--optimizer adamw-8bit"
+    try:
+        from bitsandbytes.optim import AdamW8bit
+
+        weight = torch.zeros(4096, device=device.torch, requires_grad=True)
+        weight.grad = torch.ones_like(weight)
+        AdamW8bit([weight]).step()
+    except Exception as error:  # Its native library fails in many ways.
+        raise SettingsError(
+            f"{wanted} needs bitsandbytes, which does not run on this {device.name} ({error}). Install a recent one "
+            "with: pip install --upgrade bitsandbytes. "
+            "Or save memory with --optimizer adafactor or --base-precision bf16."
+        ) from None

@@ -1,0 +1,89 @@
+"""A run that learns labels."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from snugfit.api.corpus import Corpus
+from snugfit.api.course import Course, Scores
+from snugfit.batching import Rows
+from snugfit.config import Recipe
+from snugfit.data.cache import Arrays, cached
+from snugfit.data.tokens import Tokens, report_truncated, tokenize
+from snugfit.engine.job import Job
+from snugfit.engine.loop import Evaluation, Result
+from snugfit.engine.passes import Passes
+from snugfit.metrics import Array
+from snugfit.models.source import Head, Model, ModelSource, output_layer
+from snugfit.planning.memory import ModelMemory
+from snugfit.planning.planner import Fit
+from snugfit.speedups.networks import Packed, Padded
+from snugfit.speedups.tuning import choose_network
+from snugfit.tasks import TASKS
+from snugfit.tasks.text_job import TextJob
+
+
+class LabelCourse(Course):
+    head = Head.LABELS
+    _knows_labels = False
+
+    def __init__(self, corpus: Corpus, source: ModelSource, recipe: Recipe) -> None:
+        super().__init__(corpus, source)
+        max_length = source.max_length(recipe.max_length)
+        self.recipe = replace(recipe, max_length=max_length)
+        self.task = TASKS[corpus.schema.task](corpus.schema.labels)
+        self.metric_names = (*self.task.metric_names, "loss")
+        self.train_rows, self.eval_rows, self.targets = corpus.train_rows, corpus.eval_rows, corpus.examples.targets
+        self.task.prepare(self.targets[self.train_rows], recipe)
+
+        def encode() -> Arrays:
+            tokens, truncated = tokenize(source.tokenizer, corpus.examples.texts, max_length)
+            return tokens.to_arrays() | {"truncated": np.array(truncated)}
+
+        arrays = cached(source.tokenizer, [corpus.fingerprints, max_length], encode)
+        truncated = int(arrays.pop("truncated"))
+        self.tokens = Tokens(**arrays)
+        self.lengths = self.tokens.lengths[:, None]
+        report_truncated(truncated, len(self.lengths), max_length)
+
+    def read_model(self) -> tuple[Model, set[str]]:
+        task = self.task
+        model, new, self._knows_labels = self.source.load_classifier(
+            task.labels, task.problem_type, self.recipe.base_precision
+        )
+        return model, new
+
+    def take_over(self, model: Model, trained: bool) -> None:
+        self.task.take_over(output_layer(model), trained or self._knows_labels)
+
+    def job(self, model: Model, memory: ModelMemory) -> tuple[Job, list[str]]:
+        device = memory.device.torch
+        network = choose_network(model, self.tokens, device, training=True) if memory.family else Padded(model, device)
+        job = TextJob(model, network, memory.cost, self.task, self.tokens, self.targets)
+        return job, ["packing"] * isinstance(network, Packed)
+
+    def trial(self, job: TextJob, rows: Rows, limits: Rows) -> Job:
+        return TextJob(job.module, job.network, job.cost, self.task, self.tokens.take(rows, limits), self.targets[rows])
+
+    def evaluation(self, memory: ModelMemory, fit: Fit) -> Evaluation:
+        targets = self.targets[self.eval_rows]
+
+        def judge(passes: Passes, losses: Array, logits: Array) -> Result:
+            self.task.tune(logits, targets)
+            return Result(self.task.quick_scores(logits, targets), logits)
+
+        return Evaluation(self.eval_rows, judge)
+
+    def scores(self, result: Result) -> Scores:
+        targets = self.targets[self.eval_rows]
+        self.task.tune(result.outputs, targets)
+        return self.task.scores(result.outputs, targets, "the evaluation data")
+
+    def hand_back(self, model: Model) -> None:
+        self.task.hand_back(output_layer(model))
+
+    def finish(self, model: Model) -> dict[str, Any]:
+        model.float()  # Half precision would coarsen a regression's outputs.
+        self.source.tokenizer.model_max_length = self.recipe.max_length
+        return {"max_length": self.recipe.max_length, "fitted": self.task.fitted}

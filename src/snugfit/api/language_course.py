@@ -1,0 +1,170 @@
+"""A run that learns to write, or to fill masks."""
+
+import logging
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from snugfit import text_metrics
+from snugfit.api.corpus import Corpus
+from snugfit.api.course import Course, Scores
+from snugfit.batching import Rows
+from snugfit.config import Generation, Recipe
+from snugfit.data.cache import cached
+from snugfit.data.examples import stream_examples
+from snugfit.data.sequences import Encoded
+from snugfit.data.tokens import Tokens
+from snugfit.engine.job import Job
+from snugfit.engine.ladder import Ladder
+from snugfit.engine.loop import Evaluation, Result
+from snugfit.engine.passes import Passes
+from snugfit.errors import DataError
+from snugfit.inference.writer import Findings, Writer
+from snugfit.metrics import Array
+from snugfit.models import narrow
+from snugfit.models.source import Model, ModelSource, set_generation
+from snugfit.planning.memory import ModelMemory
+from snugfit.planning.planner import Fit, halvings
+from snugfit.speedups.networks import Packed
+from snugfit.speedups.tuning import choose_vocabulary, probe_places
+from snugfit.tasks import LANGUAGE_TASKS
+from snugfit.tasks.language import Limits, probe_of, report_cuts
+from snugfit.tasks.language_job import LanguageJob
+from snugfit.tasks.seq2seq import USUAL_TARGET_LENGTH
+
+log = logging.getLogger(__name__)
+_FEWEST_NEW_TOKENS = 32
+# Writing a token takes about as long as reading this many, since few rows share each pass over the weights.
+_WRITING_TIME = 5
+
+
+class LanguageCourse(Course):
+    def __init__(self, corpus: Corpus, source: ModelSource, recipe: Recipe) -> None:
+        super().__init__(corpus, source)
+        schema, kind = corpus.schema, LANGUAGE_TASKS[corpus.schema.task]
+        limits = Limits(source.max_length(recipe.max_length, kind.usual_length), None, recipe.mask_share)
+        if schema.task == "seq2seq":
+            most = source.max_length(recipe.max_target_length, USUAL_TARGET_LENGTH, "--max-target-length")
+            limits = replace(limits, max_target_length=most)
+        self.recipe = replace(recipe, prompt=schema.prompt, **asdict(limits))
+        self.task = kind(source, schema, limits)
+        self.head, self.metric_names = kind.head, self.task.metric_names
+        key = [corpus.fingerprints, asdict(schema), asdict(limits), source.config.to_json_string()]
+        encoded = Encoded.from_arrays(
+            cached(source.tokenizer, key, lambda: self.task.encode(corpus.examples).to_arrays())
+        )
+        self.sequences, self.lengths = encoded.sequences, encoded.sequences.lengths
+        self.tokens = Tokens.joined([part for part in (self.sequences.source, self.sequences.inputs) if part])
+        self.counts = self.task.counts(self.sequences)
+        self.train_rows, self.eval_rows = (
+            np.flatnonzero(np.isin(encoded.owners, rows) & (self.counts > 0))
+            for rows in (corpus.train_rows, corpus.eval_rows)
+        )
+        self._report(encoded)
+        if self.writes:
+            text_metrics.load_libraries(str(schema.kind))
+
+    def _report(self, encoded: Encoded) -> None:
+        rows = len(self.corpus.examples.texts)
+        report_cuts(self.task.limits, rows, encoded.cut, encoded.cut_targets, int((self.counts[:rows] == 0).sum()))
+        if not len(self.train_rows):
+            raise DataError(
+                f"No training row has a target within its first {self.recipe.max_length} tokens. "
+                "Raise --max-length, or check the columns."
+            )
+        if len(encoded.owners) > rows:
+            log.info(f"Pieces:  long texts are cut, which makes {len(encoded.owners):,} rows in all")
+        tokenizer, targets = self.source.tokenizer, self.sequences.targets
+        unknown = tokenizer.unk_token_id
+        if (
+            unknown not in (None, tokenizer.eos_token_id, tokenizer.pad_token_id)
+            and (found := targets.ids == unknown).any()
+        ):
+            log.warning(
+                f"{np.logical_or.reduceat(found, targets.starts).sum():,} targets have characters that "
+                f"{self.source.name} has no token for, and cannot write. If they matter, choose another --model."
+            )
+
+    @property
+    def writes(self) -> bool:
+        return self.corpus.schema.task == "seq2seq" or self.recipe.metric in self.task.text_metric_names
+
+    @property
+    def most(self) -> int:
+        """The tokens that it may write: half as many again as the longest target, but for a seq2seq limit."""
+        usual = max(_FEWEST_NEW_TOKENS, int(1.5 * self.counts[self.train_rows].max()))
+        return min(usual, self.recipe.max_target_length or self.recipe.max_length or usual)
+
+    def read_model(self) -> tuple[Model, set[str]]:
+        return self.source.load_language_model(self.head, self.recipe.base_precision)
+
+    def job(self, model: Model, memory: ModelMemory) -> tuple[Job, list[str]]:
+        probe = probe_of(self.sequences.take(*probe_places(self.lengths[:, 0])))
+        way = choose_vocabulary(model, self.head, probe, memory.device.torch, memory.chunked, training=True)
+        job = LanguageJob(way, memory.cost, self.task, self.sequences, self.recipe.label_smoothing)
+        return job, ["packing"] * isinstance(way.network, Packed) + ["chunked loss"] * way.chunked
+
+    def trial(self, job: LanguageJob, rows: Rows, limits: Rows) -> Job:
+        return LanguageJob(job.vocabulary, job.cost, self.task, self.sequences.take(rows, limits))
+
+    def writing_cost(self, memory: ModelMemory) -> float:
+        longest = self.lengths[:, :1].max(0, keepdims=True)
+        return float(memory.writing(longest[0], self.most, 1)[0] + memory.cost.of(longest)) if self.writes else 0
+
+    def read_tokens(self, evaluations: int) -> float:
+        """The untrained model is scored too."""
+        rows, mean = len(self.eval_rows), self.lengths.sum(1).mean()
+        scored = (evaluations + 1) * rows + 2 * self.corpus.test_size
+        measured = evaluations * rows if self.corpus.schema.task == "seq2seq" else scored
+        return float(measured * mean + self.writes * scored * (mean + _WRITING_TIME * self.counts.mean()))
+
+    def evaluation(self, memory: ModelMemory, fit: Fit) -> Evaluation:
+        def judge(passes: Passes, losses: Array, hits: Array) -> Result:
+            findings = self._written(self._writer(passes, memory, fit))
+            if self.corpus.schema.task != "seq2seq":
+                findings.tokens.append(np.stack([losses, hits, self.counts[self.eval_rows]], axis=1))
+            return Result(findings.scores(self.corpus.schema.kind, intervals=False), findings)
+
+        return Evaluation(self.eval_rows, judge)
+
+    def scores_before(self, passes: Passes, memory: ModelMemory, fit: Fit) -> dict[str, Scores]:
+        corpus, writer, found = self.corpus, self._writer(passes, memory, fit), {}
+        if len(self.eval_rows) and corpus.schema.task == "seq2seq":
+            found["eval"] = self._written(writer).scores(corpus.schema.kind, intervals=False)
+        elif len(self.eval_rows):
+            found["eval"] = self.evaluation(memory, fit).judge(passes, *passes.outputs(self.eval_rows)).scores
+        if corpus.test:
+            findings = writer.examine(stream_examples(*corpus.test), Generation() if self.writes else None)
+            found["test"] = findings.scores(corpus.schema.kind, intervals=False)
+        for split, scores in found.items():
+            log.info(f"Before training, {split}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+        return {corpus.scored[split]: scores for split, scores in found.items()}
+
+    def _writer(self, passes: Passes, memory: ModelMemory, fit: Fit) -> Writer:
+        """It writes in the memory that the plan gives to activations."""
+
+        def running(job: Job, longest: float, writes: bool) -> AbstractContextManager[Passes]:
+            own = Ladder(halvings(memory.cost_within(fit.footprint.activations)), passes.device)
+            return nullcontext(replace(passes, job=job, ladder=own if writes else passes.ladder))
+
+        assert isinstance(passes.job, LanguageJob)
+        return Writer(self.task, passes.job.vocabulary, memory, running, self.most)
+
+    def _written(self, writer: Writer) -> Findings:
+        if not self.writes:
+            return Findings()
+        held = self.corpus.examples.take(self.corpus.eval_rows)
+        written = writer.write([text for (text,) in held.texts], held.places, Generation())[0]
+        return Findings([], [prediction["text"] for prediction in written], held.targets.tolist())
+
+    def scores(self, result: Result) -> Scores:
+        return result.outputs.scores(self.corpus.schema.kind)
+
+    def finish(self, model: Model) -> dict[str, Any]:
+        storage = {"4bit": "bf16"}.get(self.recipe.base_precision, self.recipe.base_precision)
+        model.to(narrow.DTYPES[storage])
+        if self.corpus.schema.task != "masked-lm":
+            set_generation(model, self.task.stops(model), self.most)
+        return {**asdict(self.task.limits), "max_new_tokens": self.most, "storage": storage}

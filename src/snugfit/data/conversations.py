@@ -1,0 +1,106 @@
+"""Conversations in OpenAI's and ShareGPT's layouts, checked and brought to one form."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from snugfit.data.table import as_structure, to_text
+from snugfit.errors import DataError, did_you_mean
+
+Turn = dict[str, Any]
+_ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
+}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Each turn has a `role` and a text `content`. An assistant's may have `tool_calls`, and `weight` 0."""
+
+    turns: list[Turn]
+    tools: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def from_text(cls, text: str) -> "Conversation":
+        return cls(*json.loads(text))
+
+    def to_text(self) -> str:
+        return json.dumps([self.turns, self.tools], ensure_ascii=False)
+
+    def question(self) -> "Conversation":
+        """Without its last answer, so that a model can give its own."""
+        answered = len(self.turns) > 1 and self.turns[-1]["role"] == "assistant"
+        return Conversation(self.turns[:-1], self.tools) if answered else self
+
+
+def is_trained(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and turn.get("weight") != 0
+
+
+def holds_turns(cell: Any) -> bool:
+    listed = as_structure(cell)
+    return isinstance(listed, list) and any(isinstance(one, dict) and one.keys() & {"role", "from"} for one in listed)
+
+
+def read_turns(cell: Any, where: str) -> list[Turn]:
+    listed = as_structure(cell)
+    if not listed:
+        raise DataError(f"{where}: the conversation is empty. Give it turns, or remove the row.")
+    if not isinstance(listed, list) or not all(isinstance(turn, dict) for turn in listed):
+        raise DataError(f'{where}: the conversation is not a list of turns like {{"role": "user", "content": "..."}}.')
+    return [_turn(turn, f"{where}, turn {number}") for number, turn in enumerate(listed, 1)]
+
+
+def read_tools(cell: Any, where: str) -> list[Any]:
+    listed = as_structure(cell) or []
+    if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
+        raise DataError(f"{where}: the tools are not a list of objects. Give each tool's JSON schema.")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
+
+
+def _turn(given: dict[str, Any], where: str) -> Turn:
+    speaker = to_text(given.get("role") or given.get("from")).strip().lower()
+    if speaker not in _ROLES:
+        raise DataError(
+            f"{where}: the role {speaker!r} is unknown.{did_you_mean(speaker, _ROLES)} "
+            "Use system, user, assistant or tool."
+        )
+    content = given["value"] if given.get("content") is None and "value" in given else given.get("content")
+    calls = given.get("tool_calls") or given.get("function_call")
+    if speaker == "function_call":
+        content, calls = "", content
+    if content is None and not calls:
+        raise DataError(f"{where}: the turn has no content. Give it one, or remove the turn.")
+    turn: Turn = {"role": _ROLES[speaker], "content": _content(content, where)}
+    turn |= {key: given[key] for key in ("name", "tool_call_id", "reasoning_content", "weight") if _has(given, key)}
+    if calls := as_structure(calls):
+        turn["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+    elif is_trained(turn) and not turn["content"].strip():
+        raise DataError(f"{where}: the assistant's turn is empty, so the target is missing. Fill it in, or remove it.")
+    return turn
+
+
+def _has(given: dict[str, Any], key: str) -> bool:
+    """Parquet gives every turn every key, with nulls."""
+    return given.get(key) is not None
+
+
+def _content(content: Any, where: str) -> str:
+    if not isinstance(content, list):
+        return to_text(content)
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise DataError(f"{where}: the turn has a part that is not text, such as an image. Give text alone.")
+    return "".join(part["text"] for part in content)
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    """Chat templates take the arguments as an object, where OpenAI's files hold them as a string."""
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    arguments = as_structure(function.get("arguments") or {}) if isinstance(function, dict) else None
+    if not (isinstance(function, dict) and function.get("name") and isinstance(arguments, dict)):
+        raise DataError(f"{where}: a tool call needs a 'name', and 'arguments' that are a JSON object. Correct it.")
+    named = {"id": call["id"]} if _has(call, "id") else {}
+    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

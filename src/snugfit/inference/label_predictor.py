@@ -1,0 +1,103 @@
+"""A saved classifier or regressor."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from snugfit.config import Execution, Generation
+from snugfit.data.examples import CHUNK, Texts, chunks, stream_examples, texts_of
+from snugfit.data.schema import Schema
+from snugfit.data.table import Table
+from snugfit.data.tokens import report_truncated, tokenize
+from snugfit.errors import SettingsError
+from snugfit.inference.inputs import Columns, match_schema, match_texts, plain_texts
+from snugfit.inference.loading import PROBE, Room, load
+from snugfit.metrics import Array
+from snugfit.models.source import Head, Model, ModelSource
+from snugfit.speedups.networks import Network, Packed, Padded
+from snugfit.speedups.tuning import choose_network
+from snugfit.tasks import TASKS, Task
+from snugfit.tasks.text_job import TextJob
+
+
+@dataclass(frozen=True)
+class LabelPredictor:
+    source: ModelSource
+    schema: Schema
+    max_length: int
+    task: Task
+    model: Model
+    network: Network
+    room: Room
+
+    @classmethod
+    def load(
+        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None
+    ) -> "LabelPredictor":
+        schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source.config)
+        max_length = stored.get("max_length") or source.max_length(None)
+        model, room = load(source, Head.LABELS, stored, execution, base)
+        device, probe = room.memory.device.torch, tokenize(source.tokenizer, PROBE, max_length)[0]
+        network = choose_network(model, probe, device, training=False) if room.memory.family else Padded(model, device)
+        if not isinstance(network, Packed):
+            room = replace(room, memory=replace(room.memory, family=None))
+        return cls(
+            source, schema, max_length, TASKS[schema.task](schema.labels, stored.get("fitted")), model, network, room
+        )
+
+    def with_prompt(self, prompt: str | None) -> "LabelPredictor":
+        self._refuse(prompt)
+        return self
+
+    def predict_texts(self, inputs: Sequence[Any], how: Generation | None) -> Iterator[dict[str, Any]]:
+        texts = plain_texts(inputs, self.schema)
+        return self._predict((texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)), how)
+
+    def predict_table(self, table: Table, text: Columns, how: Generation | None) -> Iterator[dict[str, Any]]:
+        names = match_texts(table, self.schema, text)
+        return self._predict((texts_of(rows, names) for rows in chunks(table)), how)
+
+    def evaluate(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> dict[str, float]:
+        self._refuse(how)
+        schema, targets = match_schema(table, self.schema, text, label), []
+
+        def texts() -> Iterator[Texts]:
+            for examples in stream_examples(table, schema):
+                targets.append(examples.targets)
+                yield examples.texts
+
+        logits = np.concatenate(list(self._logits(texts())))
+        return self.task.scores(logits, np.concatenate(targets), table.name)
+
+    def _refuse(self, option: object) -> None:
+        if option:
+            raise SettingsError(
+                f"This is a {self.schema.task} model, which writes no text. Leave out the options for that."
+            )
+
+    def _predict(self, parts: Iterable[Texts], how: Generation | None) -> Iterator[dict[str, Any]]:
+        self._refuse(how)
+        return chain.from_iterable(map(self.task.decode, self._logits(parts)))
+
+    def _logits(self, parts: Iterable[Texts]) -> Iterator[Array]:
+        rows = truncated = 0
+        for texts in parts:
+            tokens, cut_short = tokenize(self.source.tokenizer, texts, self.max_length)
+            rows, truncated = rows + len(texts), truncated + cut_short
+            job = TextJob(self.model, self.network, self.room.memory.cost, self.task, tokens)
+            with self.room.running(job, job.cost.of(job.lengths.max(0, keepdims=True))) as passes:
+                logits = passes.outputs(np.arange(len(texts)))[1]
+            yield logits
+        report_truncated(truncated, rows, self.max_length)
+
+
+def _schema_of(config: Any) -> Schema:
+    """For a model that snugfit did not train. Files may give its labels by number, or in another case."""
+    labels = tuple(str(config.id2label[place]) for place in range(config.num_labels))
+    kinds = {task.problem_type: name for name, task in TASKS.items()}
+    task = kinds.get(config.problem_type, "regression" if len(labels) == 1 else "classification")
+    spellings = {spelt: label for n, label in enumerate(labels) for spelt in (str(n), label.lower(), label.title())}
+    return Schema(task, (), (), labels, {spelt: label for spelt, label in spellings.items() if spelt not in labels})

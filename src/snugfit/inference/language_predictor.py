@@ -1,0 +1,122 @@
+"""A saved language model."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from snugfit import text_metrics
+from snugfit.config import Execution, Generation
+from snugfit.data.conversations import Conversation, read_turns
+from snugfit.data.examples import CHUNK, chunks, stream_examples
+from snugfit.data.language import prompted_columns
+from snugfit.data.pairs import PairReader, request_of
+from snugfit.data.schema import Schema
+from snugfit.data.sequences import Sequences
+from snugfit.data.table import Table
+from snugfit.data.tokens import tokenize
+from snugfit.errors import SettingsError
+from snugfit.inference.inputs import Columns, match_pairs, match_requests, plain_texts
+from snugfit.inference.loading import PROBE, Room, load
+from snugfit.inference.writer import Prediction, Writer
+from snugfit.models.source import ModelSource
+from snugfit.speedups.networks import Packed
+from snugfit.speedups.tuning import choose_vocabulary
+from snugfit.speedups.vocabulary import Vocabulary
+from snugfit.tasks import LANGUAGE_TASKS
+from snugfit.tasks.language import Limits, probe_of, report_cuts
+
+# For a model that snugfit did not train.
+_USUAL_NEW_TOKENS, _NEW_TOKENS_OF_AN_ANSWER = 256, 32
+
+
+@dataclass(frozen=True)
+class LanguagePredictor:
+    """A model that snugfit did not train has no columns in its schema, and takes its task from each table."""
+
+    source: ModelSource
+    schema: Schema
+    limits: Limits
+    most: int | None
+    vocabulary: Vocabulary
+    room: Room
+
+    @classmethod
+    def load(
+        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None
+    ) -> "LanguagePredictor":
+        task = (
+            "seq2seq" if source.config.is_encoder_decoder else "chat" if source.tokenizer.chat_template else "causal-lm"
+        )
+        schema = Schema.from_json(stored["schema"]) if stored else Schema(task, (), (), ())
+        kind = LANGUAGE_TASKS[schema.task]
+        known = {setting.name: stored[setting.name] for setting in fields(Limits) if setting.name in stored}
+        limits = Limits(**{"max_length": source.max_length(None, 1024), **known})
+        model, room = load(source, kind.head, stored, execution, base)
+        tokens = tokenize(source.tokenizer, PROBE, limits.max_length)[0]
+        probe = probe_of(Sequences(tokens, tokens, tokens if schema.task == "seq2seq" else None))
+        vocabulary = choose_vocabulary(
+            model, kind.head, probe, room.memory.device.torch, execution.speedups, training=False
+        )
+        family = room.memory.family if isinstance(vocabulary.network, Packed) else None
+        room = replace(room, memory=replace(room.memory, family=family, chunked=vocabulary.chunked))
+        return cls(source, schema, limits, stored.get("max_new_tokens"), vocabulary, room)
+
+    def with_prompt(self, prompt: str | None) -> "LanguagePredictor":
+        if prompt is None:
+            return self
+        return replace(
+            self, schema=replace(self.schema, prompt=prompt, text_columns=tuple(prompted_columns(prompt, None)))
+        )
+
+    def predict_texts(self, inputs: Sequence[Any], how: Generation | None) -> Iterator[Prediction]:
+        """An input is a text, a tuple of them, or a conversation's list of turns."""
+        places, schema = [f"input {number}" for number in range(1, len(inputs) + 1)], self.schema
+        if isinstance(inputs[0], list) and inputs[0] and isinstance(inputs[0][0], dict):
+            schema = self._for_conversations()
+            texts = [Conversation(read_turns(*given)).to_text() for given in zip(inputs, places, strict=True)]
+        else:
+            # Columns that are only joined, as Alpaca's instruction and input are, may come as one text.
+            counted = schema if schema.prompt else replace(schema, text_columns=())
+            texts = [request_of(schema, row) for row in plain_texts(inputs, counted)]
+        parts = ((texts[at : at + CHUNK], places[at : at + CHUNK]) for at in range(0, len(texts), CHUNK))
+        return self._predict(schema, parts, how)
+
+    def predict_table(self, table: Table, text: Columns, how: Generation | None) -> Iterator[Prediction]:
+        schema = match_requests(table, self.schema, text, self.source.outline)
+        reader = PairReader(table, replace(schema, label_columns=()))
+        parts = (([*map(reader.request, rows)], [table.where(number) for number, _ in rows]) for rows in chunks(table))
+        return self._predict(schema, parts, how)
+
+    def evaluate(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> dict[str, float]:
+        schema = match_pairs(table, self.schema, text, label, self.source.outline)
+        how = how or (Generation() if schema.task == "seq2seq" else None)
+        if how and not schema.kind:
+            raise SettingsError(
+                f"{table.name} has no references to compare writing with. Leave out the options for that."
+            )
+        predictor = self
+        if how:
+            memory = self.room.memory
+            grown = memory.base + text_metrics.load_libraries(str(schema.kind))
+            predictor = replace(self, room=replace(self.room, memory=replace(memory, base=grown)))
+        return predictor._writer(schema).examine(stream_examples(table, schema), how).scores(schema.kind)
+
+    def _for_conversations(self) -> Schema:
+        if self.schema.task != "chat" and (self.schema.text_columns or self.schema.task == "seq2seq"):
+            raise SettingsError(f"This is a {self.schema.task} model, which takes no conversation. Give it texts.")
+        return replace(self.schema, task="chat", prompt=None)
+
+    def _writer(self, schema: Schema) -> Writer:
+        usual = _NEW_TOKENS_OF_AN_ANSWER if schema.kind == "squad" else _USUAL_NEW_TOKENS
+        task = LANGUAGE_TASKS[schema.task](self.source, schema, self.limits)
+        return Writer(task, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
+
+    def _predict(
+        self, schema: Schema, parts: Iterable[tuple[list[str], list[str]]], how: Generation | None
+    ) -> Iterator[Prediction]:
+        writer, rows, truncated = self._writer(schema), 0, 0
+        for texts, places in parts:
+            predictions, cut = writer.write(texts, places, how or Generation(), rows)
+            rows, truncated = rows + len(texts), truncated + cut
+            yield from predictions
+        report_cuts(self.limits, rows, truncated)

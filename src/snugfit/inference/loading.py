@@ -1,0 +1,90 @@
+"""A trained model, loaded to fit a budget."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from snugfit.config import Execution
+from snugfit.engine.job import Job
+from snugfit.engine.passes import Passes
+from snugfit.models import narrow
+from snugfit.models.shape import Shape
+from snugfit.models.source import Head, Model, ModelSource
+from snugfit.planning.memory import ModelMemory
+from snugfit.planning.planner import Fit, fit_inference
+from snugfit.runtime import host
+from snugfit.runtime.device import Device, changing_shapes
+from snugfit.speedups.families import family_of
+
+PROBE = [("Rows of unequal length show whether padding leaks into a prediction.",), ("This one is short.",)]
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory that a model has to work in."""
+
+    memory: ModelMemory
+    execution: Execution
+
+    def fit(self, longest: float, writes: bool = False) -> Fit:
+        memory, execution = self.memory, self.execution
+        assert execution.memory
+        fit = fit_inference(
+            lambda cost: memory.inference(max(cost, longest)),
+            memory.device,
+            execution.memory,
+            execution.micro_tokens,
+            writes,
+        )
+        if not fit.fits:
+            raise fit.refusal("Prediction")
+        return fit
+
+    @contextmanager
+    def running(self, job: Job, longest: float, writes: bool = False) -> Iterator[Passes]:
+        fit = self.fit(longest, writes)
+        with fit.device.capped(fit.budget), host.keeping_freed_memory(), changing_shapes(self.memory.precision):
+            yield Passes(job, fit.device, self.memory.precision, fit.ladder(), fit.guard())
+
+
+def load(
+    source: ModelSource, head: Head, stored: dict[str, Any], execution: Execution, base: int | None
+) -> tuple[Model, Room]:
+    """`stored` is the manifest. `base` is the memory that the process held before any model, if measured earlier."""
+    device = Device.choose(execution.device)
+    precision = stored["precision"] if stored.get("precision") == device.default_precision() else "fp32"
+    storage = stored.get("storage", "fp32")
+    skeleton = source.skeleton(head, source.config.num_labels)
+    shape, family = Shape.of(skeleton, head), family_of(skeleton, head) if execution.speedups else None
+    base = device.used() if base is None else base
+    memory = ModelMemory(
+        shape, family, shape.table, device, precision, base, source.stored_as, storage, execution.speedups
+    )
+    execution = replace(execution, memory=execution.memory or device.default_budget())
+    is_tight = memory.inference(4 * (stored.get("max_length") or source.max_length(None))).peak > (
+        execution.memory or 0
+    )
+    if is_tight and head is Head.LABELS and not device.is_cpu:
+        memory = replace(memory, table=0)
+    room = Room(memory, execution)
+    room.fit(1)
+    model = source.load_trained(head, storage)
+    if storage != "fp32":
+        narrow.narrow(model, storage, device.torch)
+    if memory.table:
+        model.to(device.torch)
+    else:
+        _move_all_but_the_table(model, device)
+    return model, room
+
+
+def _move_all_but_the_table(model: Model, device: Device) -> None:
+    table = model.get_input_embeddings()
+    model.set_input_embeddings(nn.Identity())
+    table.register_forward_pre_hook(lambda module, inputs: inputs[0].cpu())
+    table.register_forward_hook(lambda module, inputs, output: output.to(device.torch))
+    model.to(device.torch)
+    model.set_input_embeddings(table)

@@ -1,0 +1,104 @@
+"""Training part of a model: frozen layers, and LoRA through peft."""
+
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from snugfit.config import Recipe
+from snugfit.errors import FolderError, SettingsError, did_you_mean, listing
+from snugfit.models.layers import matrices, stacks
+from snugfit.models.source import Head, Model, quietly, writing
+
+_PEFT_TASKS = {Head.LABELS: "SEQ_CLS", Head.SEQ2SEQ: "SEQ_2_SEQ_LM", Head.CAUSAL: "CAUSAL_LM", Head.MASKED: None}
+_EMBEDDING_NORMS = (".embeddings.", "layernorm_embedding.", "encoder.LayerNorm.")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """peft puts its modules inside the stock model, so the rest of snugfit goes on using that."""
+
+    wrapper: Any
+
+    def load(self, folder: Path) -> None:
+        from peft import set_peft_model_state_dict
+
+        try:
+            set_peft_model_state_dict(self.wrapper, load_file(folder / "adapter_model.safetensors"))
+        except (OSError, SafetensorError) as error:
+            raise FolderError(f"Cannot read the adapter in {folder}: {error}. Copy the run again, whole.") from None
+
+    def save(self, folder: Path) -> None:
+        with writing():
+            # Left to decide about the embeddings, peft would ask the Hub for the base model's config.
+            self.wrapper.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # An empty form.
+
+    def merge(self) -> None:
+        """Leave the stock model, with the adapter added to its weights."""
+        self.wrapper.merge_and_unload()
+
+
+def adapt(model: Model, head: Head, recipe: Recipe, new: Collection[str] = ()) -> Adapter | None:
+    """Leave `requires_grad` only on what the recipe trains. `new` names the weights that the checkpoint lacks."""
+    frozen = _frozen_layers(model, recipe.freeze)
+    if recipe.lora:
+        return _add_lora(model, head, recipe, frozen, new)
+    if recipe.freeze is not None:
+        in_layers = {part for stack in stacks(model) for part in stack.modules()}
+        tables = {part for part in model.modules() if isinstance(part, nn.Embedding) and part not in in_layers}
+        for name, part in model.named_modules():
+            if part in frozen or part in tables or any(norm in f".{name}." for norm in _EMBEDDING_NORMS):
+                part.requires_grad_(False)
+    return None
+
+
+def _frozen_layers(model: Model, count: int | None) -> set[nn.Module]:
+    most = max(map(len, stacks(model)), default=0)
+    if count and count > most:
+        raise SettingsError(f"--freeze is {count}, and the model has {most} layers. Give {most} or fewer.")
+    return {part for stack in stacks(model) for layer in stack[: count or 0] for part in layer.modules()}
+
+
+def _add_lora(model: Model, head: Head, recipe: Recipe, frozen: set[nn.Module], new: Collection[str]) -> Adapter:
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(
+        task_type=_PEFT_TASKS[head],
+        r=recipe.lora_rank,
+        lora_alpha=recipe.lora_alpha or 2 * recipe.lora_rank,
+        target_modules=_targets(model, recipe.lora_targets, frozen),
+        modules_to_save=_whole_modules(model, head, new) or None,
+    )
+    with quietly(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it rightly for GPT-2, and says so.
+        return Adapter(get_peft_model(model, config))
+
+
+def _targets(model: Model, wanted: tuple[str, ...] | None, frozen: set[nn.Module]) -> list[str]:
+    names = [name for name, linear in matrices(model).items() if linear not in frozen]
+    if not names:
+        raise SettingsError("No linear layer is left for LoRA to adapt. Lower --freeze, or leave out --lora.")
+    known = sorted({name.rpartition(".")[2] for name in names})
+    for ending in wanted or ():
+        if not any(name.endswith(f".{ending}") for name in names):
+            raise SettingsError(
+                f"--lora-targets names {ending!r}, which the model lacks.{did_you_mean(ending, known)} "
+                f"Its linear layers are {listing(known, 20)}."
+            )
+    return [name for name in names if not wanted or name.endswith(tuple(f".{ending}" for ending in wanted))]
+
+
+def _whole_modules(model: Model, head: Head, new: Collection[str]) -> list[str]:
+    """A classifier's head, and whatever starts at random, is trained whole and saved with the adapter."""
+    names = {name.rpartition(".")[0] for name in new}
+    if head is Head.LABELS:
+        heads = [name for name, part in model.named_children() if part is not model.base_model and [*part.parameters()]]
+        return [*heads, *sorted(name for name in names if name.partition(".")[0] not in heads)]
+    output = model.get_output_embeddings()
+    return sorted(name for name in names if output not in model.get_submodule(name).modules())

@@ -1,0 +1,110 @@
+"""T5, Flan-T5 and mT5: two stacks, each with one relative-position bias for all its layers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.models.layers import is_plain
+from snugfit.models.source import Head, Model
+from snugfit.speedups.families.base import Family, Source
+from snugfit.speedups.packing import Layout, Queries
+
+
+@dataclass
+class _Shared:
+    bias: Tensor
+    source: Source | None
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """The source's states with a row for each row."""
+        assert self.source
+        return self.source.layout.to_grid(self.source.states, 1)[0]
+
+
+class _Stack(Family):
+    serves = (Head.SEQ2SEQ,)
+    width_copies = 9
+
+    def __init__(self, model: Model, stack: Any) -> None:
+        super().__init__(model)
+        self.stack = stack
+        self.inner_copies = 5 if model.config.is_gated_act else 2
+
+    @staticmethod
+    def covers(config: Any) -> bool:
+        return True
+
+    @property
+    def layers(self) -> Any:
+        return self.stack.block
+
+    def embed(self, layout: Layout) -> Tensor:
+        return self.stack.dropout(self.stack.embed_tokens(layout.ids[:, None]))
+
+    def shared(self, hidden: Tensor, layout: Layout, source: Source | None) -> _Shared:
+        """The bias depends only on the distance, so it is looked up once for each distance and not for each pair."""
+        attention, length = self.layers[0].layer[0].SelfAttention, layout.length
+        buckets = attention._relative_position_bucket(
+            torch.arange(1 - length, length, device=hidden.device),
+            bidirectional=source is None,
+            num_buckets=attention.relative_attention_num_buckets,
+            max_distance=attention.relative_attention_max_distance,
+        )
+        by_distance = attention.relative_attention_bias(buckets).T.contiguous()
+        shared = _Shared(by_distance.unfold(1, length, 1).flip(1)[:, None], source)
+        if source:
+            shared.rows  # noqa: B018  Made here, so that a layer does the same work when it runs again.
+        return shared
+
+    def layer(self, layer: Any, hidden: Tensor, queries: Queries, shared: _Shared) -> Tensor:
+        own, attention = layer.layer[0], layer.layer[0].SelfAttention
+        normed = own.layer_norm(hidden)
+        query = queries.to_grid(attention.q(queries.pick(normed)), self.heads)
+        key, value = (queries.layout.to_grid(linear(normed), self.heads) for linear in (attention.k, attention.v))
+        attended = queries.attend(query, key, value, attention.dropout, 1, shared.bias, causal=bool(shared.source))
+        with queries.dropout():
+            hidden = queries.pick(hidden) + own.dropout(attention.o(attended))
+        if shared.source:
+            across = layer.layer[1]
+            attended = self._attend_across(across.EncDecAttention, across.layer_norm(hidden), queries, shared)
+            with queries.dropout():
+                hidden = hidden + across.dropout(across.EncDecAttention.o(attended))
+        with queries.dropout():
+            return layer.layer[-1](hidden)
+
+    def _attend_across(self, attention: Any, normed: Tensor, queries: Queries, shared: _Shared) -> Tensor:
+        assert shared.source
+        source, query = shared.source, queries.to_grid(attention.q(normed), self.heads)
+        heads, rows, length, narrow = query.shape
+        if 2 * length > narrow or not (is_plain(attention.k) and is_plain(attention.v)):
+            key, value = (source.layout.to_grid(linear(source.states), heads) for linear in (attention.k, attention.v))
+            return queries.attend(query, key, value, attention.dropout, 1, source=source.layout)
+
+        # For a short target, no source token needs a key or a value: q(Wx) is (qW)x, and a sum of Wx is W of the sum.
+        def by_row(grid: Tensor) -> Tensor:
+            return grid.reshape(heads, rows, length, -1).transpose(0, 1).flatten(1, 2)
+
+        def by_head(grid: Tensor) -> Tensor:
+            return grid.unflatten(1, (heads, length)).transpose(0, 1)
+
+        scores = by_row(query.flatten(1, 2) @ attention.k.weight.view(heads, narrow, -1)) @ shared.rows.mT
+        weights = queries.weigh(by_head(scores), source.layout.real[:, None], attention.dropout, 1)
+        mixed = by_head(by_row(weights) @ shared.rows).flatten(1, 2) @ attention.v.weight.view(heads, narrow, -1).mT
+        return queries.from_grid(mixed.unflatten(1, (rows, length)))
+
+    def predictors(self, hidden: Tensor) -> Tensor:
+        return self.stack.dropout(self.stack.final_layer_norm(hidden))
+
+
+class T5(_Stack):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, model.decoder)
+        self.encoder = _Stack(model, model.encoder)
+
+    def predictors(self, hidden: Tensor) -> Tensor:
+        config, states = self.model.config, super().predictors(hidden)
+        return states * config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else states

@@ -1,0 +1,39 @@
+"""A language task on encoded rows, as the engine sees it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.batching import PLAIN, Cost, Effort, Rows
+from snugfit.data.sequences import Sequences
+from snugfit.keys import Draw
+from snugfit.speedups.vocabulary import Vocabulary
+from snugfit.tasks.language import LanguageTask
+
+
+class LanguageJob:
+    """A row weighs as many as it has targets, so a step's loss is the mean over its tokens.
+
+    A row's output is the number of targets that were the model's first choice. Only training smooths labels.
+    """
+
+    uses_every_weight = True
+
+    def __init__(
+        self, vocabulary: Vocabulary, cost: Cost, task: LanguageTask, sequences: Sequences, smoothing: float = 0.0
+    ) -> None:
+        self.module = vocabulary.model
+        self.vocabulary = vocabulary
+        self.cost = cost
+        self.task = task
+        self.sequences = sequences
+        self.smoothing = smoothing
+        self.lengths = sequences.lengths
+        self.weights = task.counts(sequences).astype(np.float64)
+
+    def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
+        batch = self.task.batch(self.sequences.take(rows), draw)
+        losses, hits = self.vocabulary.losses(batch, self.smoothing if draw else 0.0, draw, effort)
+        owners = torch.from_numpy(np.arange(len(rows)).repeat(batch.counts)).to(losses.device)
+        sums = losses.new_zeros(len(rows), 2).index_add(0, owners, torch.stack([losses, hits.to(losses.dtype)], 1))
+        return sums[:, 0], sums[:, 1]

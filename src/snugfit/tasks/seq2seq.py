@@ -1,0 +1,40 @@
+"""An encoder reads one text and a decoder writes another."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from snugfit.data.examples import Examples
+from snugfit.data.pairs import target_of
+from snugfit.data.sequences import Encoded, Sequences
+from snugfit.data.tokens import Tokens, tokenize
+from snugfit.models.source import Head
+from snugfit.tasks.language import LanguageTask
+
+USUAL_TARGET_LENGTH = 256
+
+
+class Seq2Seq(LanguageTask):
+    head = Head.SEQ2SEQ
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return (*self.text_metric_names, "loss")
+
+    @property
+    def first(self) -> int:
+        """The id that the decoder starts from."""
+        known = getattr(self.source.config, "decoder_start_token_id", None)
+        return self.source.config.pad_token_id if known is None else known
+
+    def encode(self, examples: Examples) -> Encoded:
+        source, cut = tokenize(self.tokenizer, examples.texts, self.limits.max_length)
+        opening, room = self.frame[0], (self.limits.max_target_length or USUAL_TARGET_LENGTH) - 1
+        whole = [opening + ids for ids in self.plain_ids([target_of(texts) for texts in examples.targets])]
+        targets = [[*ids[:room], self.end] for ids in whole]
+        inputs = Tokens.of([[self.first, *ids[:-1]] for ids in targets])
+        return Encoded.of(Sequences(inputs, Tokens.of(targets), source), cut, sum(len(ids) > room for ids in whole))
+
+    def prompts(self, texts: Sequence[str], places: Sequence[str]) -> tuple[Tokens, int]:
+        tokens, cut = tokenize(self.tokenizer, [(text,) for text in texts], self.limits.max_length)
+        return Tokens(tokens.ids, np.zeros_like(tokens.types), tokens.lengths), cut
