@@ -23,8 +23,12 @@ def sampled(folder: Path, name: str, count: int) -> Path:
 def show(label: str, *arguments) -> dict:
     outcome = snugfit(*arguments, "--json")
     result = json.loads(outcome.stdout)
-    figures = {name: round(value, 4) for name, value in result.get("eval", result).items() if not isinstance(value, str)}
-    print(f"{outcome.stderr}{label}: {outcome.seconds:.0f} s, {outcome.peak_bytes / GIB:.2f} GiB, {figures}\n", flush=True)
+    figures = {
+        name: round(value, 4) for name, value in result.get("eval", result).items() if not isinstance(value, str)
+    }
+    print(
+        f"{outcome.stderr}{label}: {outcome.seconds:.0f} s, {outcome.peak_bytes / GIB:.2f} GiB, {figures}\n", flush=True
+    )
     return result
 
 
@@ -51,14 +55,31 @@ def chat(folder: Path) -> None:
     show("SmolLM2 with LoRA", "train", sampled(folder, "chat/gsm8k-train.jsonl", 500), "--eval", held, *options)
     written = snugfit("predict", run, held, "--memory", "2GiB")
     answers = [json.loads(line) for line in written.stdout.splitlines()]
-    stopped, results = (sum(map(test, answers)) for test in (lambda a: a["finish_reason"] == "stop", lambda a: "####" in a["text"]))
+    stopped, results = (
+        sum(map(test, answers)) for test in (lambda a: a["finish_reason"] == "stop", lambda a: "####" in a["text"])
+    )
     print(f"Of {len(answers)} answers, {stopped} end with the stop token and {results} give a result")
     print(f"{written.seconds:.0f} s, {written.peak_bytes / GIB:.2f} GiB\n", flush=True)
 
 
 def summaries(folder: Path) -> None:
-    data, held = sampled(folder, "dialogsum/dialogsum.train.jsonl", 500), sampled(folder, "dialogsum/dialogsum.dev.jsonl", 200)
-    show("t5-small on DialogSum", "train", data, "--eval", held, "--model", jobs.T5, "--epochs", 1, "--out", folder / "sums")
+    data, held = (
+        sampled(folder, "dialogsum/dialogsum.train.jsonl", 500),
+        sampled(folder, "dialogsum/dialogsum.dev.jsonl", 200),
+    )
+    show(
+        "t5-small on DialogSum",
+        "train",
+        data,
+        "--eval",
+        held,
+        "--model",
+        jobs.T5,
+        "--epochs",
+        1,
+        "--out",
+        folder / "sums",
+    )
 
 
 def main() -> None:

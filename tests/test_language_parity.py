@@ -49,7 +49,7 @@ def rows_for(family):
 
 def ways(model, family, device):
     stock, tuned = Padded(model, torch.device(device)), family_of(model, head_of(family))
-    assert (tuned is None) == (family in ("bart", "opt", "electra"))
+    assert (tuned is None) == (family in ("bart", "neox", "electra"))
     networks = [stock, *([Packed(tuned, torch.device(device))] if tuned else [])]
     return [Vocabulary(model, stock, chunked=False), *(Vocabulary(model, way, chunked=True) for way in networks)]
 

@@ -171,3 +171,12 @@ def test_what_cannot_work_is_refused_before_anything_is_written(train, tmp_path,
     with pytest.raises(snugfit.UserError, match=problem):
         train(tiny_language.pairs(), model=save_model(tmp_path / family, family), **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_dropout_that_cannot_be_keyed_lowers_the_level(train, tmp_path, monkeypatch):
+    """OPT flattens its rows before a dropout."""
+    sizes = {"model_type": "opt", "ffn_dim": 48, "word_embed_proj_dim": 32}
+    monkeypatch.setitem(tiny.PADDED, "opt", {**tiny.PADDED["neox"], **sizes})
+    monkeypatch.setattr(tiny, "DECODERS", ["opt"])
+    run = train(tiny_language.pairs(), model=save_model(tmp_path / "opt", "opt"), max_steps=1)
+    assert tiny.record_of(run.path)["level"] == "statistical"

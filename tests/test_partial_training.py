@@ -132,7 +132,7 @@ def test_a_refusal_offers_lora_and_galore(tmp_path):
         snugfit.plan(tiny_language.pairs(), **settings, **way) for way in ({}, WAYS["galore"], WAYS["lora"])
     )
     assert lora.optimizer_bytes < galore.optimizer_bytes < full.optimizer_bytes / 5
-    assert lora.trainable_parameters < full.trainable_parameters / 50
+    assert lora.trainable_parameters == lora.parameters - full.parameters == 8 * 16 * (4 * 1024 + 3 * 1024 + 3 * 5120)
 
 
 @pytest.mark.parametrize("shape", [(6, 10), (10, 6)])

@@ -46,7 +46,7 @@ TUNED = {
 PADDED = {
     "electra": {**_SIZES, "model_type": "electra", "embedding_size": 16},
     "deberta-conv": {**_DEBERTA, "conv_kernel_size": 3},
-    "opt": {**_SIZES, **_ENDS, "model_type": "opt", "ffn_dim": 48, "word_embed_proj_dim": 32},
+    "neox": {**_SIZES, **_ENDS, "model_type": "gpt_neox", "hidden_dropout": 0.1},
 }
 _T5 = {"model_type": "t5", "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 4, "eos_token_id": 2}
 _T5 |= {"decoder_start_token_id": 1, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
@@ -55,11 +55,17 @@ for side in ("encoder", "decoder"):
     _BART |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
 SEQ2SEQ = {
     "t5": _T5,
-    "flan-t5": {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
+    "flan-t5": {
+        **_T5,
+        "feed_forward_proj": "gated-gelu",
+        "tie_word_embeddings": False,
+        "num_layers": 3,
+        "num_decoder_layers": 2,
+    },
     "mt5": {**_T5, "model_type": "mt5"},
     "bart": {**_BART, "init_std": 0.1},
 }
-DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "opt"]
+DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "neox"]
 
 
 def config(family, **changes):

@@ -23,7 +23,7 @@ from snugfit.api.start import Start, begin
 from snugfit.batching import Order
 from snugfit.config.given import EXECUTION, RECIPE, Given
 from snugfit.display import showing_messages
-from snugfit.engine.loop import Evaluation, Result
+from snugfit.engine.loop import Result, on_outputs
 from snugfit.engine.splitting import can_split, is_keyed, untouched
 from snugfit.engine.state import Callback
 from snugfit.errors import DataError, SettingsError
@@ -156,7 +156,7 @@ def _session(
     shelf = stack.enter_context(closing(shelf_for(device, folder.path)))
     projection = Projection(linear, recipe.galore_rank or 0, recipe.galore_every)
     updater = Updater(job.module, recipe.optimizer, recipe.weight_decay, shelf, projection)
-    evaluation = Evaluation(held, lambda *_: Result({})) if len(held) else None
+    evaluation = on_outputs(held, lambda outputs: {}) if len(held) else None
     return Session.of(folder, start, record, job, updater, planned, order, evaluation)
 
 

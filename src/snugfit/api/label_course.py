@@ -12,8 +12,7 @@ from snugfit.config import Recipe
 from snugfit.data.cache import Arrays, cached
 from snugfit.data.tokens import Tokens, report_truncated, tokenize
 from snugfit.engine.job import Job
-from snugfit.engine.loop import Evaluation, Result
-from snugfit.engine.passes import Passes
+from snugfit.engine.loop import Evaluation, Result, on_outputs
 from snugfit.metrics import Array
 from snugfit.models.source import Head, Model, ModelSource, output_layer
 from snugfit.planning.memory import ModelMemory
@@ -69,11 +68,11 @@ class LabelCourse(Course):
     def evaluation(self, memory: ModelMemory, fit: Fit) -> Evaluation:
         targets = self.targets[self.eval_rows]
 
-        def judge(passes: Passes, losses: Array, logits: Array) -> Result:
+        def score(logits: Array) -> Scores:
             self.task.tune(logits, targets)
-            return Result(self.task.quick_scores(logits, targets), logits)
+            return self.task.quick_scores(logits, targets)
 
-        return Evaluation(self.eval_rows, judge)
+        return on_outputs(self.eval_rows, score)
 
     def scores(self, result: Result) -> Scores:
         targets = self.targets[self.eval_rows]

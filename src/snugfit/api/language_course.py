@@ -22,7 +22,6 @@ from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.passes import Passes
 from snugfit.errors import DataError
 from snugfit.inference.writer import Findings, Writer
-from snugfit.metrics import Array
 from snugfit.models import narrow
 from snugfit.models.source import Model, ModelSource, set_generation
 from snugfit.planning.memory import ModelMemory
@@ -115,28 +114,26 @@ class LanguageCourse(Course):
 
     def read_tokens(self, evaluations: int) -> float:
         """The untrained model is scored too."""
-        rows, mean = len(self.eval_rows), self.lengths.sum(1).mean()
-        scored = (evaluations + 1) * rows + 2 * self.corpus.test_size
-        measured = evaluations * rows if self.corpus.schema.task == "seq2seq" else scored
-        return float(measured * mean + self.writes * scored * (mean + _WRITING_TIME * self.counts.mean()))
+        scored = (evaluations + 1) * len(self.eval_rows) + 2 * self.corpus.test_size
+        reads = 1 + (self.writes and not self.sequences.source)
+        return float(scored * (reads * self.lengths.sum(1).mean() + self.writes * _WRITING_TIME * self.counts.mean()))
 
     def evaluation(self, memory: ModelMemory, fit: Fit) -> Evaluation:
-        def judge(passes: Passes, losses: Array, hits: Array) -> Result:
-            findings = self._written(self._writer(passes, memory, fit))
-            if self.corpus.schema.task != "seq2seq":
-                findings.tokens.append(np.stack([losses, hits, self.counts[self.eval_rows]], axis=1))
+        examples, sequences = self.corpus.examples.take(self.corpus.eval_rows), self.sequences.take(self.eval_rows)
+
+        def evaluate(passes: Passes) -> Result:
+            findings = Findings()
+            self._writer(passes, memory, fit).add_findings(findings, examples, sequences, self._how)
             return Result(findings.scores(self.corpus.schema.kind, intervals=False), findings)
 
-        return Evaluation(self.eval_rows, judge)
+        return evaluate
 
     def scores_before(self, passes: Passes, memory: ModelMemory, fit: Fit) -> dict[str, Scores]:
-        corpus, writer, found = self.corpus, self._writer(passes, memory, fit), {}
-        if len(self.eval_rows) and corpus.schema.task == "seq2seq":
-            found["eval"] = self._written(writer).scores(corpus.schema.kind, intervals=False)
-        elif len(self.eval_rows):
-            found["eval"] = self.evaluation(memory, fit).judge(passes, *passes.outputs(self.eval_rows)).scores
+        corpus, found = self.corpus, {}
+        if len(self.eval_rows):
+            found["eval"] = self.evaluation(memory, fit)(passes).scores
         if corpus.test:
-            findings = writer.examine(stream_examples(*corpus.test), Generation() if self.writes else None)
+            findings = self._writer(passes, memory, fit).examine(stream_examples(*corpus.test), self._how)
             found["test"] = findings.scores(corpus.schema.kind, intervals=False)
         for split, scores in found.items():
             log.info(f"Before training, {split}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
@@ -152,12 +149,9 @@ class LanguageCourse(Course):
         assert isinstance(passes.job, LanguageJob)
         return Writer(self.task, passes.job.vocabulary, memory, running, self.most)
 
-    def _written(self, writer: Writer) -> Findings:
-        if not self.writes:
-            return Findings()
-        held = self.corpus.examples.take(self.corpus.eval_rows)
-        written = writer.write([text for (text,) in held.texts], held.places, Generation())[0]
-        return Findings([], [prediction["text"] for prediction in written], held.targets.tolist())
+    @property
+    def _how(self) -> Generation | None:
+        return Generation() if self.writes else None
 
     def scores(self, result: Result) -> Scores:
         return result.outputs.scores(self.corpus.schema.kind)

@@ -107,12 +107,13 @@ def _task(cells: Cells, targets: list[str], recipe: Recipe, outline: Callable[[]
 
 
 def _task_without_names(cells: Cells, outline: Callable[[], Outline]) -> str | None:
-    prose = sum(map(is_prose, cells.values()))
+    if len(cells) == 1:
+        return "causal-lm" if outline().form == "decoder" else None
     if any(_are_labels(values) and len(set(map(as_text, values))) < len(values) for values in cells.values()):
         return None
-    if prose == 1 or len(cells) == 1:
-        return "causal-lm" if outline().form == "decoder" else None
-    return {"decoder": "chat", "encoder-decoder": "seq2seq"}.get(str(outline().form)) if prose == 2 else None
+    tasks = {(1, "decoder"): "causal-lm", (2, "decoder"): "chat", (2, "encoder-decoder"): "seq2seq"}
+    prose = sum(map(is_prose, cells.values()))
+    return tasks.get((prose, str(outline().form))) if prose in (1, 2) else None
 
 
 def _is_conversation(name: str, values: Sequence[Cell]) -> bool:

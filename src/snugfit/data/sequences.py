@@ -14,11 +14,15 @@ NO_TARGET = -1
 
 @dataclass(frozen=True)
 class Sequences:
-    """`targets` has the rows of `inputs`. `source` is what an encoder reads first."""
+    """`targets` has the rows of `inputs`. `source` is what an encoder reads first.
+
+    `read` is the encoder's packed output, where that is at hand already.
+    """
 
     inputs: Tokens
     targets: Tokens
     source: Tokens | None = None
+    read: Any = None
 
     @classmethod
     def shifted(cls, rows: Sequence[tuple[Any, NDArray[np.bool_]]]) -> "Sequences":
@@ -83,7 +87,7 @@ class Encoded:
         return cls(sequences, np.arange(len(sequences.inputs.lengths)), cut, cut_targets)
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
-        parts = {name: tokens for name, tokens in vars(self.sequences).items() if tokens}
+        parts = {name: part for name, part in vars(self.sequences).items() if isinstance(part, Tokens)}
         arrays = {f"{name}.{key}": array for name, part in parts.items() for key, array in part.to_arrays().items()}
         return arrays | {"owners": self.owners, "cut": np.array([self.cut, self.cut_targets])}
 

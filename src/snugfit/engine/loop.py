@@ -25,19 +25,25 @@ class Diverged(TrainingError):
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Held-out rows. `judge` takes their losses and outputs, and the mean loss is added to its scores as `loss`."""
-
-    rows: Rows
-    judge: Callable[[Passes, Array, Array], "Result"]
-
-
-@dataclass(frozen=True)
 class Result:
-    """`outputs` are whatever the scores came from."""
+    """`scores` include the mean `loss`. `outputs` are whatever they came from."""
 
     scores: dict[str, float]
     outputs: Any = None
+
+
+Evaluation = Callable[[Passes], Result]
+
+
+def on_outputs(rows: Rows, score: Callable[[Array], dict[str, float]]) -> Evaluation:
+    """The evaluation that scores the job's own outputs for these rows."""
+
+    def evaluate(passes: Passes) -> Result:
+        losses, outputs = passes.outputs(rows)
+        loss = float(losses.sum() / passes.job.weights[rows].sum())
+        return Result({**(score(outputs) if math.isfinite(loss) else {}), "loss": loss}, outputs)
+
+    return evaluate
 
 
 @dataclass
@@ -125,12 +131,10 @@ class Loop:
 
     def _evaluate(self) -> Result:
         assert self.evaluation
-        losses, outputs = self.passes.outputs(self.evaluation.rows)
-        loss = float(losses.sum() / self.passes.job.weights[self.evaluation.rows].sum())
-        if not math.isfinite(loss):
+        result = self.evaluation(self.passes)
+        if not math.isfinite(result.scores["loss"]):
             raise Diverged(f"The evaluation loss is NaN or infinite. Try a lower --lr than {self.schedule.peak:g}.")
-        result = self.evaluation.judge(self.passes, losses, outputs)
-        return Result({**result.scores, "loss": loss}, result.outputs)
+        return result
 
     def _beats_best(self, scores: dict[str, float]) -> bool:
         """On a tie the later weights win: they have trained for longer."""

@@ -15,6 +15,7 @@ from snugfit import files
 Tensors = Iterable[tuple[str, Tensor]]
 # Only one shard is in memory at a time, beyond the tensors that were there already.
 SHARD_BYTES = 16 * 2**20
+_SMALL_BYTES = 4096
 _CHECKSUMS = "checksums.json"
 
 
@@ -67,8 +68,8 @@ def _shards(tensors: Tensors) -> Iterator[dict[str, Tensor]]:
     size = 0
     for name, tensor in tensors:
         shard[name] = tensor.detach().cpu().contiguous()
-        if shard[name].untyped_storage().nbytes() != tensor.nbytes:
-            shard[name] = shard[name].clone()  # safetensors refuses views of one buffer.
+        if shard[name].untyped_storage().nbytes() != tensor.nbytes or tensor.nbytes <= _SMALL_BYTES:
+            shard[name] = shard[name].clone()  # safetensors refuses views of one buffer, and a table that is shared.
         size += tensor.nbytes
         if size >= SHARD_BYTES:
             yield shard

@@ -1,7 +1,7 @@
 """A trained model, loaded to fit a budget."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from snugfit.runtime import host
 from snugfit.runtime.device import Device, changing_shapes
 from snugfit.speedups.families import family_of
 
+Running = Callable[[Job, float, bool], AbstractContextManager[Passes]]
+"""Takes a job, the cost of its largest row, and whether the work is writing. Inside, the budget holds."""
 PROBE = [("Rows of unequal length show whether padding leaks into a prediction.",), ("This one is short.",)]
 
 

@@ -3,7 +3,9 @@
 import inspect
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -54,9 +56,9 @@ class DecoderSteps(_Cached):
 
 
 class Seq2SeqSteps(_Cached):
-    def __init__(self, model: Model, states: Tensor, real: Tensor, first: int) -> None:
+    def __init__(self, model: Model, states: Tensor, real: NDArray[np.bool_], first: int) -> None:
         super().__init__(model)
-        self.states, self.real = states, real
+        self.states, self.real = states, torch.from_numpy(real).to(states.device, torch.long)
         self.advance(None, torch.full((len(states),), first, device=states.device))
 
     def advance(self, parents: Tensor | None, tokens: Tensor, *, same_sources: bool = False) -> None:

@@ -41,7 +41,9 @@ class Adapter:
 
     def merge(self) -> None:
         """Leave the stock model, with the adapter added to its weights."""
-        self.wrapper.merge_and_unload()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # Flan-T5's never were.
+            self.wrapper.merge_and_unload()
 
 
 def adapt(model: Model, head: Head, recipe: Recipe, new: Collection[str] = ()) -> Adapter | None:

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_outputs import BaseModelOutput
 
 from snugfit.data.sequences import Sequences
 from snugfit.data.tokens import Tokens
@@ -19,6 +21,13 @@ from snugfit.speedups.dropout import KeyedDropout, Masks
 from snugfit.speedups.families import Family, Source
 from snugfit.speedups.gradients import InPlaceGradients
 from snugfit.speedups.packing import Layout, Queries
+
+
+def in_rows(states: Tensor, tokens: Tokens) -> Any:
+    """An encoder's packed output, padded as the stock decoder takes it."""
+    return BaseModelOutput(
+        last_hidden_state=pad_sequence(list(states.split(tokens.lengths.tolist())), batch_first=True)
+    )
 
 
 class Network(Protocol):
@@ -72,6 +81,8 @@ class Padded:
         inputs = self._inputs(batch.source or batch.inputs)
         if batch.source:
             inputs |= {f"decoder_{name}": tensor for name, tensor in self._inputs(batch.inputs).items()}
+            if batch.read is not None:
+                inputs["encoder_outputs"] = in_rows(batch.read, batch.source)
         return self._run(inputs | ({"use_cache": False} if self.model.can_generate() else {}), draw, recompute)
 
     def _at_targets(self, grid: Tensor, batch: Sequences) -> Tensor:
@@ -121,7 +132,10 @@ class Packed:
         masks, source = Masks(draw, self.device) if draw else None, None
         if batch.source and self.family.encoder:
             layout = Layout(batch.source, self.device)
-            source = Source(self._predictors(self.family.encoder, Queries(layout, masks), recompute), layout)
+            states = batch.read
+            if states is None:
+                states = self._predictors(self.family.encoder, Queries(layout, masks), recompute)
+            source = Source(states, layout)
         read = Queries(Layout(batch.inputs, self.device), masks, picked=self._picked(batch.places, batch.inputs))
         return self._predictors(self.family, read, recompute, source)
 

@@ -32,8 +32,11 @@ class LanguageJob:
         self.weights = task.counts(sequences).astype(np.float64)
 
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
-        batch = self.task.batch(self.sequences.take(rows), draw)
+        return self.sums(self.task.batch(self.sequences.take(rows), draw), draw, effort)
+
+    def sums(self, batch: Sequences, draw: Draw | None, effort: Effort) -> tuple[Tensor, Tensor]:
         losses, hits = self.vocabulary.losses(batch, self.smoothing if draw else 0.0, draw, effort)
-        owners = torch.from_numpy(np.arange(len(rows)).repeat(batch.counts)).to(losses.device)
-        sums = losses.new_zeros(len(rows), 2).index_add(0, owners, torch.stack([losses, hits.to(losses.dtype)], 1))
+        counts = batch.counts
+        owners = torch.from_numpy(np.arange(len(counts)).repeat(counts)).to(losses.device)
+        sums = losses.new_zeros(len(counts), 2).index_add(0, owners, torch.stack([losses, hits.to(losses.dtype)], 1))
         return sums[:, 0], sums[:, 1]

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from snugfit.data.examples import Examples
 from snugfit.data.pairs import target_of
 from snugfit.data.sequences import Encoded, Sequences
 from snugfit.data.tokens import Tokens, tokenize
 from snugfit.models.source import Head
 from snugfit.tasks.language import LanguageTask
+from snugfit.text_metrics import TOKEN_NAMES
 
 USUAL_TARGET_LENGTH = 256
 
@@ -19,7 +18,7 @@ class Seq2Seq(LanguageTask):
 
     @property
     def metric_names(self) -> tuple[str, ...]:
-        return (*self.text_metric_names, "loss")
+        return (*self.text_metric_names, *TOKEN_NAMES)
 
     @property
     def first(self) -> int:
@@ -36,5 +35,4 @@ class Seq2Seq(LanguageTask):
         return Encoded.of(Sequences(inputs, Tokens.of(targets), source), cut, sum(len(ids) > room for ids in whole))
 
     def prompts(self, texts: Sequence[str], places: Sequence[str]) -> tuple[Tokens, int]:
-        tokens, cut = tokenize(self.tokenizer, [(text,) for text in texts], self.limits.max_length)
-        return Tokens(tokens.ids, np.zeros_like(tokens.types), tokens.lengths), cut
+        return tokenize(self.tokenizer, [(text,) for text in texts], self.limits.max_length)
