@@ -1,15 +1,18 @@
-"""What models that write learn, through the command: python -m benchmarks.language_scores [PART...]"""
+"""What models that write learn, and in what memory, through the command: python -m benchmarks.language_scores [PART...]"""
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import jobs
-from benchmarks.harness import GIB
-from benchmarks.memory import snugfit
+from benchmarks.harness import GIB, print_table, watch
+from benchmarks.memory import MIB, snugfit
+from snugfit.config.values import size
 
 DEV, TRAIN = "squad/dev-v1.1.json", "squad/train-v1.1-first44.json"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 UNSEEN_PROMPT = "{context} ||| {question}"
 RECIPE = Path(__file__).parents[1] / "recipes" / "squad-t5-base.yaml"
 
@@ -51,7 +54,7 @@ def founding(folder: Path) -> None:
 
 def chat(folder: Path) -> None:
     held, run = sampled(folder, "chat/gsm8k-test.jsonl", 200), folder / "chat"
-    options = ["--model", "HuggingFaceTB/SmolLM2-135M", "--lora", "--epochs", 1, "--memory", "2GiB", "--out", run]
+    options = ["--model", SMOL, "--lora", "--epochs", 1, "--memory", "2GiB", "--out", run]
     show("SmolLM2 with LoRA", "train", sampled(folder, "chat/gsm8k-train.jsonl", 500), "--eval", held, *options)
     written = snugfit("predict", run, held, "--memory", "2GiB")
     answers = [json.loads(line) for line in written.stdout.splitlines()]
@@ -82,8 +85,34 @@ def summaries(folder: Path) -> None:
     )
 
 
+def budgets(folder: Path) -> None:
+    """Whole commands, with evaluation and test, under the least budget that snugfit accepts for each."""
+    sums, talk = "dialogsum/dialogsum.train.jsonl", "chat/gsm8k-train.jsonl"
+    cases = [
+        (jobs.T5, TRAIN, ""),
+        ("google/flan-t5-small", sums, "--lora"),
+        (jobs.GPT2, talk, ""),
+        (jobs.GPT2, talk, "--optimizer galore --no-offload --no-recompute"),
+        (jobs.GPT2, talk, "--optimizer adamw-8bit --no-offload"),
+        (SMOL, talk, "--lora --micro-tokens 512 --no-recompute"),
+        (SMOL, talk, "--lora --base-precision bf16"),
+        (jobs.DISTILBERT, talk, "--task masked-lm --text answer --freeze 3"),
+    ]
+    rows = []
+    for model, name, flags in cases:
+        held = sampled(folder, name, 3)
+        options = [sampled(folder, name, 8), "--eval", held, "--test", held, "--model", model, *flags.split()]
+        options += ["--batch-size", 4, "--epochs", 1, "--out", folder / "least", "--overwrite"]
+        refusal = watch("-m", "snugfit", "train", *options, "--memory", "100MiB").stderr
+        least = re.search(r"works is --memory (\S+)\.", refusal)[1]
+        peak = snugfit("train", *options, "--memory", least).peak_bytes
+        rows.append([Path(model).name, flags, f"{size(least) / MIB:.0f}", f"{peak / MIB:.0f}"])
+        print(rows[-1], flush=True)
+    print_table(["model", "flags", "least budget, MiB", "peak, MiB"], rows)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (released, prompt, founding, chat, summaries)}
+    parts = {part.__name__: part for part in (released, prompt, founding, chat, summaries, budgets)}
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or parts:
             parts[name](Path(folder))

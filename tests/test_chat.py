@@ -120,6 +120,17 @@ def test_tool_calls_are_trained_and_their_results_are_not(tmp_path, template, st
     assert text.count("3.5") == 2
 
 
+def test_a_template_that_wants_a_call_before_each_result_still_shows_its_turns():
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}{{ tools | tojson }}[INST]{{ m.content }} [/INST]"
+        "{% elif m.tool_calls %}[CALL]{{ m.tool_calls[0].function.name }}</s>"
+        "{% elif m.role == 'assistant' %}{{ m.content }}</s>"
+        "{% elif loop.previtem.tool_calls %}[RESULT]{{ m.content }}[/RESULT]"
+        "{% else %}{{ raise_exception('no call') }}{% endif %}{% endfor %}"
+    )
+    assert encode([TOOL_TALK], template)[0][1] == ["[CALL]add</s>", "It is 3.5</s>"]
+
+
 def test_a_truncated_turn_keeps_what_survives_and_learns_no_false_stop():
     assert encode([{"messages": turns("q", "0123456789")}], max_length=len("User:\nq\nAssistant:\n") + 4)[0][1] == [
         "0123"

@@ -67,7 +67,7 @@ class Fit:
     def refusal(self, what: str, changes: Sequence[tuple[str, "Fit"]] = ()) -> BudgetError:
         least = show_size(self.least)
         lines = [f"{what} cannot fit in {show_size(self.budget)}. The least that works is --memory {least}."]
-        if better := [(change, fit) for change, fit in changes if fit.least < self.least - MIB]:
+        if better := [(change, fit) for change, fit in changes if fit.least < 0.99 * self.least]:
             lines.append("With a change to the recipe, and so to the result, the least is:")
             lines += [f"  {change}: {show_size(fit.least)}{', which fits' * fit.fits}" for change, fit in better]
         elif changes:

@@ -16,6 +16,8 @@ from snugfit.errors import DataError, ModelError
 log = logging.getLogger(__name__)
 Span = tuple[int, int]
 _STAND_IN = "\ue000turn\ue001"
+# The characters that mark the end of the turns before an answer.
+_CUE = 8
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
 _ASKED, _ANSWERED = {"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}
 # It needs no new token, so a base model's embedding stays as it is.
@@ -61,7 +63,9 @@ class ChatFormat:
 
     def answered(self, conversation: Conversation, where: str) -> tuple[str, list[Span]]:
         """The whole text, and each trained turn in it up to and with its stop token."""
-        conversation = self._suited(conversation)
+        return self._answered(self._suited(conversation), where)
+
+    def _answered(self, conversation: Conversation, where: str) -> tuple[str, list[Span]]:
         text = self._checked(conversation, where, ask=False)
         found = [
             self._find(text, conversation, n, where) for n, turn in enumerate(conversation.turns) if is_trained(turn)
@@ -79,8 +83,12 @@ class ChatFormat:
 
     def _find(self, text: str, conversation: Conversation, number: int, where: str) -> Span:
         turns, tools = conversation.turns, conversation.tools
-        other = Conversation([*turns[:number], _ANSWERED, *turns[number + 1 :]], tools)
-        before, found, after = self._checked(other, where, ask=False).partition(_STAND_IN)
+        try:
+            before, found, after = self._with(conversation, number, _ANSWERED, where)
+        except DataError:
+            if "tool_calls" not in turns[number]:
+                raise
+            return self._find_call(text, conversation, number, where)
         if not found:
             raise DataError(
                 f"{where}: the chat template leaves out turn {number + 1}. Give that turn a row of its own."
@@ -94,6 +102,22 @@ class ChatFormat:
             return start, len(text) - len(after)
         stop = text.find(self.stop, start)
         return start, stop if stop >= 0 else len(text) - _in_common(after[::-1], text[::-1])
+
+    def _find_call(self, text: str, conversation: Conversation, number: int, where: str) -> Span:
+        """Where a template takes no plain answer before a tool's result, the stand-in is the tool's name."""
+        turn = conversation.turns[number]
+        calls = [{**call, "function": {**call["function"], "name": _STAND_IN}} for call in turn["tool_calls"]]
+        inside = len(self._with(conversation, number, {**turn, "tool_calls": calls}, where)[0])
+        cue = self._checked(Conversation(conversation.turns[:number], conversation.tools), where, ask=True)[-_CUE:]
+        start, stop = text.rfind(cue, 0, inside), text.find(self.stop, inside)
+        if min(start, stop) < 0:
+            raise DataError(f"{where}: the chat template hides where turn {number + 1} is. Choose another --model.")
+        return start + len(cue), stop
+
+    def _with(self, conversation: Conversation, number: int, turn: Turn, where: str) -> tuple[str, str, str]:
+        """The text with another turn in that place, parted at the stand-in."""
+        turns = [*conversation.turns[:number], turn, *conversation.turns[number + 1 :]]
+        return self._checked(Conversation(turns, conversation.tools), where, ask=False).partition(_STAND_IN)
 
     def _write(self, turns: list[Turn], tools: list[Any], ask: bool = False) -> str:
         return self.tokenizer.apply_chat_template(turns, tools=tools or None, tokenize=False, add_generation_prompt=ask)
@@ -116,14 +140,17 @@ class ChatFormat:
         called = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": "probe_result", "tool_call_id": _CALL["id"]}
         offered = {"name": "probe_offer", "description": "", "parameters": {"type": "object", "properties": {}}}
+        turns = [_ASKED, called, result, {"role": "assistant", "content": "!"}]
         try:
-            text = self._write([_ASKED, called, result, _ANSWERED], [{"type": "function", "function": offered}])
-        except (TemplateError, TypeError):
-            text = ""
-        if not (knows := all(f"probe_{part}" in text for part in ("tool", "result", "offer"))):
+            text, spans = self._answered(Conversation(turns, [{"type": "function", "function": offered}]), "")
+        except DataError:
+            text, spans = "", []
+        trained = "".join(text[start:end] for start, end in spans)
+        is_written = "probe_offer" in text and "probe_result" in text
+        if not (knows := is_written and "probe_tool" in trained and "probe_result" not in trained):
             log.warning(
-                "The model's chat template has no place for tools, so they go in the text of the turns: the list in "
-                "the system's, <tool_call> in the assistant's, and <tool_response> in the user's."
+                "The model's chat template has no place for tools that can be trained on, so they go in the text: "
+                "the list in the first turn, <tool_call> in the assistant's, and <tool_response> in the user's."
             )
         return knows
 
@@ -143,8 +170,7 @@ def _without_tools(conversation: Conversation) -> Conversation:
             turns.append({"role": "user", "content": ""})
         turns[-1]["content"] += f"<tool_response>{turn['content']}</tool_response>"
     if conversation.tools:
-        system = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-        turns.insert(0, {"role": "system", "content": "\n".join([*system, "Tools:", *map(_json, conversation.tools)])})
+        turns[0]["content"] = "\n".join(["Tools:", *map(_json, conversation.tools), turns[0]["content"]])
     return Conversation(turns)
 
 
