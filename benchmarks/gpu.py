@@ -22,7 +22,16 @@ from snugfit.config.values import size
 from tests import tiny
 
 SMALL_GPU = int(3.81 * GIB)
-CHECKS = ["speedups", "training", "tasks", "fit", "recovery"]
+CHECKS = [
+    "speedups",
+    "training",
+    "tasks",
+    "fit",
+    "recovery",
+    "language_parity",
+    "language_training",
+    "partial_training",
+]
 # Takes all but this many bytes of the GPU on the first line of its input, and lets go on the second.
 TENANT = """
 import sys, torch

@@ -58,6 +58,14 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
         print("| " + " | ".join(row) + " |", flush=True)
 
 
+def run_parts(*parts) -> None:
+    """Run those that the command line names, or all. Each takes a scratch folder."""
+    by_name = {part.__name__: part for part in parts}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[1:] or by_name:
+            by_name[name](Path(folder))
+
+
 def _work(contender: str, job: Job, options: dict) -> dict:
     import torch
 

@@ -1,7 +1,5 @@
 """The speed of models that write, beside their peers on the CPU: python -m benchmarks.language [PART...]"""
 
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -10,7 +8,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import snugfit
 from benchmarks import jobs
-from benchmarks.harness import GIB, measure, print_table
+from benchmarks.harness import GIB, measure, print_table, run_parts
 from benchmarks.jobs import Job
 from benchmarks.language_peer import SOURCE_TOKENS, TARGET_TOKENS
 from snugfit.planning.timing import matmul_rate
@@ -138,12 +136,5 @@ def generation(folder: Path) -> None:
     print_table(["", "rows/s", "snugfit's speed", f"answers of {len(prompts)} equal to snugfit's"], rows)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (t5, gpt2, generation)}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:] or parts:
-            parts[name](Path(folder))
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(t5, gpt2, generation)

@@ -1,13 +1,11 @@
-"""What models that write learn, and in what memory, through the command: python -m benchmarks.language_scores [PART...]"""
+"""What models that write learn, and in what memory: python -m benchmarks.language_scores [PART...]"""
 
 import json
 import re
-import sys
-import tempfile
 from pathlib import Path
 
 from benchmarks import jobs
-from benchmarks.harness import GIB, print_table, watch
+from benchmarks.harness import GIB, print_table, run_parts, watch
 from benchmarks.memory import MIB, snugfit
 from snugfit.config.values import size
 
@@ -111,12 +109,5 @@ def budgets(folder: Path) -> None:
     print_table(["model", "flags", "least budget, MiB", "peak, MiB"], rows)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (released, prompt, founding, chat, summaries, budgets)}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:] or parts:
-            parts[name](Path(folder))
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(released, prompt, founding, chat, summaries, budgets)

@@ -3,14 +3,12 @@
 import json
 import random
 import statistics
-import sys
-import tempfile
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from benchmarks import jobs
-from benchmarks.harness import GIB, Outcome, print_table, watch
+from benchmarks.harness import GIB, Outcome, print_table, run_parts, watch
 from snugfit.config import flag
 from snugfit.config.values import size
 
@@ -95,12 +93,5 @@ def growth(folder: Path) -> None:
     print_table(["rows", "evaluate, peak MiB", "predict, peak MiB"], rows)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (plans, founding, growth)}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:] or parts:
-            parts[name](Path(folder))
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(plans, founding, growth)

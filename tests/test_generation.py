@@ -112,8 +112,9 @@ def test_sampling_has_the_right_distribution(how, shares):
 
 
 def test_a_prompt_that_fills_the_model_still_gets_an_answer(tmp_path, capsys):
-    restless(tmp_path, "gpt2")
-    assert snugfit.load(tmp_path, device="cpu").predict(["x" * 400, "x"])[0]["finish_reason"] in ("stop", "length")
+    restless(tmp_path, "gpt2", suppress_tokens=[*range(7), *range(10, 100, 12)])
+    found = snugfit.load(tmp_path, device="cpu").predict(["x" * 400, "x" * 250], max_new_tokens=20)
+    assert [(len(row["text"]), row["finish_reason"]) for row in found] == [(20, "length"), (6, "length")]
     assert "1 of 2 rows are longer" in capsys.readouterr().err
 
 

@@ -83,20 +83,35 @@ def test_a_prompt_is_filled_once_and_its_mistakes_are_named():
         ),
         (prose("question", "answer"), ENCODER, None),
         (prose("text"), ENCODER, None),
+        ([{"translation": row} for row in prose("en", "de")], T5, ("seq2seq", ("en",), ("de",), "translations")),
+        (
+            [{"text": row["text"], "target": f"it is all about {row['label']} things"} for row in tiny.rows()],
+            UNNAMED,
+            None,
+        ),
+        (
+            [{"question": f"q{n}", "answers": [str(n), "x"]} for n in range(8)],
+            T5,
+            ("seq2seq", ("question",), ("answers",), "answers"),
+        ),
         (tiny.rows(), DECODER, None),
         (tiny.rows(), T5, None),
         ([row | {"label": n % 2} for n, row in enumerate(prose("question", "answer"))], DECODER, None),
         ([{"text": row["text"], "target": row["label"]} for row in tiny.rows()], T5, None),
-        (
-            [row | {"colour": "ab"[n % 2]} for n, row in enumerate(prose("review", "summary"))],
-            UNNAMED,
-            ("seq2seq", ("review",), ("summary",), "summaries"),
-        ),
+        ([row | {"stars": n % 2} for n, row in enumerate(prose("prompt", "response"))], DECODER, None),
+        ([row | {"overall": n % 2} for n, row in enumerate(prose("review", "summary"))], UNNAMED, None),
+        ([{"prompt": row["text"], "target": row["label"]} for row in tiny.rows()], DECODER, None),
     ],
 )
 def test_the_task_follows_the_table_and_the_model(rows, outline, expected):
     schema = read(rows, outline)[0]
     assert (schema and (schema.task, schema.text_columns, schema.label_columns, schema.kind)) == expected
+
+
+@pytest.mark.parametrize("outline", [T5, DECODER, UNNAMED])
+def test_a_named_column_of_classes_stays_one_whatever_stands_beside_it(outline):
+    rows = [row | {"verdict": "ab"[n % 2]} for n, row in enumerate(prose("prompt", "summary"))]
+    assert read(rows, outline, label="verdict")[0] is None
 
 
 def test_a_missing_target_names_its_line(tmp_path):
@@ -111,7 +126,8 @@ def test_a_missing_target_names_its_line(tmp_path):
     [
         ("squad/dev-v2.0-slice.json", T5, "seq2seq", 1494, "question: {question} context: {context}", 4),
         ("dialogsum/dialogsum.dev.jsonl", T5, "seq2seq", 500, "summarize: {dialogue}", 1),
-        ("dialogsum/dialogsum.test.jsonl", UNNAMED, "seq2seq", 500, None, 3),
+        ("dialogsum/dialogsum.test.jsonl", UNNAMED, "seq2seq", 500, "summarize: {dialogue}", 3),
+        ("dialogsum/dialogsum.train.jsonl", UNNAMED, "seq2seq", 3000, "summarize: {dialogue}", 1),
         ("chat/gsm8k-test.jsonl", UNNAMED, "chat", 1319, None, 1),
         ("chat/self-instruct-seed-tasks.jsonl", UNNAMED, "chat", 175, None, 1),
         ("chat/toy_chat_fine_tuning.jsonl", UNNAMED, "chat", 5, None, 1),

@@ -106,6 +106,10 @@ def test_the_commands_follow_a_prompt_and_other_column_names(cli, tmp_path):
         "right": "?",
         "left": "red",
     }
+    parts, whole = (
+        json.loads(cli("predict", "run", *given)[1]) for given in (["--input=?", "--input=red"], ["--input=? of red"])
+    )
+    assert parts["text"] == whole["text"] == snugfit.load("run").predict("? of red")["text"]
     assert cli("predict", "run", data, "--out", "written.csv", "--beams", 2)[0] == 0
     assert (tmp_path / "written.csv").read_text().startswith("left,right,out,predicted_text,predicted_finish_reason")
     assert json.loads(

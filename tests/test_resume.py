@@ -245,6 +245,20 @@ def test_runs_stored_by_every_release_still_open(version, tmp_path, monkeypatch)
     assert resumed.predict("red w1")["score"] == pytest.approx(finished.predict("red w1")["score"], rel=1e-3)
 
 
+@pytest.mark.parametrize("version", sorted(path.parent.name for path in FIXTURES.glob("format-*/chat-base")))
+def test_stored_lora_chat_runs_still_open(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / version, tmp_path / version))
+    finished = snugfit.load("chat-finished", device="cpu")
+    assert finished.evaluate("words.csv")["loss"] == pytest.approx(finished.metrics["test"]["loss"])
+    resumed = snugfit.train("words.csv", test="words.csv", out="chat-stopped", resume=True)
+    assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4)
+    assert resumed.metrics["test"]["loss_before"] == finished.metrics["test"]["loss_before"]
+    assert (
+        snugfit.train("words.csv", out="chat-finished", resume=True, epochs=4).metrics["eval"]["loss"]
+        < finished.metrics["eval"]["loss"]
+    )
+
+
 def test_a_later_format_is_refused(train, stopped):
     record = stopped / "run.json"
     record.write_text(record.read_text().replace(f'"format_version": {FORMAT}', '"format_version": 99'))

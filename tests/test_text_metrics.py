@@ -8,7 +8,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from snugfit import text_metrics
 from snugfit.data.pairs import references_in
 from snugfit.data.readers import read_table
-from snugfit.inference.writer import Findings
+from snugfit.inference.findings import Findings
 
 OUTPUTS = ["The cats sat on the mat. It was warm.", "A dog barks at the postman today.", "", "rain falls in the hills"]
 REFERENCES = [

@@ -1,11 +1,9 @@
 """A run's data: read, checked, split and shown, before any model is touched."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +11,15 @@ import numpy as np
 from snugfit.api.checks import check_recipe
 from snugfit.api.start import Start
 from snugfit.batching import Rows
-from snugfit.config import Recipe
 from snugfit.data.examples import Examples, read_examples, stream_examples
 from snugfit.data.language import Outline, language_schema
 from snugfit.data.pairs import CHAT_EXTRAS
-from snugfit.data.readers import Source, read_plain_text, read_table
+from snugfit.data.plain_text import read_table_or_text
+from snugfit.data.readers import Source
 from snugfit.data.schema import Schema, cells_by_column, infer_schema
 from snugfit.data.split import hold_out
 from snugfit.data.table import Table
-from snugfit.errors import DataError, FolderError, listing
+from snugfit.errors import FolderError, listing
 from snugfit.inference.inputs import describe_columns, match_pairs, match_schema, open_table
 from snugfit.models.source import ModelSource
 from snugfit.runs.record import unpack_rows
@@ -51,7 +49,7 @@ def read_corpus(data: Source, evaluation: Source, test: Source, start: Start, mo
     """`model` stands in for the recipe's, in a later stage."""
     recipe, name = start.recipe, model or start.recipe.model
     outline = cache(lambda: ModelSource.open(name).outline if name else Outline())
-    table = _read(data, recipe, outline)
+    table = read_table_or_text(data, recipe, outline)
     cells = cells_by_column(table)
     schema = language_schema(table, cells, recipe, outline) or infer_schema(table, recipe, cells)
     del cells
@@ -80,26 +78,6 @@ def read_corpus(data: Source, evaluation: Source, test: Source, start: Start, mo
     return corpus
 
 
-def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> Table:
-    """A .txt file may be a table, or plain text for a language model."""
-    is_text = isinstance(data, str | PathLike) and bool({".txt", ".md"} & {*map(str.lower, Path(data).suffixes[-2:])})
-    if is_text and recipe.task in ("causal-lm", "masked-lm") and not recipe.label:
-        return read_plain_text(Path(data).expanduser())
-    if is_text and not (recipe.task or recipe.label or recipe.text):
-        plain = read_plain_text(Path(data).expanduser())
-        if not _is_table(data, recipe) and outline().form == "decoder":
-            return plain
-    return read_table(data, header=recipe.header, expected=(recipe.text or ()) + (recipe.label or ()))
-
-
-def _is_table(data: Source, recipe: Recipe) -> bool:
-    try:
-        table = read_table(data, header=recipe.header)
-        return len(table.columns) > 1 and bool(cells_by_column(table))
-    except DataError:
-        return any("\t" in cells["text"] for _, cells in read_plain_text(Path(data).expanduser()).scan())
-
-
 def _strata(schema: Schema, examples: Examples) -> Sequence[Hashable]:
     if schema.task in TASKS:
         return TASKS[schema.task](schema.labels).strata(examples.targets)
@@ -107,7 +85,7 @@ def _strata(schema: Schema, examples: Examples) -> Sequence[Hashable]:
 
 
 def _open(source: Source, schema: Schema, header: bool | None) -> tuple[Table, Schema]:
-    table = open_table(source, schema, header)
+    table = open_table(source, schema, header, scored=True)
     if schema.task in TASKS:
         return table, match_schema(table, schema)
     return table, match_pairs(table, schema, None, None, Outline())

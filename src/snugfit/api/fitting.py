@@ -171,7 +171,7 @@ def _plan(start: Start, job: ModuleJob, order: Order, device: Device, budget: in
     per_row = 1.5 * kept / len(probe)
     planner = Planner(
         lambda rung: training_footprint(
-            sum(sizes), max(sizes), start.recipe.optimizer, rung.offload, per_row * rung.tokens, other
+            sum(sizes), max(sizes), start.recipe.optimizer, rung.offload, per_row * rung.tokens, other, device
         ),
         step_cost=min(order.batch_size, len(order.rows)),
         device=device,

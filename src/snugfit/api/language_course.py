@@ -21,9 +21,11 @@ from snugfit.engine.ladder import Ladder
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.passes import Passes
 from snugfit.errors import DataError
-from snugfit.inference.writer import Findings, Writer
+from snugfit.inference.findings import Findings
+from snugfit.inference.writer import Writer
 from snugfit.models import narrow
-from snugfit.models.source import Model, ModelSource, set_generation
+from snugfit.models.saving import set_generation
+from snugfit.models.source import Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import Fit, halvings
 from snugfit.speedups.networks import Packed
@@ -130,6 +132,8 @@ class LanguageCourse(Course):
 
     def scores_before(self, passes: Passes, memory: ModelMemory, fit: Fit) -> dict[str, Scores]:
         corpus, found = self.corpus, {}
+        if len(self.eval_rows) or corpus.test:
+            log.info("Scoring the untrained model ...")
         if len(self.eval_rows):
             found["eval"] = self.evaluation(memory, fit)(passes).scores
         if corpus.test:

@@ -101,7 +101,8 @@ class Run:
         with showing_messages(quiet=False):
             predictor = self._predictor.with_prompt(prompt)
             how = generation_of(generation) or (Generation() if generate else None)
-            return predictor.evaluate(open_table(data, predictor.schema, header), _columns(text), _columns(label), how)
+            table = open_table(data, predictor.schema, header, scored=True)
+            return predictor.evaluate(table, _columns(text), _columns(label), how)
 
     def _is_one(self, inputs: Any) -> bool:
         """Whether this is one row or one conversation."""

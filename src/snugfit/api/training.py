@@ -24,7 +24,7 @@ from snugfit.engine.state import Callback
 from snugfit.errors import BudgetError
 from snugfit.inference.predictor import open_predictor
 from snugfit.models import narrow
-from snugfit.models import source as models
+from snugfit.models.saving import save
 from snugfit.runs import manifest
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import Record, pack_rows
@@ -132,7 +132,7 @@ def _save(setup: Setup, learner: Learner, record: Record, staged: Path, result: 
         manifest.write(staged / "adapter")
         learner.adapter.merge()
     usage = course.finish(model)
-    models.save(model, setup.source.tokenizer, staged / "model")
+    save(model, setup.source.tokenizer, staged / "model")
     manifest.write(staged / "model", schema=asdict(setup.corpus.schema), precision=setup.recipe.precision, **usage)
     return metrics
 

@@ -73,6 +73,8 @@ def predict(
             raise SettingsError(_ONE_INPUT)
         return chat(model, {name: value for name, value in options.items() if name in (*GENERATION, "prompt")})
     columns = _columns_for(model, options.get("prompt"))
+    if inputs and len(inputs) == 1 < len(columns) and not model.labels:
+        columns, options["prompt"] = ["text"], "{text}"  # One text in place of several is the finished prompt.
     predictions = model.predict_rows(_as_rows(inputs, columns) if inputs else file, **options)
     if out:
         outputs.write_file(predictions, Path(out).expanduser())

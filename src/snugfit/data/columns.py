@@ -46,7 +46,7 @@ def _label_columns(table: Table, cells: Cells) -> list[str]:
         if not (all(map(_is_bit, cells[known[0]])) and len(_flag_columns(cells)) > 2):
             return known[:1]
         known = []
-    options = known or [name for name in cells if _could_be_label(name, cells[name])]
+    options = known or [name for name in cells if could_be_label(name, cells[name])]
     if len(options) == 1:
         return options
     if len(flags := _flag_columns(cells)) > 1 and not known:
@@ -66,7 +66,7 @@ def _flag_columns(cells: Cells) -> list[str]:
     return [name for name, values in cells.items() if all(map(_is_bit, values)) and not is_identifier(name)]
 
 
-def _could_be_label(name: str, values: Sequence[Cell]) -> bool:
+def could_be_label(name: str, values: Sequence[Cell]) -> bool:
     if is_identifier(name) or name.lower() in TEXT_NAMES:
         return False
     distinct = {as_text(cell) for cell in values}

@@ -42,7 +42,8 @@ def is_trained(turn: Turn) -> bool:
 
 def holds_turns(cell: Any) -> bool:
     listed = as_structure(cell)
-    return isinstance(listed, list) and any(isinstance(one, dict) and one.keys() & {"role", "from"} for one in listed)
+    turns = [one.keys() for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+    return any(keys >= {"role", "content"} or keys >= {"from", "value"} for keys in turns)
 
 
 def read_turns(cell: Any, where: str) -> list[Turn]:

@@ -7,23 +7,25 @@ from dataclasses import dataclass, replace
 from snugfit.config import Recipe
 from snugfit.config.settings import LABEL_TASKS
 from snugfit.data import labels, prompts
-from snugfit.data.columns import Cells, is_numeric, is_prose, text_columns
+from snugfit.data.columns import Cells, could_be_label, is_numeric, is_prose, text_columns
 from snugfit.data.conversations import holds_turns
 from snugfit.data.names import CONVERSATION_NAMES, LABEL_NAMES, REQUEST_NAMES, SOURCE_NAMES, TARGET_NAMES
 from snugfit.data.pairs import references_in
 from snugfit.data.schema import Schema
-from snugfit.data.table import Cell, Table, as_text
+from snugfit.data.table import Cell, Nested, Table, as_text
 from snugfit.errors import DataError, SettingsError, listing
 
 _WORDS_IN_AN_ANSWER = 6
+# These are for writing even if they repeat or are numbers.
+_WRITTEN_NAMES = ("completion", "answers", "references", "summary", "translation")
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What the choice of task needs to know of the model. `form` is None where the user named no model."""
+    """What the choice of task needs to know of the model. The defaults are for a model that the user left open."""
 
     form: str | None = None
-    summary_prefix: str = ""
+    summary_prefix: str = "summarize: "
 
     @property
     def writes(self) -> bool:
@@ -42,6 +44,8 @@ def language_schema(table: Table, cells: Cells, recipe: Recipe, outline: Callabl
     if talks and not targets and recipe.task in (None, "chat") and (recipe.task or not _has_labels(cells)):
         answers = [name for name in talks[1:] if name.lower() in TARGET_NAMES]
         return Schema("chat", (talks[0],), tuple(answers[:1]), (), kind="free")
+    if talks and recipe.task not in (None, "chat"):
+        raise DataError(f"Column {talks[0]!r} holds conversations, which {recipe.task} cannot read. Give --task chat.")
     if recipe.task != "masked-lm":
         targets = targets or _named_targets(cells, texts)
     task = recipe.task or _task(cells, targets, recipe, outline)
@@ -90,26 +94,34 @@ def source_columns(table: Table, cells: Cells) -> list[str]:
 def _task(cells: Cells, targets: list[str], recipe: Recipe, outline: Callable[[], Outline]) -> str | None:
     names = {name.lower() for name in cells}
     is_squad = names >= {"context", "question", "answers"} and not recipe.label
-    others = {name: cells[name] for name in cells if name in targets or not recipe.label}
-    if recipe.prompt or is_squad:
-        writes = True
-    elif _has_labels(others) or (targets and _are_labels(cells[targets[0]])):
-        writes = bool(targets and names & {"prompt", "instruction"}) and not _has_labels(others) and outline().writes
-    elif targets:
-        writes = outline().writes or (outline().form is None and is_prose(cells[targets[0]]))
-    else:
-        return _task_without_names(cells, outline)
-    if not writes:
-        return None
+    if not (recipe.prompt or is_squad):
+        if not targets:
+            return _task_without_names(cells, outline)
+        if not _is_for_writing({targets[0]: cells[targets[0]]} if recipe.label else cells, targets[0], outline):
+            return None
     if outline().writes:
         return "chat" if outline().form == "decoder" else "seq2seq"
     return "chat" if names & set(REQUEST_NAMES) and not is_squad else "seq2seq"
 
 
+def _is_for_writing(cells: Cells, target: str, outline: Callable[[], Outline]) -> bool:
+    """A table that could also train a classifier does so, unless its names or the model say otherwise."""
+    names, values = {name.lower() for name in cells}, cells[target]
+    if _has_labels(cells):
+        # Instruction sets often note a category beside each answer.
+        return "instruction" in names and not names & {"label", "labels"} and is_prose(values) and outline().writes
+    if _are_labels(values):
+        is_asked = bool(names & {"prompt", "instruction"})
+        return (is_asked or target.lower() in _WRITTEN_NAMES) and outline().writes
+    if outline().form is None:
+        return _is_free_text(values) and ("instruction" in names or not _may_hold_labels(cells))
+    return outline().writes
+
+
 def _task_without_names(cells: Cells, outline: Callable[[], Outline]) -> str | None:
     if len(cells) == 1:
         return "causal-lm" if outline().form == "decoder" else None
-    if any(_are_labels(values) and len(set(map(as_text, values))) < len(values) for values in cells.values()):
+    if _has_labels(cells) or _may_hold_labels(cells):
         return None
     tasks = {(1, "decoder"): "causal-lm", (2, "decoder"): "chat", (2, "encoder-decoder"): "seq2seq"}
     prose = sum(map(is_prose, cells.values()))
@@ -117,26 +129,34 @@ def _task_without_names(cells: Cells, outline: Callable[[], Outline]) -> str | N
 
 
 def _is_conversation(name: str, values: Sequence[Cell]) -> bool:
-    return any(map(holds_turns, values[:50])) or (name.lower() in CONVERSATION_NAMES and isinstance(values[0], list))
+    return any(map(holds_turns, values[:50])) or (name.lower() in CONVERSATION_NAMES and _holds_objects(values))
+
+
+def _holds_objects(values: Sequence[Cell]) -> bool:
+    return any(isinstance(cell, list) and (not cell or isinstance(cell[0], Nested)) for cell in values)
 
 
 def _has_labels(cells: Cells) -> bool:
     return any(
         name.lower() in ("label", "labels") or (name.lower() in LABEL_NAMES and _are_labels(values))
         for name, values in cells.items()
-        # Instruction sets often note a category or a score beside each answer.
-        if name.lower() in ("label", "labels") or not _is_instructed(cells)
     )
 
 
-def _is_instructed(cells: Cells) -> bool:
-    names = {name.lower() for name in cells}
-    return bool(names & {"prompt", "instruction"} and names & set(TARGET_NAMES))
+def _may_hold_labels(cells: Cells) -> bool:
+    return any(could_be_label(name, values) and any(map(as_text, values)) for name, values in cells.items())
 
 
 def _are_labels(values: Sequence[Cell]) -> bool:
-    repeats = len(set(map(as_text, values))) <= len(values) / 2 and not is_prose(values)
-    return repeats or is_numeric(values) or (labels.looks_multiple(values) and not is_prose(values))
+    return is_numeric(values) or (not is_prose(values) and (_repeats(values) or labels.looks_multiple(values)))
+
+
+def _is_free_text(values: Sequence[Cell]) -> bool:
+    return is_prose(values) and not _repeats(values)
+
+
+def _repeats(values: Sequence[Cell]) -> bool:
+    return len(set(map(as_text, values))) <= len(values) / 2
 
 
 def _named_targets(cells: Cells, texts: Sequence[str]) -> list[str]:

@@ -33,10 +33,12 @@ def squad_questions(document: Mapping[str, Any], name: str) -> Iterator[tuple[in
 
 
 def spread(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """Self-Instruct lists an instruction's inputs and outputs under `instances`. Each becomes a row."""
+    """Self-Instruct lists an instruction's examples under `instances`, and WMT its languages under `translation`."""
     for number, record in records:
         listed = record.get("instances") if isinstance(record, Mapping) and "instruction" in record else None
         if isinstance(listed, list) and listed and all(isinstance(one, Mapping) and "output" in one for one in listed):
             yield from ((number, {**record, **instance}) for instance in listed)
+        elif isinstance(record, Mapping) and isinstance(languages := record.get("translation"), Mapping):
+            yield number, {**{key: record[key] for key in record if key != "translation"}, **languages}
         else:
             yield number, record

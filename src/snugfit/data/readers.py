@@ -3,7 +3,6 @@
 import json
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -48,15 +47,6 @@ def read_lines(path: Path) -> Table:
         return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(file.lines(), 1))
 
     return Table(str(path), ("text",), scan, "line", named=False)
-
-
-def read_plain_text(path: Path) -> Table:
-    """The lines that are not blank."""
-    lines = read_lines(path)
-    table = replace(lines, scan=lambda: (row for row in lines.scan() if str(row[1]["text"]).strip()))
-    if next(table.scan(), None) is None:
-        raise DataError(f"{table.name} is empty: it has no text. Check that it is the one that you meant.")
-    return table
 
 
 def _unreadable(path: Path, error: Exception) -> str:

@@ -78,7 +78,7 @@ class Passes:
             self.job.module.train()
         # Randomness that cannot be keyed is at least the same after a resume.
         torch.manual_seed(int(keys.mix(seed, keys.GENERATOR, step)[0]))
-        factor = scale / self.job.weights[rows].sum()
+        factor = scale / float(self.job.weights[rows].sum())
         parts = cut(self.job.lengths[rows], self.job.cost, rung.tokens)
         found = [self.backward(rows[part], keys.Draw(seed, step, part), rung, factor) for part in parts]
         losses = np.empty(len(rows))

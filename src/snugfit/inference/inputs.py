@@ -13,6 +13,7 @@ from snugfit.data import labels
 from snugfit.data.columns import choose_columns, text_columns
 from snugfit.data.conversations import holds_turns
 from snugfit.data.language import Outline, language_schema, source_columns, with_default_prompt
+from snugfit.data.plain_text import read_plain_text
 from snugfit.data.readers import Source, read_lines, read_table
 from snugfit.data.schema import Schema, cells_by_column
 from snugfit.data.table import Table, to_text
@@ -23,13 +24,13 @@ Columns = Sequence[str] | None
 _SAMPLE = 2000
 
 
-def open_table(source: Source, schema: Schema, header: bool | None) -> Table:
-    if (
-        isinstance(source, str | PathLike)
-        and Path(source).suffix.lower() == ".txt"
-        and (len(schema.text_columns) < 2 or not (schema.labels or schema.prompt))
-    ):
-        return read_lines(Path(source).expanduser())
+def open_table(source: Source, schema: Schema, header: bool | None, *, scored: bool = False) -> Table:
+    """A .txt file holds a text a line, unless each row needs more than one."""
+    if isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".txt":
+        if scored and not (schema.labels or schema.label_columns or schema.task == "seq2seq"):
+            return read_plain_text(Path(source).expanduser())
+        if not scored and (len(schema.text_columns) < 2 or not (schema.labels or schema.prompt)):
+            return read_lines(Path(source).expanduser())
     return read_table(source, header=header, expected=schema.text_columns + schema.label_columns)
 
 
@@ -75,19 +76,17 @@ def match_schema(table: Table, schema: Schema, text: Columns = None, label: Colu
 
 def match_pairs(table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
     """The same for a language task. A model that snugfit did not train takes its task from the table."""
-    cells, is_trained = _sample(table), schema.kind is not None or bool(schema.label_columns)
     own_texts = _present(table, schema.text_columns)
-    if own_texts and not (text or label) and is_trained and all(map(table.column, schema.label_columns)):
+    if own_texts and schema.kind and not (text or label) and all(map(table.column, schema.label_columns)):
         return schema
-    is_plain = schema.task in ("causal-lm", "masked-lm") and not is_trained
-    has_turns = any(holds_turns(values[0]) for values in cells.values())
-    task = "chat" if outline.form == "decoder" and not schema.text_columns and len(cells) > 1 else schema.task
-    task = "chat" if has_turns and schema.task == "causal-lm" and not schema.text_columns else task
-    task = "causal-lm" if task == "chat" and len(cells) == 1 and not (has_turns or schema.text_columns) else task
+    cells = _sample(table)
+    has_turns, task = any(holds_turns(values[0]) for values in cells.values()), schema.task
+    if outline.form == "decoder" and not schema.text_columns:
+        task = "chat" if has_turns or len(cells) > 1 else "causal-lm"
     recipe = Recipe(task=task, text=tuple(text or own_texts or ()) or None, label=tuple(label or ()) or None)
     found = language_schema(table, cells, recipe, lambda: outline)
     assert found
-    if not (recipe.text and (recipe.label or is_plain)):
+    if (found.text_columns, found.label_columns) != (recipe.text, recipe.label or ()):
         log.info(f"{table.name}: {describe_columns(found)}.")
     if not schema.text_columns or has_turns:
         return found

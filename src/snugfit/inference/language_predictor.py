@@ -75,7 +75,9 @@ class LanguagePredictor:
             schema = self._for_conversations()
             texts = [Conversation(read_turns(*given)).to_text() for given in zip(inputs, places, strict=True)]
         else:
-            # Columns that are only joined, as Alpaca's instruction and input are, may come as one text.
+            # One text in place of several is the finished prompt.
+            if len(schema.text_columns) > 1 and all(isinstance(given, str) for given in inputs):
+                schema = replace(schema, prompt=None)
             counted = schema if schema.prompt else replace(schema, text_columns=())
             texts = [request_of(schema, row) for row in plain_texts(inputs, counted)]
         parts = ((texts[at : at + CHUNK], places[at : at + CHUNK]) for at in range(0, len(texts), CHUNK))

@@ -1,5 +1,7 @@
 """A language model at work on many rows: writing, filling masks, and being scored."""
 
+import logging
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,20 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit import metrics, text_metrics
 from snugfit.batching import PLAIN, Cost, Effort, Rows, cut
 from snugfit.config import Generation
 from snugfit.data.examples import Examples
-from snugfit.data.pairs import UNANSWERABLE
 from snugfit.data.sequences import Sequences
 from snugfit.data.tokens import Tokens
 from snugfit.engine.ladder import Rung
 from snugfit.errors import DataError
 from snugfit.inference import search
 from snugfit.inference.filling import fill_masks
+from snugfit.inference.findings import Findings
 from snugfit.inference.loading import Running
 from snugfit.inference.steps import DecoderSteps, Seq2SeqSteps, Steps
-from snugfit.metrics import Array, Scorer
+from snugfit.metrics import Array
 from snugfit.planning.memory import ModelMemory
 from snugfit.speedups.networks import in_rows
 from snugfit.speedups.vocabulary import Vocabulary
@@ -32,30 +33,25 @@ from snugfit.tasks.language_job import LanguageJob
 from snugfit.tasks.masked_lm import MaskedLm
 from snugfit.tasks.seq2seq import Seq2Seq
 
+log = logging.getLogger(__name__)
 Prediction = dict[str, Any]
 # An encoder reads a batch in parts, since its activations are larger than what writing keeps of them.
 _ENCODER_PARTS = 8
+_SECONDS_BETWEEN_LINES = 30
 
 
 @dataclass
-class Findings:
-    """What scores are made from. `tokens` has each sequence's loss, hits and targets."""
+class _Tally:
+    """Shows that long work is going on."""
 
-    tokens: list[Array] = field(default_factory=list)
-    outputs: list[str] = field(default_factory=list)
-    references: list[Sequence[str]] = field(default_factory=list)
+    rows: int
+    shown: float = field(default_factory=time.monotonic)
 
-    def scores(self, kind: str | None, *, intervals: bool = True) -> dict[str, float]:
-        scorers: list[tuple[Scorer, int]] = []
-        if self.outputs:
-            has_no_answer = not all(self.references)
-            outputs = ["" if has_no_answer and text.lower() == UNANSWERABLE else text for text in self.outputs]
-            scorers.append((text_metrics.written(str(kind), outputs, self.references), len(outputs)))
-        if self.tokens:
-            rows = np.concatenate(self.tokens)
-            scorers.append((text_metrics.tokens(*rows.T), len(rows)))
-        found = [metrics.summary(score, None, rows) if intervals else score(np.ones(rows)) for score, rows in scorers]
-        return {name: value for scores in found for name, value in scores.items()}
+    def add(self, rows: int) -> None:
+        self.rows += rows
+        if time.monotonic() >= self.shown + _SECONDS_BETWEEN_LINES:
+            self.shown = time.monotonic()
+            log.info(f"written for {self.rows:,} rows")
 
 
 @dataclass(frozen=True)
@@ -108,6 +104,7 @@ class Writer:
         model, job = self.vocabulary.model, self._job(Sequences(prompts, prompts))
         stops, most = self.task.stops(model), how.max_new_tokens or self.most
         costs = self.memory.writing(prompts.lengths, most, how.beams)[:, None]
+        tally = _Tally(first)
 
         def work(rows: Rows, rung: Rung) -> Iterable[tuple[Prediction, Any]]:
             batch, sums = prompts.take(rows), np.empty((len(rows), 0))
@@ -124,6 +121,7 @@ class Writer:
                 written = search.beam_search(steps, asked, stops, how.beams, model.generation_config)
             else:
                 written = search.one_by_one(steps, asked, stops, how)
+            tally.add(len(rows))
             return zip(map(partial(self._prediction, stops), written, asked), sums, strict=True)
 
         with self.running(job, costs.max() + job.cost.of(job.lengths.max(0, keepdims=True)), True) as passes:

@@ -12,8 +12,10 @@ from torch import nn
 
 from snugfit.config import Recipe
 from snugfit.errors import FolderError, SettingsError, did_you_mean, listing
+from snugfit.models.hub import quietly
 from snugfit.models.layers import matrices, stacks
-from snugfit.models.source import Head, Model, quietly, writing
+from snugfit.models.saving import writing
+from snugfit.models.source import Head, Model
 
 _PEFT_TASKS = {Head.LABELS: "SEQ_CLS", Head.SEQ2SEQ: "SEQ_2_SEQ_LM", Head.CAUSAL: "CAUSAL_LM", Head.MASKED: None}
 _EMBEDDING_NORMS = (".embeddings.", "layernorm_embedding.", "encoder.LayerNorm.")

@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -12,13 +11,13 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
-from transformers.utils import logging as library_logging
 
 from snugfit.data.language import Outline
 from snugfit.errors import ModelError, SettingsError, listing
 from snugfit.models import narrow
+from snugfit.models.hub import fetch, load_tokenizer, quietly
 
 log = logging.getLogger(__name__)
 Model = Any
@@ -61,7 +60,7 @@ class ModelSource:
         if folder.exists() and not (folder / "config.json").is_file():
             raise ModelError(f"{folder} has no config.json. Give the folder that save_pretrained wrote, or a hub name.")
         name = str(folder) if folder.exists() else name
-        config, tokenizer = _fetch(name, AutoConfig.from_pretrained), _fetch(name, _load_tokenizer)
+        config, tokenizer = fetch(name, AutoConfig.from_pretrained), fetch(name, load_tokenizer)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         if getattr(config, "pad_token_id", None) is None:
@@ -180,7 +179,7 @@ class ModelSource:
 
     def _load(self, head: Head, config: Any, precision: str) -> tuple[Model, set[str]]:
         """`precision` is that of the layers' matrices. All else is in fp32."""
-        model, report = _fetch(
+        model, report = fetch(
             self.name,
             head.loader.from_pretrained,
             config=config,
@@ -195,90 +194,3 @@ class ModelSource:
 
 def output_layer(model: Model) -> nn.Linear:
     return [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == model.config.num_labels][-1]
-
-
-def set_generation(model: Model, stops: list[int], most: int) -> None:
-    """So that stock `generate` stops where the model was trained to."""
-    config = model.generation_config
-    config.update(eos_token_id=stops if len(stops) > 1 else stops[0], max_new_tokens=most, max_length=None)
-    try:
-        config.validate(strict=True)
-    except ValueError:  # Some checkpoints ship settings that transformers loads, but refuses to save.
-        ids = {name: value for name, value in vars(config).items() if name.endswith("_token_id")}
-        model.generation_config = transformers.GenerationConfig(max_new_tokens=most, **ids)
-
-
-def save(model: Model, tokenizer: Any, folder: Path) -> None:
-    with writing():
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-
-
-@contextmanager
-def writing() -> Iterator[None]:
-    try:
-        with quietly():
-            yield
-    except Exception as error:
-        if "os error" in str(error):  # How the Rust writers of weights and tokenizers report a full disk.
-            raise OSError(str(error)) from None
-        raise
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hide transformers' bars and its report of the new head. What matters in it, snugfit says itself."""
-    level, bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
-    library_logging.set_verbosity_error()
-    library_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        library_logging.set_verbosity(level)
-        if bars:
-            library_logging.enable_progress_bar()
-
-
-def _load_tokenizer(name: str, **options: Any) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(name, **options)
-    # Without its files, transformers builds a tokenizer that knows no words, and says nothing.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
-        raise ValueError("its tokenizer files are missing")
-    return tokenizer
-
-
-def _fetch(name: str, load: Callable[..., Any], **options: Any) -> Any:
-    """What is on this machine comes first, so a model that has been used once needs no network."""
-    with quietly():
-        try:
-            return load(name, local_files_only=True, trust_remote_code=False, **options)
-        except MemoryError:
-            raise
-        except Exception as error:  # Each file format fails with an error of its own.
-            if Path(name).exists():
-                raise ModelError(f"Cannot load the model in {name}: {error}. Save or copy it again, whole.") from None
-        if "config" in options:
-            log.info(f"Downloading {name} ...")
-        try:
-            return load(name, trust_remote_code=False, **options)
-        except Exception as error:
-            raise ModelError(_explain(name, error)) from None
-
-
-def _explain(name: str, error: Exception) -> str:
-    causes: list[BaseException] = [error]
-    while cause := causes[-1].__cause__ or causes[-1].__context__:
-        causes.append(cause)
-    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
-    kinds = " ".join(type(cause).__name__ for cause in causes)
-    if statuses & {401, 403, 404} or "HFValidationError" in kinds:
-        return (
-            f"There is no folder {name}, and the Hugging Face Hub gives no model of that name. "
-            "Check the spelling; if the model is private or gated, log in with: hf auth login"
-        )
-    if any(sign in kinds for sign in ("Connect", "Timeout", "Offline", "LocalEntryNotFound", "Proxy")):
-        return (
-            f"{name} is not on this machine, and the Hugging Face Hub cannot be reached. "
-            "Connect to the network (and unset HF_HUB_OFFLINE), or give the folder of a downloaded model."
-        )
-    return f"Cannot load {name}: {error} Choose a model that transformers loads without custom code."

@@ -30,6 +30,8 @@ class Kind:
     state: float
     scratch: float
     element_wise: bool
+    scratch_on_cpu: float = 0
+    """More, where a CPU has no fused kernel."""
 
 
 def _adamw(groups: Groups, _: Projection) -> torch.optim.Optimizer:
@@ -58,7 +60,7 @@ KINDS = {
     "adamw": Kind(_adamw, state=2, scratch=0, element_wise=True),
     "adafactor": Kind(_adafactor, state=0.005, scratch=2, element_wise=False),
     "sgd": Kind(lambda groups, _: torch.optim.SGD(groups, foreach=False), state=0, scratch=1, element_wise=True),
-    "adamw-8bit": Kind(_adamw_8bit, state=0.51, scratch=0, element_wise=False),
+    "adamw-8bit": Kind(_adamw_8bit, state=0.51, scratch=0, element_wise=False, scratch_on_cpu=6),
     # It leaves embeddings to AdamW, which is element-wise.
     "galore": Kind(_galore, state=2, scratch=1, element_wise=True),
 }

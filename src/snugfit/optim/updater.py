@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.optim.optimizers import KINDS, Projection, parameter_groups
+from snugfit.runtime import host
 from snugfit.runtime.shelf import Shelf
 
 
@@ -70,6 +71,7 @@ class Updater:
         if not self._offloaded:
             self._optimizer.step()
             return
+        host.trim()  # The largest weight's state needs the room that the activations have left.
         try:
             for single in [{**group, "params": [weight]} for group in groups for weight in group["params"]]:
                 self._optimizer.param_groups = [single]

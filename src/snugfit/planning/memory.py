@@ -49,12 +49,18 @@ class Footprint:
 
 
 def training_footprint(
-    trained: float, largest: float, optimizer: str, offload: bool, activations: float, other: float
+    trained: float, largest: float, optimizer: str, offload: bool, activations: float, other: float, device: Device
 ) -> Footprint:
     """`trained` and `largest` are the bytes of all the trained weights, and of the largest one."""
     kind = KINDS[optimizer]
     state = kind.state * (largest if offload else trained)
-    return Footprint(trained, trained, state, activations * SLACK, other + kind.scratch * largest)
+    return Footprint(
+        trained,
+        trained,
+        state,
+        activations * SLACK,
+        other + (kind.scratch + kind.scratch_on_cpu * device.is_cpu) * largest,
+    )
 
 
 @dataclass(frozen=True)
@@ -135,7 +141,9 @@ class ModelMemory:
         activations = max(activations + logits / SLACK, written * self._layer)
         in_place = self.device.is_cpu and self.family and self.precision == "fp32"
         other = self.base + WARM_UP + (0 if in_place else largest) + self._casts
-        footprint = training_footprint(trained, largest, recipe.optimizer, rung.offload, activations, other)
+        footprint = training_footprint(
+            trained, largest, recipe.optimizer, rung.offload, activations, other, self.device
+        )
         if not rung.offload:
             state = state_bytes(recipe.optimizer, trained, shape.matrices, recipe.galore_rank or 0)
             footprint = replace(footprint, optimizer=state)

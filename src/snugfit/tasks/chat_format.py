@@ -140,7 +140,7 @@ class ChatFormat:
         called = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": "probe_result", "tool_call_id": _CALL["id"]}
         offered = {"name": "probe_offer", "description": "", "parameters": {"type": "object", "properties": {}}}
-        turns = [_ASKED, called, result, {"role": "assistant", "content": "!"}]
+        turns: list[Any] = [_ASKED, called, result, {"role": "assistant", "content": "!"}]
         try:
             text, spans = self._answered(Conversation(turns, [{"type": "function", "function": offered}]), "")
         except DataError:

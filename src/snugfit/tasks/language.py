@@ -62,8 +62,12 @@ class LanguageTask(ABC):
     def prompts(self, texts: Sequence[str], places: Sequence[str]) -> tuple[Tokens, int]:
         """What the model reads before it writes, and how many were truncated. A decoder keeps the end."""
         rows = [row or [self.end] for row in self._prompts(texts, places)]
-        most = min(self.limits.max_length, (self.source.positions or 2**31) - 1)
-        return Tokens.of([row[-most:] for row in rows]), sum(len(row) > most for row in rows)
+        positions = self.source.positions or 2**31
+        most = min(self.limits.max_length, positions - 1)
+        kept = min(most, positions * 3 // 4)  # A prompt that must be cut anyway leaves room for an answer.
+        return Tokens.of([row[-kept:] if len(row) > most else row for row in rows]), sum(
+            len(row) > most for row in rows
+        )
 
     def _prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
         return [self.frame[0] + ids for ids in self.plain_ids(texts)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from snugfit.data.examples import Examples
 from snugfit.data.pairs import target_of
 from snugfit.data.sequences import Encoded, Sequences
-from snugfit.data.tokens import Tokens, tokenize
+from snugfit.data.tokens import Tokens, portions, tokenize
 from snugfit.models.source import Head
 from snugfit.tasks.language import LanguageTask
 from snugfit.text_metrics import TOKEN_NAMES
@@ -28,8 +28,11 @@ class Seq2Seq(LanguageTask):
 
     def encode(self, examples: Examples) -> Encoded:
         source, cut = tokenize(self.tokenizer, examples.texts, self.limits.max_length)
-        opening, room = self.frame[0], (self.limits.max_target_length or USUAL_TARGET_LENGTH) - 1
-        whole = [opening + ids for ids in self.plain_ids([target_of(texts) for texts in examples.targets])]
+        room, whole = (self.limits.max_target_length or USUAL_TARGET_LENGTH) - 1, []
+        texts = [target_of(references) for references in examples.targets]
+        for start, end in portions([(text,) for text in texts]):
+            rows = self.tokenizer(text_target=texts[start:end], verbose=False)["input_ids"]
+            whole += [ids[:-1] if ids[-1:] == [self.end] else ids for ids in rows]
         targets = [[*ids[:room], self.end] for ids in whole]
         inputs = Tokens.of([[self.first, *ids[:-1]] for ids in targets])
         return Encoded.of(Sequences(inputs, Tokens.of(targets), source), cut, sum(len(ids) > room for ids in whole))

@@ -1,0 +1,39 @@
+"""Writing a model in the stock format."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from snugfit.models.hub import quietly
+from snugfit.models.source import Model
+
+
+def set_generation(model: Model, stops: list[int], most: int) -> None:
+    """So that stock `generate` stops where the model was trained to."""
+    config = model.generation_config
+    config.update(eos_token_id=stops if len(stops) > 1 else stops[0], max_new_tokens=most, max_length=None)
+    try:
+        config.validate(strict=True)
+    except ValueError:  # Some checkpoints ship settings that transformers loads, but refuses to save.
+        ids = {name: value for name, value in vars(config).items() if name.endswith("_token_id")}
+        model.generation_config = transformers.GenerationConfig(max_new_tokens=most, **ids)
+
+
+def save(model: Model, tokenizer: Any, folder: Path) -> None:
+    with writing():
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except Exception as error:
+        if "os error" in str(error):  # How the Rust writers of weights and tokenizers report a full disk.
+            raise OSError(str(error)) from None
+        raise
