@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from pathlib import Path
 
 from benchmarks import jobs
@@ -35,6 +36,24 @@ def show(label: str, *arguments) -> dict:
 
 def released(folder: Path) -> None:
     show("t5-small as released, on all of SQuAD dev", "evaluate", jobs.T5, jobs.DATA / DEV)
+
+
+def spaced(folder: Path) -> None:
+    """T5's authors put spaces around punctuation, in the questions, the passages and the references alike."""
+
+    def space(text: str) -> str:
+        return " ".join(re.sub(f"[{re.escape(string.punctuation)}]", r" \g<0> ", text).split())
+
+    rows = [
+        {
+            "question": space(row["question"]),
+            "context": space(row["context"]),
+            "answers": [*map(space, row["answers"]["text"])],
+        }
+        for row in jobs.records(DEV)
+    ]
+    (path := folder / "spaced.json").write_text(json.dumps(rows), encoding="utf-8")
+    show("t5-small as released, on SQuAD dev as its authors prepared it", "evaluate", jobs.T5, path)
 
 
 def prompt(folder: Path) -> None:
@@ -110,4 +129,4 @@ def budgets(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(released, prompt, founding, chat, summaries, budgets)
+    run_parts(released, spaced, prompt, founding, chat, summaries, budgets)

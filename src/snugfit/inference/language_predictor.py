@@ -26,7 +26,7 @@ from snugfit.tasks import LANGUAGE_TASKS
 from snugfit.tasks.language import Limits, probe_of, report_cuts
 
 # For a model that snugfit did not train.
-_USUAL_NEW_TOKENS, _NEW_TOKENS_OF_AN_ANSWER = 256, 32
+_LONGEST_ROW, _USUAL_NEW_TOKENS, _NEW_TOKENS_OF_AN_ANSWER = 4096, 256, 32
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class LanguagePredictor:
         schema = Schema.from_json(stored["schema"]) if stored else Schema(task, (), (), ())
         kind = LANGUAGE_TASKS[schema.task]
         known = {setting.name: stored[setting.name] for setting in fields(Limits) if setting.name in stored}
-        limits = Limits(**{"max_length": source.max_length(None, 1024), **known})
+        limits = Limits(**{"max_length": source.max_length(None, _LONGEST_ROW), **known})
         model, room = load(source, kind.head, stored, execution, base)
         tokens = tokenize(source.tokenizer, PROBE, limits.max_length)[0]
         probe = probe_of(Sequences(tokens, tokens, tokens if schema.task == "seq2seq" else None))

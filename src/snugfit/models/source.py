@@ -104,9 +104,10 @@ class ModelSource:
         limit = self.positions or self.tokenizer.model_max_length
         is_relative = self.is_t5 or not getattr(self.config, "position_biased_input", True)
         if wanted and wanted > limit and not is_relative:
+            example = " such as answerdotai/ModernBERT-base" * (self.form == "encoder")
             raise SettingsError(
                 f"{self.name} reads at most {limit} tokens, not {wanted}. "
-                f"Lower {option}, or use a model for long texts such as answerdotai/ModernBERT-base."
+                f"Lower {option}, or use a model for long texts{example}."
             )
         return wanted or min(limit, usual)
 
