@@ -21,6 +21,8 @@ from snugfit.speedups.families import family_of
 
 Running = Callable[[Job, float, bool], AbstractContextManager[Passes]]
 """Takes a job, the cost of its largest row, and whether the work is writing. Inside, the budget holds."""
+# Writing reads every weight for each token, so it pays to have many rows at once. A decoder's answers are the longer.
+_SEQ2SEQ_STRETCH, _DECODER_STRETCH = 8, 32
 PROBE = [("Rows of unequal length show whether padding leaks into a prediction.",), ("This one is short.",)]
 
 
@@ -39,7 +41,7 @@ class Room:
             memory.device,
             execution.memory,
             execution.micro_tokens,
-            writes,
+            (_SEQ2SEQ_STRETCH if memory.shape.has_source else _DECODER_STRETCH) if writes else 1,
         )
         if not fit.fits:
             raise fit.refusal("Prediction")

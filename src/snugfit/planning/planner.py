@@ -27,8 +27,6 @@ class _Pace:
 
 
 _CPU, _ACCELERATOR = _Pace(1024, 50, 300), _Pace(32_768, 4000, 25_000)
-# Writing reads every weight for each token, so it pays to have many rows at once.
-_WRITING_STRETCH = 8
 
 
 @dataclass(frozen=True)
@@ -145,11 +143,13 @@ class Planner:
 
 
 def fit_inference(
-    footprint: Callable[[float], Footprint], device: Device, budget: int, tokens: int | None, writes: bool = False
+    footprint: Callable[[float], Footprint], device: Device, budget: int, tokens: int | None, stretch: int = 1
 ) -> Fit:
     """`footprint` takes a micro-batch's cost."""
-    top = tokens or (_CPU if device.is_cpu else _ACCELERATOR).best_size * (_WRITING_STRETCH if writes else 1)
-    rungs = [rung for rung in halvings(top) if footprint(rung.tokens).peak <= budget] or [Rung(1, 1)]
+    top = tokens or (_CPU if device.is_cpu else _ACCELERATOR).best_size * stretch
+    while top > 1 and footprint(top).peak > budget:
+        top = top * 3 // 4
+    rungs = halvings(top)
     return Fit(rungs, footprint(rungs[0].tokens), budget, device)
 
 
