@@ -20,7 +20,7 @@ MIB = 2**20
 def planner(budget):
     def footprint(rung):
         activations = max(rung.tokens, 100) * MIB / (4 if rung.recompute else 1)
-        return training_footprint(100 * MIB, 5 * MIB, "adamw", rung.offload, activations, other=0)
+        return training_footprint(100 * MIB, 5 * MIB, "adamw", rung.offload, activations, other=0, device=Device("cpu"))
 
     return Planner(footprint, step_cost=3000, device=Device("cpu"), budget=budget * MIB)
 

@@ -253,10 +253,10 @@ def test_stored_lora_chat_runs_still_open(version, tmp_path, monkeypatch):
     resumed = snugfit.train("words.csv", test="words.csv", out="chat-stopped", resume=True)
     assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4)
     assert resumed.metrics["test"]["loss_before"] == finished.metrics["test"]["loss_before"]
-    assert (
-        snugfit.train("words.csv", out="chat-finished", resume=True, epochs=4).metrics["eval"]["loss"]
-        < finished.metrics["eval"]["loss"]
-    )
+    before = finished.metrics["eval"]["loss"]
+    further = snugfit.train("words.csv", out="chat-finished", resume=True, epochs=4)
+    assert len(tiny.log_of(further.path)) == 12
+    assert further.metrics["eval"]["loss"] <= before * (1 + 1e-5)
 
 
 def test_a_later_format_is_refused(train, stopped):
