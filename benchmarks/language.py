@@ -32,12 +32,13 @@ def grouped_job(folder: Path, model: str, rows: list[dict], lengths: list[int]) 
 def compare(job: Job, peers: dict[str, dict], work_per_row: float, **settings) -> None:
     """snugfit runs first and last, and its mean speed counts, since the machine's speed drifts."""
     rates, ours, results = [matmul_rate(2)], [measure("ours", job, **settings)], {}
+    print(f"snugfit: {ours[0]}", flush=True)
     for label, options in peers.items():
         results[label] = measure("language_peer", job, **options)
         print(f"{label}: {results[label]}", flush=True)
         rates.append(matmul_rate(1))
     ours.append(measure("ours", job, **settings))
-    print(f"snugfit: {ours}", flush=True)
+    print(f"snugfit: {ours[1]}", flush=True)
     speed, peak = sum(result["speed"] for result in ours) / 2, max(result["peak_bytes"] for result in ours)
     limit = max(rates) / work_per_row
     print(f"matmul rate {max(rates) / 1e9:.0f} GFLOP/s, limit {limit:.2f} rows/s")
@@ -88,7 +89,7 @@ def gpt2(folder: Path) -> None:
         12 * width**2 * (5 * (p + a) + a) + 2 * width**2 * p + 6 * width * (p + a) ** 2 + 50257 * width * a
         for p, a in map(lengths, jobs.read_csv(job.train))
     ]
-    compare(job, {"Trainer, dynamic padding": {}, **GROUPED, "SFTTrainer": {"trl": True}}, 6 * sum(work) / len(work))
+    compare(job, {"Trainer, dynamic padding": {}, "SFTTrainer": {"trl": True}, **GROUPED}, 6 * sum(work) / len(work))
 
 
 def generation(folder: Path) -> None:
