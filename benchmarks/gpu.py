@@ -24,6 +24,7 @@ from tests import tiny
 SMALL_GPU = int(3.81 * GIB)
 CHECKS = [
     "speedups",
+    "spans",
     "training",
     "tasks",
     "fit",

@@ -8,10 +8,10 @@ import pytest
 import snugfit
 from snugfit import Recipe
 from snugfit.data import cache
-from snugfit.data.examples import read_examples
+from snugfit.data.examples import Examples
 from snugfit.data.language import Outline, language_schema
 from snugfit.data.readers import read_table
-from snugfit.data.schema import Schema, cells_by_column
+from snugfit.data.schema import Sample, Schema
 from snugfit.keys import Draw
 from snugfit.models.source import ModelSource
 from snugfit.tasks.language import Limits
@@ -37,8 +37,8 @@ SQUAD = {"version": "v2.0", "data": [{"title": "t", "paragraphs": [{"context": "
 
 def read(source, outline=UNNAMED, **recipe):
     table = read_table(source)
-    schema = language_schema(table, cells_by_column(table), Recipe(**recipe), lambda: outline)
-    return schema, schema and read_examples(table, schema)
+    schema = language_schema(table, Sample.of(table).cells, Recipe(**recipe), lambda: outline)
+    return schema, schema and Examples.of(list(zip(*tiny.examples(table, schema), strict=True)))
 
 
 def prose(*columns, count=8):
@@ -176,7 +176,8 @@ def test_tokens_come_from_the_cache_only_when_nothing_has_changed(train, tmp_pat
     assert not hit
     assert run(rows) == (True, expected)
     [entry] = cache.folder().iterdir()
-    entry.write_bytes(entry.read_bytes()[:300] + b"damage" + entry.read_bytes()[306:])
+    entry /= "ids"
+    entry.write_bytes(entry.read_bytes()[:30] + b"damage" + entry.read_bytes()[36:])
     assert run(rows) == (False, expected)
     assert not run(rows[1:])[0]
     assert not run(rows, max_length=6)[0]

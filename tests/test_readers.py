@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit import DataError, Recipe
-from snugfit.data.examples import read_examples
 from snugfit.data.readers import read_table
 from snugfit.data.schema import infer_schema
+from tests import tiny
 
 ROWS = [
     {"text": 'She said "yes", then left', "label": "NA"},
@@ -103,7 +103,7 @@ def test_a_header_is_told_from_data(tmp_path, content, rows):
         ("a.jsonl", b'{"text": "a"}\n"b"\n', "line 2, is a str"),
         ("a.xlsx", b"PK\x03\x04....", "Save the table as CSV"),
         ("a.parquet", b"PAR1 cut short", "as Parquet"),
-        ("a.csv.gz", b"not gzip", "Cannot read"),
+        ("a.csv.gz", b"\x1f\x8b cut short", "Cannot read"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_place(tmp_path, name, content, message):
@@ -136,4 +136,4 @@ def test_real_files_need_no_flags(shared, name, task, texts, labels, rows):
     table = read_table(next(shared.glob(name)))
     schema = infer_schema(table, Recipe())
     assert (schema.task, len(schema.text_columns), len(schema.labels)) == (task, texts, labels)
-    assert len(read_examples(table, schema).texts) == rows
+    assert len(tiny.examples(table, schema)[0]) == rows

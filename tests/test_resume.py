@@ -259,6 +259,17 @@ def test_stored_lora_chat_runs_still_open(version, tmp_path, monkeypatch):
     assert further.metrics["eval"]["loss"] <= before * (1 + 1e-5)
 
 
+@pytest.mark.parametrize(
+    "data", sorted(FIXTURES.glob("format-*/*.jsonl")), ids=lambda path: path.parent.name + path.stem
+)
+def test_stored_runs_that_mark_spans_still_open(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(data.parent, tmp_path / "copy"))
+    finished = snugfit.load(f"{data.stem}-finished", device="cpu")
+    assert finished.evaluate(data.name) == pytest.approx(finished.metrics["test"])
+    resumed = snugfit.train(data.name, out=f"{data.stem}-stopped", resume=True)
+    assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4)
+
+
 def test_a_later_format_is_refused(train, stopped):
     record = stopped / "run.json"
     record.write_text(record.read_text().replace(f'"format_version": {FORMAT}', '"format_version": 99'))

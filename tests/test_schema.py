@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit import DataError, Recipe
-from snugfit.data.examples import read_examples
 from snugfit.data.readers import read_table
 from snugfit.data.schema import infer_schema
 from snugfit.data.split import hold_out
@@ -17,7 +16,7 @@ def understand(columns, **recipe):
     count = len(next(iter(columns.values())))
     table = read_table({"words": [f"some words in row {n}" for n in range(count)], **columns})
     schema = infer_schema(table, Recipe(**recipe))
-    return schema, read_examples(table, schema).targets.tolist()
+    return schema, tiny.examples(table, schema)[1]
 
 
 @pytest.mark.parametrize(
@@ -60,11 +59,6 @@ def test_flag_columns_are_one_multi_label_target():
 def test_a_named_pair_keeps_its_order_in_any_file():
     table = read_table({"hypothesis": ["c", "d"], "label": [0, 1], "premise": ["a", "b"]})
     assert infer_schema(table, Recipe()).text_columns == ("premise", "hypothesis")
-
-
-def test_labels_that_look_alike_get_a_warning(caplog):
-    understand({"label": ["joy", "Joy", "joy.", "1.5", "15"]})
-    assert "Labels 'Joy', 'joy', 'joy.' look alike" in caplog.text
 
 
 def test_columns_can_be_given_by_number():

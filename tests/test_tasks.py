@@ -90,17 +90,12 @@ def test_every_family_saves_a_model_that_transformers_reads(train, tmp_path, fam
 
 def test_class_weights_and_smoothing_give_torchs_weighted_mean():
     task, targets, logits = TASKS["classification"](tiny.COLOURS), np.array([0, 0, 0, 1, 2, 2]), torch.randn(6, 3)
-    task.prepare(targets, snugfit.Recipe(class_weights="balanced", label_smoothing=0.1))
+    task.prepare([targets[:2], targets[2:]], snugfit.Recipe(class_weights="balanced", label_smoothing=0.1))
     ours = task.losses(logits, torch.from_numpy(targets)).sum() / task.row_weights(targets).sum()
     weights = torch.tensor([2 / 3, 2, 1])
     torch.testing.assert_close(
         ours, functional.cross_entropy(logits, torch.tensor(targets), weights, label_smoothing=0.1)
     )
-
-
-def test_a_total_row_among_regression_targets_gets_a_warning(caplog):
-    TASKS["regression"](["price"]).prepare(np.array([*range(20), 190.0])[:, None], snugfit.Recipe())
-    assert "190, is far above all others" in caplog.text
 
 
 def test_thresholds_are_tuned_for_each_frequent_label():

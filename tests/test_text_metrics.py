@@ -63,3 +63,8 @@ def test_other_scripts_are_scored(text):
     right, half = (scores("summaries", [output], [[text]]) for output in (text, text[: len(text) // 2]))
     assert [right[name] for name in ("rouge1", "rouge2", "bleu", "chrf")] == pytest.approx([1] * 4)
     assert 0.3 < half["rouge1"] < 0.9
+
+
+def test_an_answer_without_spaces_is_scored_by_character():
+    scores = text_metrics.answer_scores(["1991年。", "北京大学"], [["1991年"], ["北京"]], [True, True])
+    assert (scores["exact_match"].tolist(), scores["f1"].tolist()) == ([1, 0], [1, pytest.approx(2 / 3)])

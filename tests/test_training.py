@@ -103,7 +103,7 @@ def test_truncation_and_a_one_class_model_are_reported_and_recorded(train, capsy
     shown = capsys.readouterr().err
     assert "5 of 24 rows are longer than 8 tokens" in shown
     assert "predicts one class" in shown
-    assert len(tiny.record_of(run.path)["warnings"]) == 2
+    assert [f"Warning: {text}" for text in tiny.record_of(run.path)["warnings"]] == shown.splitlines()
 
 
 @pytest.mark.parametrize("place", ["log file", "terminal", "notebook"])

@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
+from snugfit.data.examples import stream_examples
 from snugfit.data.tokens import Tokens
 
 COLOURS = ["red", "green", "blue"]
@@ -113,6 +114,43 @@ def rows(count=48, seed=0):
     """The label is the colour that the text names."""
     generator = random.Random(seed)
     return [{"text": sentence(generator, colour), "label": colour} for colour in (COLOURS * count)[:count]]
+
+
+def examples(table, schema):
+    """Every row's texts, and every row's target."""
+    parts = list(stream_examples(table, schema))
+    return [row for part in parts for row in part.texts], [row for part in parts for row in part.targets.tolist()]
+
+
+def tagged(count=48, seed=0, words=9):
+    """A colour is an entity of its own type. A w0 may follow green, as part of it."""
+    generator, table = random.Random(seed), []
+    for _ in range(count):
+        pairs = [[(word, "O")] for word in generator.choices(FILLER[1:], k=generator.randint(1, words))]
+        for colour in generator.choices(COLOURS, k=generator.randint(0, 1 + words // 6)):
+            pairs.append(
+                [(colour, f"B-{colour}"), ("w0", f"I-{colour}")][: generator.randint(1, 1 + (colour == "green"))]
+            )
+        generator.shuffle(pairs)
+        tokens, tags = zip(*(pair for part in pairs for pair in part), strict=True)
+        table.append({"tokens": list(tokens), "tags": list(tags)})
+    return table
+
+
+def questions(count=48, seed=0, words=9, unanswerable=0.0):
+    """The answer is the colour in the passage."""
+    generator, table = random.Random(seed), []
+    for _ in range(count):
+        before, after = (" ".join(generator.choices(FILLER, k=generator.randint(1, words))) for _ in range(2))
+        colour = "w1" if generator.random() < unanswerable else generator.choice(COLOURS)
+        answers = [] if colour == "w1" else [{"text": colour, "answer_start": len(before) + 1}]
+        table.append({"question": "w2 w3", "context": f"{before} {colour} {after}", "answers": answers})
+    return table
+
+
+def write_lines(path, table):
+    path.write_text("".join(json.dumps(row) + "\n" for row in table))
+    return path
 
 
 def write_csv(path, table):

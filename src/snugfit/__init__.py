@@ -17,13 +17,22 @@ from snugfit.errors import (
 )
 
 if TYPE_CHECKING:
-    from snugfit.api import Fitted, Plan, Run, Step, fit, load, plan, train
+    from snugfit.api.checking import Check, check
+    from snugfit.api.fitting import Fitted, fit
+    from snugfit.api.planning import plan
+    from snugfit.api.run import Run, load
+    from snugfit.api.training import train
+    from snugfit.data.findings import Finding
+    from snugfit.engine.state import Step
+    from snugfit.planning.plan import Plan
 
 __version__ = "0.1.0"
 __all__ = [
     "BudgetError",
+    "Check",
     "DataError",
     "Execution",
+    "Finding",
     "Fitted",
     "FolderError",
     "Generation",
@@ -37,15 +46,27 @@ __all__ = [
     "Stopped",
     "TrainingError",
     "UserError",
+    "check",
     "fit",
     "load",
     "plan",
     "train",
 ]
+_LAZY = {
+    "api.checking": ("Check", "check"),
+    "api.fitting": ("Fitted", "fit"),
+    "api.planning": ("plan",),
+    "api.run": ("Run", "load"),
+    "api.training": ("train",),
+    "data.findings": ("Finding",),
+    "engine.state": ("Step",),
+    "planning.plan": ("Plan",),
+}
 
 
 def __getattr__(name: str) -> Any:
     """torch takes seconds to import, so it waits until something needs it."""
-    if name in __all__:
-        return getattr(import_module("snugfit.api"), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"snugfit.{module}"), name)
     raise AttributeError(f"module 'snugfit' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """Which rows make a step, and how a step is cut into micro-batches."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -19,6 +20,8 @@ class Order:
     rows: Rows
     batch_size: int
     seed: int
+    name: Callable[[Rows], Rows] = np.asarray
+    """The numbers by which the user knows rows."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -29,6 +32,14 @@ class Order:
         epoch, place = divmod(step, self.steps_per_epoch)
         start = place * self.batch_size
         return self.rows[_shuffle(len(self.rows), self.seed, epoch)[start : start + self.batch_size]]
+
+
+@dataclass(frozen=True)
+class InTurn(Order):
+    """For rows that come shuffled already."""
+
+    def at(self, step: int) -> Rows:
+        return self.rows[step * self.batch_size :][: self.batch_size]
 
 
 @lru_cache(maxsize=1)
@@ -71,6 +82,10 @@ class Cost:
 
     def of(self, lengths: Rows) -> float:
         return float(self.running(lengths)[-1])
+
+    def of_longest(self, lengths: Rows) -> float:
+        """Of one row that is as long as any in each of its sequences."""
+        return self.of(lengths.max(0, keepdims=True))
 
 
 def cut(lengths: Rows, cost: Cost, limit: float) -> list[Rows]:

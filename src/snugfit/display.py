@@ -1,50 +1,17 @@
-"""What a run shows while it works. All of it goes to standard error."""
+"""The progress of training, on standard error."""
 
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from tqdm import tqdm
 
 from snugfit.config.values import show_duration, show_size
 from snugfit.engine.state import Step
-from snugfit.terminal import printable
 
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 30
-
-
-class _Messages(logging.Handler):
-    def __init__(self, quiet: bool) -> None:
-        super().__init__()
-        self.quiet = quiet
-        self.warnings: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text, is_warning = record.getMessage(), record.levelno >= logging.WARNING
-        if is_warning and text not in self.warnings:
-            self.warnings.append(text)
-            tqdm.write(printable(f"Warning: {text}"), file=sys.stderr)
-        elif not (is_warning or self.quiet):
-            tqdm.write(printable(text), file=sys.stderr)
-
-
-@contextmanager
-def showing_messages(quiet: bool) -> Iterator[list[str]]:
-    """Show snugfit's log, or only its warnings. Yields the list in which the warnings gather."""
-    logger, handler = logging.getLogger("snugfit"), _Messages(quiet)
-    before = logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        yield handler.warnings
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(before[0])
-        logger.propagate = before[1]
 
 
 def _in_notebook() -> bool:

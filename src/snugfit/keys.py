@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 VERSIONS = {"shuffle": 1, "dropout": 1, "masking": 1}
-SPLIT, SHUFFLE, DROPOUT, BANK, SITE, GENERATOR, MASKING, SAMPLING = range(8)
+SPLIT, SHUFFLE, DROPOUT, BANK, SITE, GENERATOR, MASKING, SAMPLING, SAMPLE, WATCHED = range(10)
+_BLOCK = 2**16
 
 
 def mix(*coordinates: ArrayLike) -> NDArray[np.uint64]:
@@ -29,7 +30,10 @@ def uniform(*coordinates: ArrayLike) -> NDArray[np.float64]:
 
 
 def permutation(count: int, *key: int) -> NDArray[np.int64]:
-    return np.argsort(mix(*key, np.arange(count)), kind="stable")
+    ranks = np.empty(count, np.uint64)
+    for start in range(0, count, _BLOCK):
+        ranks[start : start + _BLOCK] = mix(*key, np.arange(start, min(count, start + _BLOCK)))
+    return np.argsort(ranks, kind="stable")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Every scorer takes a weight for each row, so a resample is one cheap call. The t
 and SciPy's results; calling those a thousand times would take minutes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,41 @@ def regression(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
         return {name: sum(values) / len(values) for name, values in scores.items()} | (each if len(labels) > 1 else {})
 
     return score
+
+
+def count_entities(truth: Sequence[Iterable[Any]], found: Sequence[Iterable[Any]], types: Sequence[str]) -> Array:
+    """For each row, its right, true and predicted entities of each type. An entity is a start, an end and a type."""
+    places = {kind: place for place, kind in enumerate(types)}
+    counts = np.zeros((len(truth), 3, len(types)), np.int32)
+    for row, *entities in zip(counts, truth, found, strict=True):
+        true, predicted = ({*map(tuple, some)} for some in entities)
+        for tally, some in zip(row, (true & predicted, true, predicted), strict=True):
+            for _, _, kind in some:
+                tally[places[kind]] += 1
+    return counts
+
+
+def entities(counts: Array, types: Sequence[str]) -> Scorer:
+    """Micro-averaged, as in CoNLL: an entity is right if its span and its type both are."""
+    rows, cells = np.nonzero(flat := counts.reshape(len(counts), -1))
+    values = flat[rows, cells]
+
+    def three(hits: float, true: float, found: float) -> dict[str, float]:
+        return {"f1": _ratio(2 * hits, true + found), "precision": _ratio(hits, found), "recall": _ratio(hits, true)}
+
+    def score(weights: Array) -> dict[str, float]:
+        totals = np.bincount(cells, weights[rows] * values, flat.shape[1]).reshape(3, -1)
+        scores = {f"entity_{name}": value for name, value in three(*totals.sum(1)).items()}
+        for place in np.flatnonzero(totals.any(0)).tolist():
+            scores |= {f"{name}/{types[place]}": value for name, value in three(*totals[:, place]).items()}
+        return scores
+
+    return score
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 def summary(scorer: Scorer, baseline: Scorer | None, rows: int) -> dict[str, float]:

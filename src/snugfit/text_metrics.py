@@ -3,6 +3,7 @@
 import math
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from snugfit.data.words import SPACELESS, is_spaceless
 from snugfit.metrics import Array, Scorer
 
 References = Sequence[Sequence[str]]
@@ -24,7 +26,6 @@ NAMES = {
 """By kind of target. The first is the one that suits it best."""
 TOKEN_NAMES = ("loss", "perplexity", "token_accuracy")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_SPACELESS = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 
 
 def load_libraries(kind: str) -> int:
@@ -49,7 +50,8 @@ def tokens(losses: Array, hits: Array, counts: Array) -> Scorer:
 
 def written(kind: str, outputs: Sequence[str], references: References) -> Scorer:
     """A row with no references is a question with no answer, for which the right output is empty."""
-    columns, corpus = _squad(outputs, references), {}
+    spaceless = is_spaceless("".join(texts[0] for texts in references if texts))
+    columns, corpus = answer_scores(outputs, references, [spaceless] * len(outputs)), {}
     if kind != "squad":
         references = [texts or [""] for texts in references]
         columns |= _rouge(outputs, references)
@@ -64,12 +66,15 @@ def written(kind: str, outputs: Sequence[str], references: References) -> Scorer
     return score
 
 
-def _squad(outputs: Sequence[str], references: References) -> dict[str, Array]:
-    """Version 2.0 of the official script differs from 1.1 only over answers that have no words."""
+def answer_scores(outputs: Sequence[str], references: References, spaceless: Sequence[bool]) -> dict[str, Array]:
+    """Each row's, as SQuAD's official scripts give them, which differ only over answers that have no words.
+
+    In a row whose script is `spaceless`, each character is a word and no punctuation counts, as in MLQA's script.
+    """
     second_version = not all(references)
     rows = []
-    for output, texts in zip(outputs, references, strict=True):
-        found, wanted = _words(output), [_words(text) for text in texts]
+    for output, texts, by_character in zip(outputs, references, spaceless, strict=True):
+        found, wanted = _words(output, by_character), [_words(text, by_character) for text in texts]
         if second_version:
             wanted = [words for words in wanted if words] or [[]]
         f1 = max(_overlap(found, words) if found or words else float(second_version) for words in wanted)
@@ -77,8 +82,12 @@ def _squad(outputs: Sequence[str], references: References) -> dict[str, Array]:
     return dict(zip(_ANSWERS, np.array(rows, float).T, strict=True))
 
 
-def _words(text: str) -> list[str]:
-    return re.sub(r"\b(?:an?|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+def _words(text: str, by_character: bool) -> list[str]:
+    text = text.lower().translate(_NO_PUNCTUATION)
+    if by_character:
+        bare = "".join(sign for sign in text if not unicodedata.category(sign).startswith("P"))
+        return re.findall(rf"[{SPACELESS}]|[^\s{SPACELESS}]+", bare)
+    return re.sub(r"\b(?:an?|the)\b", " ", text).split()
 
 
 def _overlap(found: list[str], wanted: list[str]) -> float:
@@ -89,7 +98,7 @@ class _AnyScript:
     """rouge-score's own tokenizer drops every letter but a to z, which would score Russian or Chinese at nothing."""
 
     def tokenize(self, text: str) -> list[str]:
-        return re.findall(rf"[{_SPACELESS}]|(?:(?![{_SPACELESS}])[\w\u0300-\u036f\u0900-\u0dff])+", text.lower())
+        return re.findall(rf"[{SPACELESS}]|(?:(?![{SPACELESS}])[\w\u0300-\u036f\u0900-\u0dff])+", text.lower())
 
 
 def _rouge(outputs: Sequence[str], references: References) -> dict[str, Array]:
@@ -116,7 +125,7 @@ def _corpus_statistics(outputs: Sequence[str], references: References) -> dict[s
     streams: Any = [
         [(*texts, None)[min(n, len(texts))] for texts in references] for n in range(max(map(len, references)))
     ]
-    bleu = BLEU(tokenize="char" if _share(f"[{_SPACELESS}]", references) > 0.2 else "13a", force=True)
+    bleu = BLEU(tokenize="char" if _share(f"[{SPACELESS}]", references) > 0.2 else "13a", force=True)
     return {
         name: (metric, np.array(metric._extract_corpus_statistics(outputs, streams)))
         for name, metric in zip(_BLEU, (bleu, CHRF()), strict=True)

@@ -5,7 +5,7 @@ from dataclasses import fields
 import torch
 
 from snugfit.config import Recipe, flag
-from snugfit.config.settings import LABEL_TASKS
+from snugfit.config.settings import LABEL_TASKS, LANGUAGE_TASKS, SPAN_TASKS
 from snugfit.errors import SettingsError
 from snugfit.runtime.device import Device
 
@@ -15,8 +15,11 @@ def check_recipe(recipe: Recipe, task: str) -> None:
     needs = {
         **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets", "base_precision"], (recipe.lora, "--lora")),
         **dict.fromkeys(["galore_rank", "galore_every"], (recipe.optimizer == "galore", "--optimizer galore")),
-        **dict.fromkeys(["class_weights", "label_names"], (task in LABEL_TASKS, f"a task with labels, not {task}")),
-        "prompt": (task not in LABEL_TASKS, f"a model that writes, not {task}"),
+        "class_weights": (task in LABEL_TASKS, f"a task with labels for whole rows, not {task}"),
+        "label_names": (task in (*LABEL_TASKS, "tagging"), f"a task with labels, not {task}"),
+        "stride": (task in SPAN_TASKS, f"a task that reads in windows, not {task}"),
+        "keep": (task in (*LABEL_TASKS, "seq2seq"), f"a task with labels or seq2seq, not {task}"),
+        "prompt": (task in LANGUAGE_TASKS, f"a model that writes, not {task}"),
         "max_target_length": (task == "seq2seq", "--task seq2seq; elsewhere --max-length covers the whole row"),
         "mask_share": (task == "masked-lm", "--task masked-lm"),
     }

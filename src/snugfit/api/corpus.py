@@ -1,94 +1,145 @@
 """A run's data: read, checked, split and shown, before any model is touched."""
 
 import logging
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from snugfit import keys
 from snugfit.api.checks import check_recipe
 from snugfit.api.start import Start
 from snugfit.batching import Rows
-from snugfit.data.examples import Examples, read_examples, stream_examples
-from snugfit.data.language import Outline, language_schema
-from snugfit.data.pairs import CHAT_EXTRAS
-from snugfit.data.plain_text import read_table_or_text
-from snugfit.data.readers import Source
-from snugfit.data.schema import Schema, cells_by_column, infer_schema
-from snugfit.data.split import hold_out
-from snugfit.data.table import Table
-from snugfit.errors import FolderError, listing
-from snugfit.inference.inputs import describe_columns, match_pairs, match_schema, open_table
+from snugfit.config import Recipe
+from snugfit.data import split
+from snugfit.data.describe import describe
+from snugfit.data.examples import Examples
+from snugfit.data.findings import report
+from snugfit.data.intake import Intake, take_in
+from snugfit.data.language import Outline
+from snugfit.data.schema import Schema
+from snugfit.data.sources import Source
+from snugfit.data.store import blocks, release
+from snugfit.data.survey import Survey
+from snugfit.errors import DataError, FolderError, listing
 from snugfit.models.source import ModelSource
 from snugfit.runs.record import unpack_rows
-from snugfit.tasks import TASKS
 
 log = logging.getLogger(__name__)
+_LARGEST_USUAL_BATCH = 32
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """`examples` holds the training file's rows, then the evaluation file's if there is one.
+    """Rows are numbered through the training file, then through the evaluation file if there is one.
 
     `scored` has a key for each split. The test's changes with its content, since a resume may bring another.
     """
 
-    schema: Schema
-    examples: Examples
+    data: Intake
     train_rows: Rows
     eval_rows: Rows
     fingerprints: dict[str, Any]
-    test: tuple[Table, Schema] | None
-    test_size: int
     scored: dict[str, str]
+
+    @property
+    def schema(self) -> Schema:
+        return self.data.training.schema
+
+    @property
+    def size(self) -> int:
+        return self.data.training.size + (self.data.evaluation.size if self.data.evaluation else 0)
+
+    @property
+    def test_size(self) -> int:
+        return self.data.test.size if self.data.test else 0
+
+    def examples(self, rows: Rows | None = None) -> Iterator[Examples]:
+        """All, or these, which are in order."""
+        training, evaluation = self.data.training, self.data.evaluation
+        border = 0 if rows is None else int(rows.searchsorted(training.size))
+        yield from training.examples(None if rows is None else rows[:border])
+        if evaluation:
+            yield from evaluation.examples(None if rows is None else rows[border:] - training.size)
+
+    def watched_rows(self, recipe: Recipe) -> Rows:
+        """Those that are evaluated during training."""
+        if not 0 < recipe.eval_cap < len(self.eval_rows):
+            return self.eval_rows
+        return self.eval_rows[
+            np.sort(keys.permutation(len(self.eval_rows), recipe.seed, keys.WATCHED)[: recipe.eval_cap])
+        ]
+
+    def in_file(self, rows: Rows) -> Rows:
+        """The places of training rows before any --sample."""
+        return self.data.training.arrays["picked"][rows] if "picked" in self.data.training.arrays else rows
 
 
 def read_corpus(data: Source, evaluation: Source, test: Source, start: Start, model: str | None = None) -> Corpus:
     """`model` stands in for the recipe's, in a later stage."""
     recipe, name = start.recipe, model or start.recipe.model
     outline = cache(lambda: ModelSource.open(name).outline if name else Outline())
-    table = read_table_or_text(data, recipe, outline)
-    cells = cells_by_column(table)
-    schema = language_schema(table, cells, recipe, outline) or infer_schema(table, recipe, cells)
-    del cells
-    check_recipe(recipe, schema.task)
-    _require_same_columns(start, schema)
-    examples = read_examples(table, schema)
-    size = len(examples.texts)
-    fingerprints = {"training": examples.fingerprint(schema), "evaluation": None}
-    held = read_examples(*_open(evaluation, schema, recipe.header)) if evaluation is not None else None
-    if held:
-        fingerprints["evaluation"] = held.fingerprint(schema)
+    most, spare = _rows_to_draw(recipe, holds_out=evaluation is None)
+    if start.previous:
+        most = (start.previous.data["training"] or {}).get("drawn")
+    found = take_in(data, evaluation, test, recipe, outline, most)
+    training, held = found.training, found.evaluation
+    check_recipe(recipe, training.schema.task)
+    _require_same_columns(start, training.schema)
+    report(finding for finding in found.findings if finding.level == "error")
+    fingerprints = {
+        "training": training.fingerprint | ({"drawn": found.drawn} if found.drawn else {}),
+        "evaluation": held.fingerprint if held else None,
+    }
     start.require_same_data(fingerprints)
     if held:
-        examples = Examples.joined([examples, held])
-        eval_rows = np.arange(size, len(examples.texts))
+        eval_rows = np.arange(training.size, training.size + held.size)
     elif start.previous:
         eval_rows = unpack_rows(start.previous.held_out)
     else:
-        eval_rows = hold_out(_strata(schema, examples), recipe.eval_size, recipe.seed)[1]
-    opened = None if test is None else _open(test, schema, recipe.header)
-    parts = [part.fingerprint(schema) for part in stream_examples(*opened)] if opened else []
-    scored = {"eval": "eval", "test": "test " + "".join(part["sha256"][:8] for part in parts)}
-    train_rows, test_size = np.setdiff1d(np.arange(size), eval_rows), sum(part["rows"] for part in parts)
-    corpus = Corpus(schema, examples, train_rows, eval_rows, fingerprints, opened, test_size, scored)
-    _show(table, corpus)
+        eval_rows = _held_out(training, recipe, spare / found.drawn if found.drawn else recipe.eval_size)
+    is_trained = np.ones(training.size, bool)
+    is_trained[eval_rows[eval_rows < training.size]] = False
+    parts = [part.fingerprint(found.test.schema)["sha256"][:8] for part in found.test.examples()] if found.test else []
+    corpus = Corpus(
+        found, np.flatnonzero(is_trained), eval_rows, fingerprints, {"eval": "eval", "test": "test " + "".join(parts)}
+    )
+    _show(corpus, recipe)
+    release(*training.arrays.values())
     return corpus
 
 
-def _strata(schema: Schema, examples: Examples) -> Sequence[Hashable]:
-    if schema.task in TASKS:
-        return TASKS[schema.task](schema.labels).strata(examples.targets)
-    return [bool(references) for references in examples.targets]
+def _rows_to_draw(recipe: Recipe, holds_out: bool) -> tuple[int | None, int]:
+    """From an iterable that may be endless: all that the run can use, and how many of them to hold out."""
+    if not recipe.max_steps:
+        return None, 0
+    trained = recipe.max_steps * (recipe.batch_size or _LARGEST_USUAL_BATCH) + recipe.shuffle_buffer
+    held = holds_out * min(math.ceil(trained * recipe.eval_size / (1 - recipe.eval_size)), recipe.eval_cap or trained)
+    return trained + held, held
 
 
-def _open(source: Source, schema: Schema, header: bool | None) -> tuple[Table, Schema]:
-    table = open_table(source, schema, header, scored=True)
-    if schema.task in TASKS:
-        return table, match_schema(table, schema)
-    return table, match_pairs(table, schema, None, None, Outline())
+def _held_out(survey: Survey, recipe: Recipe, share: float) -> Rows:
+    groups = survey.arrays.get("groups", survey.arrays["texts"])
+    if not share:
+        return np.empty(0, np.int64)
+    strata = split.strata_of(survey.arrays["classes"])
+    rows = (
+        split.hold_out_latest(groups, share) if survey.dated else split.hold_out(strata, share, recipe.seed, groups)[1]
+    )
+    if recipe.split_by and not len(rows) and not len(rows := split.hold_out_group(groups, share)):
+        raise DataError(
+            f"Every row has the same {recipe.split_by!r}, so --split-by cannot part them. Name another column."
+        )
+    if not recipe.split_by and len(rows) < share * survey.size / 2 - 1:
+        rows = split.hold_out(strata, share, recipe.seed)[1]
+        log.warning(
+            f"{survey.origin.name} has too few different texts to keep each on one side of the split, so the "
+            "evaluation overlaps with the training data. For true scores, give --eval a file of other texts."
+        )
+    return rows
 
 
 def _require_same_columns(start: Start, schema: Schema) -> None:
@@ -106,24 +157,24 @@ def _require_same_columns(start: Start, schema: Schema) -> None:
             )
 
 
-def _show(table: Table, corpus: Corpus) -> None:
-    schema, targets = corpus.schema, corpus.examples.targets[corpus.train_rows]
+def _show(corpus: Corpus, recipe: Recipe) -> None:
+    training = corpus.data.training
     sizes = {"train": len(corpus.train_rows), "evaluate": len(corpus.eval_rows), "test": corpus.test_size}
-    log.info(f"Data:    {table.name}; " + ", ".join(f"{size:,} rows to {use}" for use, size in sizes.items() if size))
-    unused = [column for column in table.columns if column not in schema.text_columns + schema.label_columns]
-    unused = [column for column in unused if not (schema.task == "chat" and column in CHAT_EXTRAS)]
-    log.info(
-        f"Task:    {schema.task}; {describe_columns(schema)}"
-        + (f"; not used: {listing(unused)}" if unused else "")
-        + ("" if table.named or len(table.columns) == 1 else "; the first row is data, not a header")
-    )
-    if schema.prompt:
-        log.info(f"Prompt:  {schema.prompt!r}")
-    if schema.task not in TASKS:
-        return
-    if schema.task == "regression":
-        log.info(f"Labels:  from {targets.min():g} to {targets.max():g}, mean {targets.mean():.4g}")
-        return
-    counts = targets.sum(0) if targets.ndim > 1 else np.bincount(targets, minlength=len(schema.labels))
-    shown = [f"{label} ({count:,})" for label, count in zip(schema.labels, counts, strict=True)]
-    log.info(f"Labels:  {', '.join(shown[:12])}" + (f" and {len(shown) - 12} more" if len(shown) > 12 else ""))
+    uses = ", ".join(f"{size:,} rows to {use}" for use, size in sizes.items() if size)
+    log.info(f"Data:    {training.origin.name}; {uses}")
+    if corpus.data.drawn:
+        log.info(f"Stream:  its first {corpus.data.drawn:,} rows, which cover --max-steps and --shuffle-buffer")
+    if recipe.split_by and len(corpus.eval_rows):
+        how = "the latest rows are held out" if training.dated else "rows with the same value stay on one side"
+        log.info(f"Split:   by {recipe.split_by!r}; {how}")
+    for line in describe(training, most_labels=12):
+        log.info(line)
+    report(corpus.data.findings)
+    if training.schema.labels and training.counts and len(corpus.train_rows) < training.size:
+        trained = np.zeros(len(training.counts), bool)
+        for block in blocks(training.arrays["classes"], corpus.train_rows):
+            trained[block if block.ndim == 1 else block.any(0)] = True
+        if lost := [
+            name for (name, count), seen in zip(training.counts.items(), trained, strict=True) if count and not seen
+        ]:
+            log.warning(f"The split leaves no training row with the labels {listing(lost)}. Add rows, or give --eval.")

@@ -1,24 +1,38 @@
-"""All that differs between a run that learns labels and one that learns language."""
+"""All that differs between runs that learn labels, spans and language."""
 
+import logging
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from snugfit.api.corpus import Corpus
 from snugfit.batching import Rows
 from snugfit.config import Recipe
+from snugfit.data.cache import cached, tokenizer_key
+from snugfit.data.examples import Examples
+from snugfit.data.store import Array, Arrays, Stored, Writer, release
 from snugfit.data.tokens import Tokens
 from snugfit.engine.job import Job
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.passes import Passes
+from snugfit.messages import Counting
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import Fit
 
+log = logging.getLogger(__name__)
 Scores = dict[str, float]
 
 
 class Course(ABC):
-    """A corpus in one model's tokens. `recipe` has its lengths settled. Rows are those of its jobs."""
+    """A corpus in one model's tokens. `recipe` has its lengths settled.
+
+    `lengths` and `train_rows` are of its jobs' rows, of which a long text makes several. `owners` then has the
+    corpus's row for each.
+    """
 
     head: Head
     metric_names: tuple[str, ...]
@@ -26,11 +40,47 @@ class Course(ABC):
     tokens: Tokens
     lengths: Rows
     train_rows: Rows
-    eval_rows: Rows
+    owners: Rows | None = None
 
     def __init__(self, corpus: Corpus, source: ModelSource) -> None:
         self.corpus = corpus
         self.source = source
+        self.eval_rows = corpus.eval_rows
+
+    def census(self) -> Array:
+        """How often each id occurs."""
+        return self.tokens.census()
+
+    def row_ids(self, rows: Rows) -> Rows:
+        """A job's rows as the training data numbers them."""
+        return self.corpus.in_file(rows if self.owners is None else self.owners[rows])
+
+    def _stored(self, settings: object, encode: Callable[[Examples], tuple[Arrays, dict[str, int]]]) -> Stored:
+        """The corpus as `encode` turns it into arrays, with the sums of its counts. `settings` are all that it uses."""
+
+        def make(writer: Writer) -> dict[str, Any]:
+            counting, totals = Counting("Tokenized", self.corpus.size), Counter[str]()
+            for examples in self.corpus.examples():
+                arrays, counts = encode(examples)
+                writer.append(arrays | ({"owners": arrays["owners"] + counting.rows} if "owners" in arrays else {}))
+                totals.update({name: int(count) for name, count in counts.items()})
+                counting.add(len(examples.texts))
+            return dict(totals)
+
+        known = tokenizer_key(self.source.tokenizer)
+        stored, found = cached(known and [known, self.corpus.fingerprints, self.corpus.schema.task, settings], make)
+        if found:
+            log.info("Tokens:  from the cache")
+        return stored
+
+    def _owned_by(self, rows: Rows) -> Array:
+        """Which of a job's rows come from these rows of the corpus."""
+        assert self.owners is not None
+        wanted = np.zeros(self.corpus.size, bool)
+        wanted[rows] = True
+        owned = wanted[self.owners]
+        release(self.owners)
+        return owned
 
     @abstractmethod
     def read_model(self) -> tuple[Model, set[str]]:
@@ -51,20 +101,26 @@ class Course(ABC):
         """Of the largest row, if scoring makes the model write."""
         return 0
 
+    def scored_rows(self, evaluations: int) -> int:
+        """In all the run's scoring after its first step."""
+        whole, watched = len(self.eval_rows), len(self.corpus.watched_rows(self.recipe))
+        return evaluations * watched + whole * (watched < whole) + self.corpus.test_size
+
     def read_tokens(self, evaluations: int) -> float:
         """The work of all the run's scoring, in tokens of a forward pass."""
-        lengths = self.lengths.sum(1)
-        return evaluations * lengths[self.eval_rows].sum() + self.corpus.test_size * lengths.mean()
+        return float(self.scored_rows(evaluations) * self.lengths.sum() / self.corpus.size)
 
     @abstractmethod
-    def evaluation(self, memory: ModelMemory, fit: Fit) -> Evaluation: ...
+    def evaluation(self, memory: ModelMemory, fit: Fit, rows: Rows) -> Evaluation:
+        """On these rows of the corpus."""
 
     def scores_before(self, passes: Passes, memory: ModelMemory, fit: Fit) -> dict[str, Scores]:
         """Those of the untrained model, by `Corpus.scored`'s keys. A new head has none worth showing."""
         return {}
 
     @abstractmethod
-    def scores(self, result: Result) -> Scores: ...
+    def scores(self, result: Result) -> Scores:
+        """From the evaluation of all the evaluation rows."""
 
     @property
     def writes(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from snugfit.batching import Order
 from snugfit.config import Recipe
-from snugfit.config.settings import LANGUAGE_TASKS
+from snugfit.config.settings import LANGUAGE_TASKS, SPAN_TASKS
 from snugfit.models.shape import Shape
 from snugfit.models.source import ModelSource
 from snugfit.optim import galore
@@ -54,7 +54,7 @@ def precision(recipe: Recipe, source: ModelSource, device: Device) -> str:
 def with_length(recipe: Recipe, rows: int) -> Recipe:
     """Settle the batch size and the length of training."""
     is_language = recipe.task in LANGUAGE_TASKS
-    batch_size = recipe.batch_size or (16 if rows < 1000 or is_language else 32)
+    batch_size = recipe.batch_size or (16 if rows < 1000 or is_language or recipe.task in SPAN_TASKS else 32)
     enough = 0 if is_language else math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size))
     epochs = recipe.epochs or (None if recipe.max_steps else min(20, max(3, enough)))
     return replace(recipe, batch_size=batch_size, epochs=epochs)

@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,14 +20,15 @@ from snugfit.api import defaults
 from snugfit.api.checks import check_device
 from snugfit.api.session import Session, holding, new_record
 from snugfit.api.start import Start, begin
-from snugfit.batching import Order
+from snugfit.batching import InTurn, Order
 from snugfit.config.given import EXECUTION, RECIPE, Given
-from snugfit.display import showing_messages
+from snugfit.data.shuffling import Shuffled
 from snugfit.engine.loop import Result, on_outputs
 from snugfit.engine.splitting import can_split, is_keyed, untouched
 from snugfit.engine.state import Callback
 from snugfit.errors import DataError, SettingsError
 from snugfit.keys import Draw
+from snugfit.messages import showing_messages
 from snugfit.optim.optimizers import Projection
 from snugfit.optim.updater import Updater
 from snugfit.planning.memory import WARM_UP, measure_kept, training_footprint
@@ -42,10 +43,12 @@ log = logging.getLogger(__name__)
 _FOR_TEXT_ONLY = {
     *("model", "task", "text", "label", "label_names", "header", "eval_size", "max_length", "metric"),
     *("label_smoothing", "class_weights", "speedups", "recompute", "prompt", "max_target_length", "mask_share"),
+    *("encoding", "sample", "split_by", "keep", "stride", "eval_cap"),
     *("lora", "lora_rank", "lora_alpha", "lora_targets", "base_precision", "freeze"),
 }
 _SETTINGS = [name for name in RECIPE + EXECUTION if name not in _FOR_TEXT_ONLY]
 _PROBE_ROWS = 4
+_STREAM_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,14 @@ def fit(
 ) -> Fitted:
     """Train `module` in place, and leave it on the device in evaluation mode.
 
-    `rows` and `eval` are lists, torch data sets or DataLoaders. `loss(module, batch)` returns a loss for each row of
-    the batch, or their mean. With `out`, the run has checkpoints and saves its weights there.
+    `rows` and `eval` are lists, torch data sets or DataLoaders; with `max_steps`, `rows` may be any iterable.
+    `loss(module, batch)` returns a loss for each row of the batch, or their mean. With `out`, the run has checkpoints
+    and saves its weights there.
     """
     if isinstance(rows, torch_data.DataLoader):
         settings, collate = {"batch_size": rows.batch_size, **settings}, collate or rows.collate_fn
-    training = _indexable(rows)
+    stream = _stream_of(rows)
+    training = rows if stream is not None else _indexable(rows)
     if not any(weight.requires_grad for weight in module.parameters()):
         raise SettingsError("The module has no weights to train. Set requires_grad on at least one.")
     if out is None and (resume or settings.get("stop_after")):
@@ -92,9 +97,11 @@ def fit(
         stack.enter_context(folder.claimed())
         start = begin(folder, given, resume, None, overwrite)
         device = Device.choose(start.execution.device)
+        if stream is not None:
+            start, training = _shuffled(stream, start)
         joined = training if eval is None else torch_data.ConcatDataset([training, _indexable(eval)])
         job = ModuleJob(module, joined, loss, collate or torch_data.default_collate, device.torch)
-        if session := _session(folder, start, job, len(training), device, stack):
+        if session := _session(folder, start, job, training, device, stack):
             session.durable = out is not None
             if session.run(callbacks, quiet, sum(weight.nbytes for weight in module.parameters())):
                 session.finish(partial(_save, module if session.durable else None), warnings)
@@ -103,6 +110,22 @@ def fit(
         history = [json.loads(line) for line in (folder.path / "log.jsonl").read_text().splitlines()]
         finished = record.status == "finished"
         return Fitted(module.eval(), history, folder.metrics() if finished else {}, record.level, finished)
+
+
+def _stream_of(rows: Any) -> Iterable[Any] | None:
+    """None if the rows can be read by number."""
+    rows = rows.dataset if isinstance(rows, torch_data.DataLoader) else rows
+    has_numbers = hasattr(rows, "__getitem__") and hasattr(rows, "__len__")
+    is_stream = isinstance(rows, torch_data.IterableDataset) or (isinstance(rows, Iterable) and not has_numbers)
+    return rows if is_stream else None
+
+
+def _shuffled(stream: Iterable[Any], start: Start) -> tuple[Start, Shuffled]:
+    recipe = replace(start.recipe, batch_size=start.recipe.batch_size or _STREAM_BATCH)
+    if not (recipe.max_steps and recipe.batch_size):
+        raise DataError(f"A {type(stream).__name__} may be endless, so it needs max_steps. Give that, or list(rows).")
+    rows = Shuffled(stream, recipe.max_steps * recipe.batch_size, recipe.shuffle_buffer, recipe.batch_size, recipe.seed)
+    return replace(start, recipe=recipe), rows
 
 
 def _indexable(rows: Any) -> Any:
@@ -124,9 +147,10 @@ def _indexable(rows: Any) -> Any:
 
 
 def _session(
-    folder: RunFolder, start: Start, job: ModuleJob, size: int, device: Device, stack: ExitStack
+    folder: RunFolder, start: Start, job: ModuleJob, training: Any, device: Device, stack: ExitStack
 ) -> Session | None:
     """None if the run is already finished."""
+    size, is_stream = len(training), isinstance(training, Shuffled)
     recipe = defaults.with_length(start.recipe, size)
     recipe = replace(
         recipe, lr=recipe.lr or 1e-3, precision=recipe.precision or device.default_precision(), metric="loss"
@@ -137,9 +161,9 @@ def _session(
     held = np.arange(size, len(job.lengths))
     if not len(held) and (recipe.patience or recipe.eval_every):
         raise SettingsError("patience and eval_every need evaluation rows. Give them with eval=.")
-    data = {"training": {"rows": size}, "evaluation": {"rows": len(held)} if len(held) else None}
+    data = {"training": {"rows": 0 if is_stream else size}, "evaluation": {"rows": len(held)} if len(held) else None}
     start.require_same_data(data)
-    order = Order(np.arange(size), recipe.batch_size or 0, recipe.seed)
+    order = (InTurn if is_stream else Order)(np.arange(size), recipe.batch_size or 0, recipe.seed)
     steps = defaults.total_steps(recipe, order)
     if start.first_step:
         load_model(job.module, folder.path / "model" / "model.safetensors")

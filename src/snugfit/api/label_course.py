@@ -3,13 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from snugfit.api.corpus import Corpus
 from snugfit.api.course import Course, Scores
 from snugfit.batching import Rows
 from snugfit.config import Recipe
-from snugfit.data.cache import Arrays, cached
+from snugfit.data.examples import Examples
+from snugfit.data.store import Arrays, blocks
 from snugfit.data.tokens import Tokens, report_truncated, tokenize
 from snugfit.engine.job import Job
 from snugfit.engine.loop import Evaluation, Result, on_outputs
@@ -33,18 +32,16 @@ class LabelCourse(Course):
         self.recipe = replace(recipe, max_length=max_length)
         self.task = TASKS[corpus.schema.task](corpus.schema.labels)
         self.metric_names = (*self.task.metric_names, "loss")
-        self.train_rows, self.eval_rows, self.targets = corpus.train_rows, corpus.eval_rows, corpus.examples.targets
-        self.task.prepare(self.targets[self.train_rows], recipe)
 
-        def encode() -> Arrays:
-            tokens, truncated = tokenize(source.tokenizer, corpus.examples.texts, max_length)
-            return tokens.to_arrays() | {"truncated": np.array(truncated)}
+        def encode(examples: Examples) -> tuple[Arrays, dict[str, int]]:
+            tokens, truncated = tokenize(source.tokenizer, examples.texts, max_length, recipe.keep)
+            return tokens.to_arrays() | {"targets": examples.targets}, {"truncated": truncated}
 
-        arrays = cached(source.tokenizer, [corpus.fingerprints, max_length], encode)
-        truncated = int(arrays.pop("truncated"))
-        self.tokens = Tokens(**arrays)
-        self.lengths = self.tokens.lengths[:, None]
-        report_truncated(truncated, len(self.lengths), max_length)
+        stored = self._stored([max_length, recipe.keep], encode)
+        self.tokens, self.targets = Tokens.from_arrays(stored.arrays), stored.arrays["targets"]
+        self.lengths, self.train_rows = self.tokens.lengths[:, None], corpus.train_rows
+        self.task.prepare(blocks(self.targets, self.train_rows), recipe)
+        report_truncated(stored.facts["truncated"], len(self.lengths), max_length)
 
     def read_model(self) -> tuple[Model, set[str]]:
         task = self.task
@@ -58,21 +55,24 @@ class LabelCourse(Course):
 
     def job(self, model: Model, memory: ModelMemory) -> tuple[Job, list[str]]:
         device = memory.device.torch
-        network = choose_network(model, self.tokens, device, training=True) if memory.family else Padded(model, device)
+        network = (
+            choose_network(model, self.tokens, device, self.head, training=True)
+            if memory.family
+            else Padded(model, device)
+        )
         job = TextJob(model, network, memory.cost, self.task, self.tokens, self.targets)
         return job, ["packing"] * isinstance(network, Packed)
 
     def trial(self, job: TextJob, rows: Rows, limits: Rows) -> Job:
         return TextJob(job.module, job.network, job.cost, self.task, self.tokens.take(rows, limits), self.targets[rows])
 
-    def evaluation(self, memory: ModelMemory, fit: Fit) -> Evaluation:
-        targets = self.targets[self.eval_rows]
-
+    def evaluation(self, memory: ModelMemory, fit: Fit, rows: Rows) -> Evaluation:
         def score(logits: Array) -> Scores:
+            targets = self.targets[rows]
             self.task.tune(logits, targets)
             return self.task.quick_scores(logits, targets)
 
-        return on_outputs(self.eval_rows, score)
+        return on_outputs(rows, score)
 
     def scores(self, result: Result) -> Scores:
         targets = self.targets[self.eval_rows]
@@ -85,4 +85,4 @@ class LabelCourse(Course):
     def finish(self, model: Model) -> dict[str, Any]:
         model.float()  # Half precision would coarsen a regression's outputs.
         self.source.tokenizer.model_max_length = self.recipe.max_length
-        return {"max_length": self.recipe.max_length, "fitted": self.task.fitted}
+        return {"max_length": self.recipe.max_length, "keep": self.recipe.keep, "fitted": self.task.fitted}

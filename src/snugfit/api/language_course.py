@@ -12,16 +12,14 @@ from snugfit.api.corpus import Corpus
 from snugfit.api.course import Course, Scores
 from snugfit.batching import Rows
 from snugfit.config import Generation, Recipe
-from snugfit.data.cache import cached
-from snugfit.data.examples import stream_examples
-from snugfit.data.sequences import Encoded
-from snugfit.data.tokens import Tokens
+from snugfit.data.examples import Examples
+from snugfit.data.sequences import Sequences, probe_of
+from snugfit.data.store import Array, Arrays
 from snugfit.engine.job import Job
 from snugfit.engine.ladder import Ladder
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.passes import Passes
 from snugfit.errors import DataError
-from snugfit.inference.findings import Findings
 from snugfit.inference.writer import Writer
 from snugfit.models import narrow
 from snugfit.models.saving import set_generation
@@ -31,9 +29,8 @@ from snugfit.planning.planner import Fit, halvings
 from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary, probe_places
 from snugfit.tasks import LANGUAGE_TASKS
-from snugfit.tasks.language import Limits, probe_of, report_cuts
+from snugfit.tasks.language import report_cuts
 from snugfit.tasks.language_job import LanguageJob
-from snugfit.tasks.seq2seq import USUAL_TARGET_LENGTH
 
 log = logging.getLogger(__name__)
 _FEWEST_NEW_TOKENS = 32
@@ -44,47 +41,54 @@ _WRITING_TIME = 5
 class LanguageCourse(Course):
     def __init__(self, corpus: Corpus, source: ModelSource, recipe: Recipe) -> None:
         super().__init__(corpus, source)
-        schema, kind = corpus.schema, LANGUAGE_TASKS[corpus.schema.task]
-        limits = Limits(source.max_length(recipe.max_length, kind.usual_length), None, recipe.mask_share)
-        if schema.task == "seq2seq":
-            most = source.max_length(recipe.max_target_length, USUAL_TARGET_LENGTH, "--max-target-length")
-            limits = replace(limits, max_target_length=most)
-        self.recipe = replace(recipe, prompt=schema.prompt, **asdict(limits))
-        self.task = kind(source, schema, limits)
-        self.head, self.metric_names = kind.head, self.task.metric_names
-        key = [corpus.fingerprints, asdict(schema), asdict(limits), source.config.to_json_string()]
-        encoded = Encoded.from_arrays(
-            cached(source.tokenizer, key, lambda: self.task.encode(corpus.examples).to_arrays())
-        )
-        self.sequences, self.lengths = encoded.sequences, encoded.sequences.lengths
-        self.tokens = Tokens.joined([part for part in (self.sequences.source, self.sequences.inputs) if part])
+        schema = corpus.schema
+        self.task = LANGUAGE_TASKS[schema.task].for_training(source, schema, recipe)
+        self.recipe = replace(recipe, prompt=schema.prompt, **asdict(self.task.limits))
+        self.head, self.metric_names = self.task.head, self.task.metric_names
+        stored = self._stored([asdict(schema), asdict(self.task.limits), source.config.to_json_string()], self._encode)
+        self.sequences, self.owners = Sequences.from_arrays(stored.arrays), stored.arrays["owners"]
+        self.tokens, self.lengths = self.sequences.inputs, self.sequences.lengths
         self.counts = self.task.counts(self.sequences)
-        self.train_rows, self.eval_rows = (
-            np.flatnonzero(np.isin(encoded.owners, rows) & (self.counts > 0))
-            for rows in (corpus.train_rows, corpus.eval_rows)
-        )
-        self._report(encoded)
+        trained, further = self._owned_by(corpus.train_rows) & (self.counts > 0), stored.arrays["further"]
+        # Stored runs shuffle the rows in this order.
+        self.train_rows = np.concatenate([np.flatnonzero(trained & ~further), np.flatnonzero(trained & further)])
+        if not self.counts[self._owned_by(corpus.eval_rows)].any():
+            self.eval_rows = self.eval_rows[:0]
+        self._report(stored.facts)
         if self.writes:
             text_metrics.load_libraries(str(schema.kind))
 
-    def _report(self, encoded: Encoded) -> None:
-        rows = len(self.corpus.examples.texts)
-        report_cuts(self.task.limits, rows, encoded.cut, encoded.cut_targets, int((self.counts[:rows] == 0).sum()))
+    def _encode(self, examples: Examples) -> tuple[Arrays, dict[str, int]]:
+        encoded, rows = self.task.encode(examples), len(examples.texts)
+        arrays = {"owners": encoded.owners, "further": np.arange(len(encoded.owners)) >= rows}
+        idle = int((encoded.sequences.counts[:rows] == 0).sum())
+        return encoded.sequences.to_arrays() | arrays, {
+            "cut": encoded.cut,
+            "targets": encoded.cut_targets,
+            "idle": idle,
+        }
+
+    def census(self) -> Array:
+        counts = [part.census() for part in (self.sequences.source, self.sequences.inputs) if part]
+        return np.sum([np.pad(part, (0, max(map(len, counts)) - len(part))) for part in counts], axis=0)
+
+    def _report(self, counts: dict[str, int]) -> None:
+        rows = self.corpus.size
+        report_cuts(self.task.limits, rows, counts["cut"], counts["targets"], counts["idle"])
         if not len(self.train_rows):
             raise DataError(
                 f"No training row has a target within its first {self.recipe.max_length} tokens. "
                 "Raise --max-length, or check the columns."
             )
-        if len(encoded.owners) > rows:
-            log.info(f"Pieces:  long texts are cut, which makes {len(encoded.owners):,} rows in all")
+        if len(self.lengths) > rows:
+            log.info(f"Pieces:  long texts are cut, which makes {len(self.lengths):,} rows in all")
         tokenizer, targets = self.source.tokenizer, self.sequences.targets
         unknown = tokenizer.unk_token_id
-        if (
-            unknown not in (None, tokenizer.eos_token_id, tokenizer.pad_token_id)
-            and (found := targets.ids == unknown).any()
+        if unknown not in (None, tokenizer.eos_token_id, tokenizer.pad_token_id) and (
+            found := np.count_nonzero(targets.count_in_rows(lambda ids: ids == unknown))
         ):
             log.warning(
-                f"{np.logical_or.reduceat(found, targets.starts).sum():,} targets have characters that "
+                f"{found:,} targets have characters that "
                 f"{self.source.name} has no token for, and cannot write. If they matter, choose another --model."
             )
 
@@ -116,28 +120,25 @@ class LanguageCourse(Course):
 
     def read_tokens(self, evaluations: int) -> float:
         """The untrained model is scored too."""
-        scored = (evaluations + 1) * len(self.eval_rows) + 2 * self.corpus.test_size
+        scored = (self.scored_rows(evaluations) + len(self.eval_rows) + self.corpus.test_size) / self.corpus.size
         reads = 1 + (self.writes and not self.sequences.source)
-        return float(scored * (reads * self.lengths.sum(1).mean() + self.writes * _WRITING_TIME * self.counts.mean()))
+        return float(scored * (reads * self.lengths.sum() + self.writes * _WRITING_TIME * self.counts.sum()))
 
-    def evaluation(self, memory: ModelMemory, fit: Fit) -> Evaluation:
-        examples, sequences = self.corpus.examples.take(self.corpus.eval_rows), self.sequences.take(self.eval_rows)
-
+    def evaluation(self, memory: ModelMemory, fit: Fit, rows: Rows) -> Evaluation:
         def evaluate(passes: Passes) -> Result:
-            findings = Findings()
-            self._writer(passes, memory, fit).add_findings(findings, examples, sequences, self._how)
+            findings = self._writer(passes, memory, fit).examine(self.corpus.examples(rows), self._how, warns=False)
             return Result(findings.scores(self.corpus.schema.kind, intervals=False), findings)
 
         return evaluate
 
     def scores_before(self, passes: Passes, memory: ModelMemory, fit: Fit) -> dict[str, Scores]:
         corpus, found = self.corpus, {}
-        if len(self.eval_rows) or corpus.test:
+        if len(self.eval_rows) or corpus.data.test:
             log.info("Scoring the untrained model ...")
         if len(self.eval_rows):
-            found["eval"] = self.evaluation(memory, fit)(passes).scores
-        if corpus.test:
-            findings = self._writer(passes, memory, fit).examine(stream_examples(*corpus.test), self._how)
+            found["eval"] = self.evaluation(memory, fit, self.eval_rows)(passes).scores
+        if corpus.data.test:
+            findings = self._writer(passes, memory, fit).examine(corpus.data.test.examples(), self._how)
             found["test"] = findings.scores(corpus.schema.kind, intervals=False)
         for split, scores in found.items():
             log.info(f"Before training, {split}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))

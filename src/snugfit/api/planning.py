@@ -9,8 +9,8 @@ from snugfit.api.learner import loaded
 from snugfit.api.setup import set_up
 from snugfit.api.start import Start
 from snugfit.config.given import Given, with_config
-from snugfit.data.readers import Source
-from snugfit.display import showing_messages
+from snugfit.data.sources import Source
+from snugfit.messages import showing_messages
 from snugfit.planning.plan import Plan
 from snugfit.planning.timing import estimate_step
 from snugfit.runtime.device import Device

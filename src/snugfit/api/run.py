@@ -7,16 +7,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from snugfit.config import Execution, Generation
+from snugfit.config import Execution, Generation, Recipe
 from snugfit.config.given import generation_of
+from snugfit.config.settings import LABEL_TASKS
 from snugfit.config.values import columns
 from snugfit.data.conversations import holds_turns
-from snugfit.data.readers import Source
+from snugfit.data.matching import open_table
+from snugfit.data.sources import Source, label_file
 from snugfit.data.table import as_given
-from snugfit.display import showing_messages
 from snugfit.errors import FolderError
-from snugfit.inference.inputs import open_table
 from snugfit.inference.predictor import Predictor, open_predictor
+from snugfit.messages import showing_messages
 from snugfit.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -66,8 +67,9 @@ class Run:
     def predict(self, inputs: Any, *, text: Columns = None, prompt: str | None = None, **generation: Any) -> Any:
         """A prediction for one text, dict or conversation, or a list of them for many.
 
-        Many are a list of texts, a list of tuples for a model that reads several texts, or any table that `train`
-        takes. A file must be a `Path`, since a `str` is a text. `generation` are the fields of `Generation`.
+        Many are a list of texts, a list of tuples for a model that reads several texts (for a tagger, lists of
+        words), or any table that `train` takes. A file must be a `Path`, since a `str` is a text. `generation` are the
+        fields of `Generation`.
         """
         if isinstance(inputs, str) or self._is_one(inputs):
             return self.predict([inputs], text=text, prompt=prompt, **generation)[0]
@@ -83,31 +85,37 @@ class Run:
 
     def predict_rows(
         self, data: Source, *, text: Columns = None, header: bool | None = None, quiet: bool = False,
-        prompt: str | None = None, **generation: Any,
+        prompt: str | None = None, encoding: str | None = None, **generation: Any,
     ) -> Iterator[dict[str, Any]]:  # fmt: skip
         """Predictions for a table of any size, one at a time, each with its row under `input`."""
         with showing_messages(quiet):
             predictor = self._predictor.with_prompt(prompt)
-            table = open_table(data, predictor.schema, header)
+            table = open_table(data, predictor.schema, header, _encoding(encoding))
             predictions = predictor.predict_table(table, _columns(text), generation_of(generation))
             for prediction, (_, cells) in zip(predictions, table.scan(), strict=True):
-                yield {**prediction, "input": cells if self.labels else {k: as_given(v) for k, v in cells.items()}}
+                given = {
+                    name: cells[name] if self.task in LABEL_TASKS else as_given(cells[name]) for name in table.columns
+                }
+                yield {**prediction, "input": given}
 
     def evaluate(
         self, data: Source, *, text: Columns = None, label: Columns = None, header: bool | None = None,
-        prompt: str | None = None, generate: bool = False, **generation: Any,
+        prompt: str | None = None, generate: bool = False, encoding: str | None = None, **generation: Any,
     ) -> dict[str, float]:  # fmt: skip
         """Scores on a labelled table, with their intervals. With `generate`, a decoder's own answers are scored too."""
         with showing_messages(quiet=False):
             predictor = self._predictor.with_prompt(prompt)
             how = generation_of(generation) or (Generation() if generate else None)
-            table = open_table(data, predictor.schema, header, scored=True)
-            return predictor.evaluate(table, _columns(text), _columns(label), how)
+            labels = label_file(data, _columns(label))
+            table = open_table(data, predictor.schema, header, _encoding(encoding), scored=True, labels=labels)
+            return predictor.evaluate(table, _columns(text), None if labels else _columns(label), how)
 
     def _is_one(self, inputs: Any) -> bool:
         """Whether this is one row or one conversation."""
         if isinstance(inputs, Mapping):
-            return any(isinstance(value, str) or self._is_conversation(value) for value in inputs.values())
+            words = inputs.get("tokens") if self.task == "tagging" else None
+            has_words = isinstance(words, list) and all(isinstance(word, str) for word in words)
+            return has_words or any(isinstance(value, str) or self._is_conversation(value) for value in inputs.values())
         return self._is_conversation(inputs)
 
     def _is_conversation(self, value: Any) -> bool:
@@ -131,6 +139,10 @@ def load(run: str | PathLike[str], *, device: str | None = None, memory: int | s
     with showing_messages(quiet=False):
         opened._predictor  # noqa: B018  A wrong name should fail here, not at the first prediction.
     return opened
+
+
+def _encoding(given: str | None) -> str | None:
+    return Recipe(encoding=given).encoding
 
 
 def _columns(given: Columns) -> tuple[str, ...] | None:

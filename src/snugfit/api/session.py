@@ -91,7 +91,7 @@ class Session:
     @classmethod
     def of(
         cls, folder: RunFolder, start: Start, record: Record, job: Job, updater: Updater, fit: Fit, order: Order,
-        evaluation: Evaluation | None,
+        evaluation: Evaluation | None, whole_evaluation: Evaluation | None = None,
     ) -> "Session":  # fmt: skip
         recipe, precision = record.recipe, str(record.recipe.precision)
         stopper = Stopper(start.began + (record.execution.stop_after or math.inf))
@@ -100,7 +100,8 @@ class Session:
         state = (
             start.checkpoint.state if start.checkpoint else State(record.first_step, scale=LossScale.first(precision))
         )
-        loop = Loop(passes, updater, order, schedule, recipe, evaluation, Checkpoints(folder.checkpoints), state)
+        checkpoints = Checkpoints(folder.checkpoints)
+        loop = Loop(passes, updater, order, schedule, recipe, evaluation, checkpoints, state, whole_evaluation)
         return cls(folder, start, record, loop)
 
     def run(

@@ -12,10 +12,11 @@ from snugfit.api.corpus import Corpus
 from snugfit.api.course import Course
 from snugfit.api.label_course import LabelCourse
 from snugfit.api.language_course import LanguageCourse
+from snugfit.api.span_course import SpanCourse
 from snugfit.api.start import Start
-from snugfit.batching import Order
+from snugfit.batching import Order, Rows
 from snugfit.config import Recipe
-from snugfit.data.tokens import Tokens
+from snugfit.data.store import blocks
 from snugfit.errors import BudgetError, ModelError, SettingsError, listing
 from snugfit.models.adapters import adapt
 from snugfit.models.shape import Shape
@@ -28,7 +29,7 @@ from snugfit.planning.timing import FORWARD_SHARE
 from snugfit.runtime.device import Device
 from snugfit.speedups.families import family_of
 from snugfit.speedups.slicing import can_slice
-from snugfit.tasks import LANGUAGE_TASKS
+from snugfit.tasks import head_of
 
 log = logging.getLogger(__name__)
 _DISK_BYTES_A_SECOND = 400e6
@@ -65,10 +66,11 @@ class Setup:
         return self.memory.table < self.memory.shape.table
 
     def planner(self) -> Planner:
-        cost, lengths = self.memory.cost, self.course.lengths.copy()
-        lengths[:, 0] = np.minimum(lengths[:, 0], self.recipe.max_length or 0)
-        longest = cost.of(lengths[self.order.rows].max(0, keepdims=True))
-        step_cost = max(cost.of(lengths[self.order.at(n)]) for n in range(min(self.order.steps_per_epoch, 200)))
+        cost, lengths, order = self.memory.cost, self.course.lengths, self.order
+        most = np.max([block.max(0) for block in blocks(lengths, order.rows)], axis=0)
+        most[0] = min(most[0], self.recipe.max_length or 0)
+        longest = cost.of(most[None])
+        step_cost = max(cost.of(np.minimum(lengths[order.at(n)], most)) for n in range(min(order.steps_per_epoch, 200)))
         written = self.course.writing_cost(self.memory)
         return Planner(
             lambda rung: self.memory.training(self.recipe, rung, longest, written), step_cost, self.device, self.budget
@@ -122,7 +124,7 @@ class Setup:
 
     @property
     def step_tokens(self) -> float:
-        return self.course.lengths[self.order.rows].sum() / self.order.steps_per_epoch
+        return sum(block.sum() for block in blocks(self.course.lengths, self.order.rows)) / self.order.steps_per_epoch
 
     def plan(self, fit: Fit, per_token: float, per_update: float, *, measured: bool, spent: float) -> Plan:
         """`spent` is the time that setting up takes."""
@@ -148,7 +150,7 @@ def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = Non
     check_device(recipe, device)
     name = recipe.model or defaults.model_for(schema.task, device)
     source = ModelSource.open(model or name)
-    head = LANGUAGE_TASKS[schema.task].head if schema.task in LANGUAGE_TASKS else Head.LABELS
+    head = head_of(schema.task)
     source.require(head, schema.task)
     skeleton = source.skeleton(head, len(schema.labels))
     adapt(skeleton, head, recipe)
@@ -163,16 +165,19 @@ def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = Non
         galore_rank=defaults.galore_rank(recipe, shape.width),
         precision=recipe.precision if start.previous else defaults.precision(recipe, source, device),
     )
-    course = (LabelCourse if head is Head.LABELS else LanguageCourse)(corpus, source, recipe)
+    course = (LabelCourse if head is Head.LABELS else LanguageCourse if head.has_vocabulary else SpanCourse)(
+        corpus, source, recipe
+    )
     recipe = replace(defaults.with_length(course.recipe, len(course.train_rows)), metric=_metric(recipe, course))
-    _check_tokens(source, course.tokens, shape)
+    census = course.census()
+    _check_tokens(source, census, shape)
     speedups = start.execution.speedups
-    sliced = (len(np.unique(course.tokens.ids)) + 2) * shape.table_width
+    sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
     # A language model meets every id when it writes or is masked.
-    slices = speedups and head is Head.LABELS and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
+    slices = speedups and not head.has_vocabulary and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
     if start.checkpoint and start.previous:
         slices = "row slicing" in start.previous.speedups  # The checkpoint has that shape.
-    order = Order(course.train_rows, recipe.batch_size or 0, recipe.seed)
+    order = Order(course.train_rows, recipe.batch_size or 0, recipe.seed, course.row_ids)
     if device.present:
         device.release()
     memory = ModelMemory(
@@ -202,13 +207,13 @@ def _metric(recipe: Recipe, course: Course) -> str:
     return recipe.metric or known[0]
 
 
-def _check_tokens(source: ModelSource, tokens: Tokens, shape: Shape) -> None:
-    if tokens.ids.max() >= shape.table // shape.table_width:
+def _check_tokens(source: ModelSource, census: Rows, shape: Shape) -> None:
+    if len(census) > shape.table // shape.table_width:
         raise ModelError(f"The tokenizer of {source.name} has tokens that its model lacks. Save the two together.")
     unknown, tokenizer = source.tokenizer.unk_token_id, source.tokenizer
     if (
         unknown not in (None, tokenizer.pad_token_id, tokenizer.eos_token_id)
-        and (share := (tokens.ids == unknown).mean()) > 0.05
+        and (share := census[unknown : unknown + 1].sum() / census.sum()) > 0.05
     ):
         other = "google/mt5-small" if shape.has_source else "FacebookAI/xlm-roberta-base"
         log.warning(

@@ -17,12 +17,12 @@ from snugfit.api.setup import Setup, set_up
 from snugfit.api.start import begin
 from snugfit.config import Generation
 from snugfit.config.given import Given, with_config
-from snugfit.data.readers import Source
-from snugfit.display import showing_messages
+from snugfit.data.sources import Source, short_name
 from snugfit.engine.loop import Result
 from snugfit.engine.state import Callback
 from snugfit.errors import BudgetError
 from snugfit.inference.predictor import open_predictor
+from snugfit.messages import showing_messages
 from snugfit.models import narrow
 from snugfit.models.saving import save
 from snugfit.runs import manifest
@@ -51,12 +51,12 @@ def train(
 ) -> Run:
     """Fine-tune a model on `data`, score it, and save it in the folder `out`.
 
-    `data`, `eval` and `test` are files, lists of dicts, DataFrames or `datasets` data sets. `settings` are the fields
-    of `Recipe` and `Execution`. Each callback is called with every finished `Step`.
+    `data`, `eval` and `test` are files, folders, patterns, names of data sets, DataFrames or iterables of dicts.
+    `settings` are the fields of `Recipe` and `Execution`. Each callback is called with every finished `Step`.
     """
     settings = with_config(config, {"eval": eval, "test": test, "out": out, **settings})
     eval, test, out = (settings.pop(name) for name in ("eval", "test", "out"))
-    given, folder = Given.of(settings), RunFolder(out or _default_folder(data))
+    given, folder = Given.of(settings), RunFolder(out or Path("runs", short_name(data)))
     with showing_messages(quiet) as warnings, folder.claimed():
         start = begin(folder, given, resume, resume_from, overwrite)
         stage_model = str(folder.path / "model") if start.first_step and not start.recipe.lora else None
@@ -78,15 +78,6 @@ def _train(folder: RunFolder, setup: Setup, callbacks: Sequence[Callback], quiet
         if finished:
             session.finish(partial(_save, setup, learner, session.record), warnings)
     return finished
-
-
-def _default_folder(data: Source) -> Path:
-    """A file named for its split takes the name of its folder."""
-    if not isinstance(data, str | PathLike):
-        return Path("runs", "data")
-    path = Path(data).resolve()
-    name = path.name.partition(".")[0]
-    return Path("runs", (path.parent.name if name == "train" else name) or "data")
 
 
 def _show(setup: Setup, learner: Learner) -> None:
@@ -115,8 +106,10 @@ def _session(folder: RunFolder, setup: Setup, learner: Learner) -> Session:
         base_checksum=learner.base_checksum,
         plan=asdict(learner.plan),
     )
-    evaluation = setup.course.evaluation(learner.memory, learner.fit) if len(setup.course.eval_rows) else None
-    return Session.of(folder, setup.start, record, learner.job, learner.updater, learner.fit, setup.order, evaluation)
+    rows, watched = setup.course.eval_rows, corpus.watched_rows(setup.recipe)
+    on = partial(setup.course.evaluation, learner.memory, learner.fit)
+    evaluations = [on(watched), on(rows) if len(watched) < len(rows) else None] if len(rows) else [None, None]
+    return Session.of(folder, setup.start, record, learner.job, learner.updater, learner.fit, setup.order, *evaluations)
 
 
 def _save(setup: Setup, learner: Learner, record: Record, staged: Path, result: Result | None) -> dict[str, Any]:
@@ -143,7 +136,8 @@ def _beside_before(scores: Scores, record: Record, key: str) -> Scores:
 
 def _score_test(folder: RunFolder, setup: Setup, warnings: list[str]) -> None:
     """The score is that of the saved files, and nothing that goes wrong here can lose them."""
-    if not (setup.corpus.test and (record := folder.record())):
+    test, table = setup.corpus.data.test, setup.corpus.data.test_table
+    if not (test and table and (record := folder.record())):
         return
     execution = replace(setup.start.execution, memory=setup.budget, micro_tokens=None)
     try:
@@ -153,7 +147,7 @@ def _score_test(folder: RunFolder, setup: Setup, warnings: list[str]) -> None:
             raise
         log.warning("The merged model does not fit the device, so the test file is scored on the CPU.")
         predictor = open_predictor(str(folder.path), replace(execution, device="cpu", memory=None))
-    table, schema = setup.corpus.test
+    schema = test.schema
     scores = predictor.evaluate(
         table, schema.text_columns, schema.label_columns, Generation() if setup.course.writes else None
     )

@@ -12,6 +12,7 @@ import snugfit
 from snugfit.cli.chat import chat
 from snugfit.cli.tables import score_table
 from snugfit.config.given import EXECUTION, GENERATION, RECIPE, Given, generation_of
+from snugfit.config.settings import LANGUAGE_TASKS
 from snugfit.data.prompts import columns_in
 from snugfit.errors import SettingsError
 from snugfit.terminal import printable
@@ -43,6 +44,12 @@ def train(as_json: bool = False, **options: Any) -> None:
             _say_where(run)
 
 
+def check(as_json: bool = False, **options: Any) -> None:
+    found = snugfit.check(**options)
+    fields = {name: value for name, value in asdict(found).items() if name != "summary"}
+    print(json.dumps(fields) if as_json else printable(str(found)))
+
+
 def plan(as_json: bool = False, **options: Any) -> None:
     _check(options)
     started = time.monotonic()
@@ -53,7 +60,7 @@ def plan(as_json: bool = False, **options: Any) -> None:
     print(json.dumps(asdict(planned)) if as_json else planned)
 
 
-def evaluate(run: str, data: str, as_json: bool = False, **options: Any) -> None:
+def evaluate(run: str, data: Any, as_json: bool = False, **options: Any) -> None:
     scores = _load(run, options).evaluate(data, **options)
     print(json.dumps(scores) if as_json else score_table({"score": scores}))
 
@@ -69,11 +76,11 @@ def predict(
         raise SettingsError(f"--out would replace the input, {file}. Give it another name.")
     model = _load(run, options)
     if file is None and inputs is None:
-        if model.labels or out:
+        if model.task not in LANGUAGE_TASKS or out:
             raise SettingsError(_ONE_INPUT)
         return chat(model, {name: value for name, value in options.items() if name in (*GENERATION, "prompt")})
     columns = _columns_for(model, options.get("prompt"))
-    if inputs and len(inputs) == 1 < len(columns) and not model.labels:
+    if inputs and len(inputs) == 1 < len(columns) and model.task in LANGUAGE_TASKS:
         columns, options["prompt"] = ["text"], "{text}"  # One text in place of several is the finished prompt.
     predictions = model.predict_rows(_as_rows(inputs, columns) if inputs else file, **options)
     if out:
@@ -86,7 +93,9 @@ def _columns_for(model: "snugfit.Run", prompt: str | None) -> list[str]:
     """What each --input stands for. In chat it is one turn, unless a prompt joins several."""
     if prompt := prompt or model.prompt:
         return columns_in(prompt)
-    return model.text_columns if model.labels else []
+    if model.task == "tagging":
+        return ["text"]
+    return [] if model.task in LANGUAGE_TASKS else model.text_columns
 
 
 def _as_rows(inputs: list[str], columns: list[str]) -> list[dict[str, str]]:

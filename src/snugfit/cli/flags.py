@@ -3,14 +3,19 @@
 import argparse
 from collections.abc import Collection, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from snugfit import __version__
 from snugfit.config.settings import Execution, Generation, Recipe, flag, help_text
 from snugfit.errors import SettingsError, did_you_mean
 
-_DATA = "A CSV, TSV, JSON, JSON Lines or Parquet file."
+_DATA = "Files of any usual format, a folder for each class, a Hugging Face data set, or - for standard input."
 _RUN = "A run folder, a Hugging Face model folder or a hub name."
+_FOR_DATA = (
+    *("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by", "seed"),
+    *("max_length", "max_target_length", "keep", "stride"),
+)
 
 
 def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
@@ -21,6 +26,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     for name, add_flags, text in (
         ("demo", _demo, "Train on the bundled example, then predict."),
         ("train", _train, "Fine-tune a model on a labelled file, score it and save it."),
+        ("check", _check, "Show what a file holds and what is wrong with it."),
         ("plan", _plan, "Show the memory and time of a run before it starts."),
         ("evaluate", _evaluate, "Score a model on a labelled file."),
         ("predict", _predict, "Predict for a file or a text; with neither, chat with a model that writes."),
@@ -53,8 +59,24 @@ def _demo(parser: argparse.ArgumentParser) -> None:
     _add_settings(parser, Execution, ["device", "memory"])
 
 
+class _Data(argparse.Action):
+    """A shell turns a pattern into several names."""
+
+    def __call__(self, parser: Any, options: Any, names: Any, option: str | None = None) -> None:
+        setattr(options, self.dest, names[0] if len(names) == 1 else list(map(Path, names)))
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
+    parser.add_argument("--eval", metavar="FILE", help="Check these rows too, and how they overlap with DATA.")
+    parser.add_argument("--test", metavar="FILE", help="Likewise.")
+    parser.add_argument("--config", metavar="FILE", help="Settings in YAML, JSON or TOML. Flags win over it.")
+    _add_json(parser)
+    _add_settings(parser.add_argument_group("as in train"), Recipe, _FOR_DATA)
+
+
 def _add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: runs/ and the data's name.")
     parser.add_argument("--eval", metavar="FILE", help="Rows that choose the best weights. Default: held out of DATA.")
     parser.add_argument("--test", metavar="FILE", help="Rows that are scored once, at the end.")
@@ -79,9 +101,9 @@ def _plan(parser: argparse.ArgumentParser) -> None:
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=_RUN)
-    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
     _add_json(parser)
-    _add_settings(parser, Recipe, ["text", "label", "header", "prompt"])
+    _add_settings(parser, Recipe, ["text", "label", "header", "encoding", "prompt"])
     parser.add_argument("--generate", action="store_true", help="Also score the answers that a chat model writes.")
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory"])
@@ -92,6 +114,6 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", nargs="?", help=f"{_DATA} Or a .txt file, one text a line.")
     parser.add_argument("--input", dest="inputs", metavar="TEXT", action="append", help="A text; twice for a pair.")
     parser.add_argument("--out", metavar="FILE", help="A .csv, .tsv or .jsonl file. Default: JSON Lines, printed.")
-    _add_settings(parser, Recipe, ["text", "header", "prompt"])
+    _add_settings(parser, Recipe, ["text", "header", "encoding", "prompt"])
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory"])

@@ -9,7 +9,8 @@ from snugfit.errors import SettingsError
 
 LABEL_TASKS = ("classification", "multi-label", "regression")
 LANGUAGE_TASKS = ("seq2seq", "chat", "causal-lm", "masked-lm")
-TASKS = LABEL_TASKS + LANGUAGE_TASKS
+SPAN_TASKS = ("tagging", "extractive-qa")
+TASKS = LABEL_TASKS + SPAN_TASKS + LANGUAGE_TASKS
 OPTIMIZERS = ("adamw", "adafactor", "sgd", "adamw-8bit", "galore")
 
 
@@ -52,7 +53,10 @@ class Recipe(_Settings):
         None, values.columns, "COL", "Text column, by name or number from 1; repeat for several. Default: inferred."
     )
     label: tuple[str, ...] | None = _setting(
-        None, values.columns, "COL", "Label or target column; repeat for several. Default: inferred."
+        None,
+        values.columns,
+        "COL",
+        "Label or target column, or a file with a label a line; repeat for several columns. Default: inferred.",
     )
     label_names: tuple[str, ...] | None = _setting(
         None, values.label_names, "FILE", "Names for numbered labels, one a line."
@@ -61,17 +65,39 @@ class Recipe(_Settings):
         None, values.text, "TEMPLATE", "What a model that writes is given, such as 'summarize: {dialogue}'."
     )
     header: bool | None = _switch(None, "Whether a delimited file's first row names its columns. Default: inferred.")
+    encoding: str | None = _setting(
+        None, values.encoding, "NAME", "Of text files that are not Unicode, such as cp1251. Default: inferred."
+    )
+    sample: int | None = _setting(None, values.whole(2), "N", "Use only so many rows of DATA, picked by the seed.")
+    shuffle_buffer: int = _setting(
+        10_000, values.whole(1), "N", "Rows that an endless iterable is read ahead, to shuffle it."
+    )
     eval_size: float = _setting(0.25, values.number(0, 1), "SHARE", "Share of rows held out when there is no --eval.")
+    split_by: str | None = _setting(
+        None, values.column, "COLUMN", "Keep rows with one value here on one side; if dates, hold out the latest."
+    )
     epochs: float | None = _setting(
         None, values.number(0, above=True), "N", "Passes over the data. Default: 3; up to 20 for few labels."
     )
     max_steps: int | None = _setting(None, values.whole(1), "N", "Train for this many steps, whatever --epochs says.")
     batch_size: int | None = _setting(
-        None, values.whole(1), "N", "Rows a step, whatever the memory. Default: 16, or 32 from 1,000 labelled rows."
+        None, values.whole(1), "N", "Rows a step, whatever the memory. Default: 16; 32 to label 1,000 rows or more."
     )
     lr: float | None = _setting(None, values.number(0, above=True), "X", "Peak learning rate. Default: by model size.")
     max_length: int | None = _setting(
-        None, values.whole(4), "N", "Tokens kept of each row. Default: the model's limit, at most 512; 1,024 in chat."
+        None,
+        values.whole(4),
+        "N",
+        "Tokens in a row or a window. Default: the model's limit, at most 512; 384 in extractive-qa; 1,024 in chat.",
+    )
+    keep: str = _setting(
+        "head",
+        values.one_of("head", "tail", "head-tail"),
+        "PART",
+        "Of a text that is too long: head, tail or head-tail.",
+    )
+    stride: int | None = _setting(
+        None, values.whole(0), "N", "Tokens that two windows of a long text share. Default: a third of a window."
     )
     max_target_length: int | None = _setting(
         None, values.whole(2), "N", "Tokens kept of a seq2seq target. Default: 256."
@@ -112,6 +138,9 @@ class Recipe(_Settings):
         None, values.class_weights, "WEIGHTS", "'balanced', or weights such as 'spam=5,ham=1'."
     )
     eval_every: int | None = _setting(None, values.whole(1), "STEPS", "Steps between evaluations. Default: an epoch.")
+    eval_cap: int = _setting(
+        2000, values.whole(0), "N", "Most rows in an evaluation during training; 0 for all. The final one has all."
+    )
     metric: str | None = _setting(
         None, values.name, "NAME", "The score that decides which weights are best. Default: the task's first."
     )

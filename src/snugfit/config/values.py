@@ -97,6 +97,20 @@ def columns(value: Any) -> tuple[str, ...]:
     return tuple(map(str, given))
 
 
+def column(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+        raise ValueError("a column's name, or its number from 1")
+    return str(value)
+
+
+def encoding(value: Any) -> str:
+    try:
+        b"a".decode(value, "ignore")
+    except (LookupError, TypeError, ValueError):
+        raise ValueError("the name of an encoding, such as cp1252, cp1251, shift_jis or gb18030") from None
+    return str(value)
+
+
 def label_names(value: Any) -> tuple[str, ...]:
     if isinstance(value, str | os.PathLike):
         try:

@@ -1,25 +1,27 @@
-"""Tokenised data, kept between runs under a hash of all that decides it. Losing the cache costs only time."""
+"""Prepared data, kept between runs under a hash of all that decides it. Losing the cache costs only time."""
 
 import hashlib
 import json
-import logging
 import os
 import tempfile
-import zipfile
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from snugfit import files
+from snugfit.data.store import Stored, Writer
+from snugfit.errors import DataError
 
-log = logging.getLogger(__name__)
-Arrays = dict[str, NDArray[Any]]
-# Raise this when the same rows and settings give other tokens.
-_VERSION = 1
+# Raise this when the same file and settings give other rows, findings or tokens.
+_VERSION = 2
 _MOST_BYTES = 2 * 2**30
+# A large file's rows and its tokens are kept whatever their size.
+_ALWAYS_KEPT = 2
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def folder() -> Path:
@@ -27,41 +29,70 @@ def folder() -> Path:
     return Path(os.environ.get("SNUGFIT_CACHE") or Path(home, "snugfit"), "tokens")
 
 
-def cached(tokenizer: Any, settings: object, make: Callable[[], Arrays]) -> Arrays:
-    """`settings` must hold the data's fingerprint, and whatever else `make` depends on but the tokenizer."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        return make()
-    path = folder() / f"{_key(tokenizer, settings)}.npz"
-    # The archive's checksums show a damaged entry, which is then made again.
-    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as archive:
-        arrays = dict(archive)
-        log.info("Tokens:  from the cache")
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    """A folder for large files. The system's own is often in memory, so it comes second."""
+    try:
+        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        return tempfile.TemporaryDirectory(prefix=".", dir=folder(), ignore_cleanup_errors=True)
+    except OSError:
+        return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
+def no_room(error: OSError) -> DataError:
+    return DataError(
+        f"Cannot keep the prepared data in {folder()}: {error}. Free some disk space, or set SNUGFIT_CACHE to a "
+        "folder that has room."
+    )
+
+
+def cached(key: object, make: Callable[[Writer], dict[str, Any]]) -> tuple[Stored, bool]:
+    """What `make` writes and returns, and whether that was found in the cache. Nothing is kept for the key None."""
+    entry = folder() / hashlib.sha256(json.dumps([key, _VERSION], default=str).encode()).hexdigest()
+    if key is not None:
+        with suppress(OSError, ValueError):
+            stored = Stored.open(entry)
+            with suppress(OSError):
+                os.utime(entry)
+            return stored, True
+    with ExitStack() as stack:
+        writer = Writer(cache(lambda: Path(stack.enter_context(scratch()))))
+        try:
+            facts = make(writer)
+            if writer.spilled:
+                writer.close(facts)
+            stored = Stored.open(writer.folder(), verify=False) if writer.spilled else Stored(writer.held(), facts)
+        except OSError as error:
+            raise no_room(error) from None
         with suppress(OSError):
-            path.touch()
-        return arrays
-    arrays = make()
-    with suppress(OSError):
-        _store(path, arrays)
-    return arrays
+            if key is not None:
+                writer.close(facts)
+                files.remove(entry)
+                writer.folder().rename(entry)
+                _evict()
+    return stored, False
 
 
-def _key(tokenizer: Any, settings: object) -> str:
+def tokenizer_key(tokenizer: Any) -> object:
+    """None for a tokenizer that cannot be told from another."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return None
     inner = tokenizer.backend_tokenizer
     # Each call leaves its own truncation and padding behind.
     inner.no_truncation()
     inner.no_padding()
     facts = [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.truncation_side]
-    facts += [tokenizer.model_input_names, settings, _VERSION, version("transformers")]
-    return hashlib.sha256((json.dumps(facts, default=str) + inner.to_str()).encode()).hexdigest()
+    return [*facts, tokenizer.model_input_names, version("transformers"), inner.to_str()]
 
 
-def _store(path: Path, arrays: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with tempfile.TemporaryDirectory(dir=path.parent) as aside:
-        np.savez(Path(aside, path.name), **arrays)
-        Path(aside, path.name).replace(path)
-    held = 0
-    for entry in sorted(path.parent.glob("*.npz"), key=lambda entry: -entry.stat().st_mtime):
-        held += entry.stat().st_size
-        if held > _MOST_BYTES and entry != path:
-            entry.unlink()
+def _evict() -> None:
+    held = count = 0
+    for entry in sorted(folder().iterdir(), key=lambda entry: -entry.stat().st_mtime):
+        if entry.name.startswith("."):
+            is_spare = entry.stat().st_mtime < time.time() - _ABANDONED_SECONDS and not any(
+                part.stat().st_mtime > time.time() - _ABANDONED_SECONDS for part in entry.glob("*")
+            )
+        else:
+            held, count = held + sum(part.stat().st_size for part in (entry, *entry.glob("*"))), count + 1
+            is_spare = held > _MOST_BYTES and count > _ALWAYS_KEPT
+        if is_spare:
+            files.remove(entry)

@@ -1,92 +1,129 @@
-"""CSV and TSV: the separator, the quoting and the header are worked out, and no row is merged or dropped."""
+"""CSV and TSV: the separator and the quoting are worked out, and no row is merged or dropped."""
 
 import csv
-import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
-from snugfit.data.names import LABEL_NAMES, TEXT_NAMES
-from snugfit.data.table import Row, Table, as_number
+from snugfit.data import limits
+from snugfit.data.grid import SAMPLE, Record, count_titles, grid_table, names_a_column
+from snugfit.data.table import Origin, Table
 from snugfit.data.text_file import TextFile
 from snugfit.errors import DataError
 
-log = logging.getLogger(__name__)
-Record = tuple[int, list[str]]
 _SEPARATORS = "\t,;|"
-_NO_SEPARATOR = "\x1f"
-_SAMPLE = 500
-_CELL_LIMIT = 2**27
+# These are common in text, so they count only under a header with a known name.
+_RARE_SEPARATORS = "\x01\x1f^~: "
+_NO_SEPARATOR = "\x1e"
+_ESCAPES = re.compile(r'\\[\\"]')
 
 
 @dataclass(frozen=True)
 class _Dialect:
+    """`quote` is None where quotes are only text. `escaped` is for quotes that have a backslash before them."""
+
     file: TextFile
     separator: str
-    quoted: bool = True
+    quote: str | None = '"'
     spaced: bool = False
+    escaped: bool = False
 
     def records(self, *, strict: bool = True) -> Iterator[Record]:
         """Rows with their line numbers, without blank rows and a spreadsheet's `sep=` line."""
+        lines: Iterable[str] = self.file.lines()
+        if self.escaped:
+            lines = (_ESCAPES.sub(lambda match: '""' if match[0][1] == '"' else "\\", line) for line in lines)
+        quoting: Any = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
         reader = csv.reader(
-            self.file.lines(),
-            delimiter=self.separator,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-            skipinitialspace=self.spaced,
+            lines, delimiter=self.separator, quotechar=self.quote, quoting=quoting, skipinitialspace=self.spaced,
             strict=strict,
-        )
+        )  # fmt: skip
         line = 1
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells) and not (line == 1 and cells[0].startswith("sep=")):
+                if "".join(cells).strip(" \t\n\xa0\x1a") and not (line == 1 and cells[0].startswith("sep=")):
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise limits.too_long(f"{self.file.name}, line {line}") from None
             raise DataError(
-                f"{self.file.path}, line {line}: a quoted cell does not end where it should ({error}). "
-                'Inside a quoted cell, write each " twice; or save the file again from a spreadsheet.'
+                f"{self.file.name}, line {line}: a quoted cell does not end where it should ({error}). "
+                f"Inside a quoted cell, write each {self.quote} twice; or save the file again from a spreadsheet."
             ) from None
+
+    def sample(self, *, strict: bool) -> list[list[str]]:
+        """The first rows of the table; none if they cannot be read this way."""
+        records, size = [], 0
+        try:
+            for record in islice(self.records(strict=strict), SAMPLE):
+                records.append(record)
+                if (size := size + sum(map(len, record[1]))) > 2**20 and len(records) > 2:
+                    break
+        except DataError:
+            return []
+        return [cells for _, cells in records[count_titles(records) :]]
 
 
 def read_delimited(file: TextFile, header: bool | None, expected: Collection[str]) -> Table:
-    """`expected` are column names which, in the first row, show that it is a header."""
-    csv.field_size_limit(max(csv.field_size_limit(), _CELL_LIMIT))
-    dialect = _dialect(file)
-    sample = list(islice(dialect.records(), _SAMPLE))
-    titles = _count_titles(sample)
-    if titles:
-        log.info(f"{file.path}: the table starts at line {sample[titles][0]}; what is above it is a title.")
-    rows = [cells for _, cells in sample[titles:]]
-    if not rows:
-        return Table(str(file.path), (), lambda: iter(()))
-    named = _is_header(rows, expected) if header is None else header
-    columns = _column_names(rows[0] if named else [""] * len(rows[0]))
-    width = _filled_width(rows[0])
-
-    def scan() -> Iterator[Row]:
-        for line, cells in islice(dialect.records(), titles + named, None):
-            if len(cells) < width or _filled_width(cells) > len(columns):
-                raise DataError(
-                    f"{file.path}, line {line}, has {len(cells)} cells where the first row has {len(columns)}. "
-                    f"Add the missing cell, or put quotes around text that holds {dialect.separator!r} or a line break."
-                )
-            yield line, dict(zip(columns, cells + [""] * len(columns), strict=False))
-
-    return Table(str(file.path), columns, scan, "line", named)
+    csv.field_size_limit(max(csv.field_size_limit(), limits.CELL))
+    dialect = _quoting(_separated(file, expected))
+    fix = f"Add the missing cell, or put quotes around text that holds {dialect.separator!r} or a line break."
+    table = grid_table(Origin(file.name, unit="line"), dialect.records, header, expected, fix)
+    return replace(table, quoted=bool(dialect.quote))
 
 
-def _dialect(file: TextFile) -> _Dialect:
-    spaced = all(re.search(r", ", line) and not re.search(r',"', line) for line in islice(file.lines(), 20))
-    options = [_Dialect(file, mark, spaced=spaced and mark == ",") for mark in _SEPARATORS]
-    dialect = max(options, key=_evenness)
-    if not _evenness(dialect)[0]:
-        dialect = _Dialect(file, _NO_SEPARATOR)
-    if dialect.separator not in ("\t", _NO_SEPARATOR):
+def _separated(file: TextFile, expected: Collection[str]) -> _Dialect:
+    lines = [line for line in file.first_lines[:20] if line]
+    spaced = all(", " in line and ',"' not in line for line in lines)
+    options = [_Dialect(file, mark, spaced=spaced and mark == ",") for mark in _SEPARATORS if mark in file.head]
+    fits = {option: _fit(option, expected) for option in options}
+    if not any(evenness == 1 for evenness, *_ in fits.values()):
+        rare = [_Dialect(file, mark) for mark in _RARE_SEPARATORS if lines and mark in lines[0]]
+        fits |= {option: fit for option in rare if (fit := _fit(option, expected))[:2] == (1, True)}
+    best = max(fits, key=fits.__getitem__, default=None)
+    return best if best and fits[best][0] else _Dialect(file, _NO_SEPARATOR)
+
+
+def _fit(dialect: _Dialect, expected: Collection[str]) -> tuple[float, bool, bool, bool]:
+    """How even its rows are. A tie goes to a known header, then to a tab, then to one that leaves 3,5 whole."""
+    rows = max((variant.sample(strict=False) for variant in _variants(dialect)), key=_evenness)
+    has_decimals = any(re.fullmatch(r"-?\d+,\d+", cell) for row in rows for cell in row)
+    is_named = len(rows) > 1 and names_a_column(rows[0], expected)
+    return _evenness(rows), is_named, dialect.separator == "\t", has_decimals
+
+
+def _variants(dialect: _Dialect) -> list[_Dialect]:
+    head, variants = dialect.file.head, [dialect]
+    if '\\"' in head:
+        variants.append(replace(dialect, escaped=True))
+    if re.search(rf"(?m)(^|{re.escape(dialect.separator)} ?)'", head):
+        variants.append(replace(dialect, quote="'"))
+    return [*variants, replace(dialect, quote=None)] if '"' in head else variants
+
+
+def _evenness(rows: list[list[str]]) -> float:
+    """The share of rows as wide as the first, if that is over one cell."""
+    widths = list(map(len, rows))
+    return widths.count(widths[0]) / len(widths) if widths and widths[0] > 1 else 0.0
+
+
+def _quoting(dialect: _Dialect) -> _Dialect:
+    usual = _evenness(dialect.sample(strict=True))
+    for variant in _variants(dialect)[1:]:
+        if (
+            variant.quote
+            and _evenness(variant.sample(strict=True)) == 1
+            and (usual < 1 or _shows_single_quotes(variant))
+        ):
+            return variant
+    if dialect.separator not in ("\t", _NO_SEPARATOR) or not any('"' in line for line in dialect.file.lines()):
         return dialect
     # Many tab-separated files do not escape their quotes. Then CSV quoting fails, or swallows whole lines.
-    plain = replace(dialect, quoted=False)
+    plain = replace(dialect, quote=None)
     widths = Counter(len(cells) for _, cells in plain.records())
     try:
         quoted_rows = sum(1 for _ in dialect.records())
@@ -96,56 +133,8 @@ def _dialect(file: TextFile) -> _Dialect:
     return plain if swallows_rows else dialect
 
 
-def _evenness(dialect: _Dialect) -> tuple[float, bool]:
-    """The share of rows as wide as the table's first, if that is over one cell. A tab wins a tie."""
-    best = 0.0
-    for variant in (dialect, replace(dialect, quoted=False)):
-        sample = list(islice(variant.records(strict=False), _SAMPLE))
-        widths = [len(cells) for _, cells in sample[_count_titles(sample) :]]
-        if widths and widths[0] > 1:
-            best = max(best, widths.count(widths[0]) / len(widths))
-    return best, dialect.separator == "\t"
-
-
-def _count_titles(sample: list[Record]) -> int:
-    """Rows of one cell above a header that names a known column."""
-    for count, (_, cells) in enumerate(sample[:10]):
-        if _names_a_column(cells, ()):
-            return count if _filled_width(cells) > 1 else 0
-        if _filled_width(cells) > 1 and len(cells) == len(sample[-1][1]):
-            break
-    return 0
-
-
-def _filled_width(cells: list[str]) -> int:
-    return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
-
-
-def _names_a_column(cells: list[str], expected: Collection[str]) -> bool:
-    known = {*TEXT_NAMES, *LABEL_NAMES, *(name.lower() for name in expected if not name.isdecimal())}
-    return any(cell.strip().lower() in known for cell in cells)
-
-
-def _is_header(rows: list[list[str]], expected: Collection[str]) -> bool:
-    first = [cell.strip() for cell in rows[0]]
-    if len(first) > 1 and first == [str(place) for place in range(len(first))]:
-        return True
-    below = [{row[place].strip() for row in rows[1:] if place < len(row)} for place in range(len(first))]
-    is_value = [
-        cell != "" and (as_number(cell) is not None or cell in seen) for cell, seen in zip(first, below, strict=True)
-    ]
-    if _names_a_column([cell for cell, value in zip(first, is_value, strict=True) if not value], expected):
-        return True
-    if any(is_value) or len(first) == 1:
-        return False
-    over_numbers = any(seen and all(as_number(cell) is not None for cell in seen) for seen in below)
-    return over_numbers or all(len(cell.split()) <= 3 or cell.endswith("?") for cell in first)
-
-
-def _column_names(cells: list[str]) -> tuple[str, ...]:
-    """A column with no name, or a repeated one, goes by its number."""
-    names: list[str] = []
-    for place, cell in enumerate(cells, 1):
-        name = cell.strip().lstrip("\ufeff") or str(place)
-        names.append(f"{name} ({place})" if name in names else name)
-    return tuple(names)
+def _shows_single_quotes(dialect: _Dialect) -> bool:
+    """Where either quote gives even rows: most rows have a cell in single quotes, or one is doubled inside them."""
+    mark, lines = re.escape(dialect.separator), [line for line in dialect.file.first_lines[:SAMPLE] if line]
+    quoted = [match[1] for line in lines if (match := re.search(rf"(?:^|{mark} ?)'((?:[^']|'')*+)'(?:$|{mark})", line))]
+    return dialect.quote == "'" and (len(quoted) > len(lines) / 2 or any("''" in cell for cell in quoted))

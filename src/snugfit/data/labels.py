@@ -1,13 +1,14 @@
 """What a label cell means, and what a column of them says about the task."""
 
-import ast
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from snugfit.data import limits
 from snugfit.data.names import CLASS_NAMES
-from snugfit.data.table import Cell, as_number, as_text
+from snugfit.data.table import Cell, as_list, as_number, as_text
+from snugfit.errors import DataError
 
 _BITS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 _MOST_NUMBERED_CLASSES = 20
@@ -21,9 +22,12 @@ def clean(label: str) -> str:
 
 def look_alikes(labels: Sequence[str]) -> list[str]:
     """Labels that differ from another only in case, spacing, letter width or a final full stop."""
-    bare = [re.sub(r"[\s_]+|[.!?]+$", "", unicodedata.normalize("NFKC", label).casefold()) for label in labels]
-    counts = Counter(bare)
-    return [label for label, form in zip(labels, bare, strict=True) if counts[form] > 1]
+    counts = Counter(map(bare, labels))
+    return [label for label in labels if counts[bare(label)] > 1]
+
+
+def bare(label: str) -> str:
+    return re.sub(r"[\s_]+|[.!?]+$", "", unicodedata.normalize("NFKC", label).casefold())
 
 
 def bit(cell: Cell) -> bool | None:
@@ -32,24 +36,10 @@ def bit(cell: Cell) -> bool | None:
 
 def split(cell: Cell, separator: str | None) -> list[str]:
     """The labels in a list, a list written as text, or a joined string."""
-    items = _as_list(cell)
+    items = as_list(cell)
     if items is None:
         items = as_text(cell).split(separator) if separator else [as_text(cell)]
     return [label for item in items if (label := clean(item))]
-
-
-def _as_list(cell: Cell) -> list[str] | None:
-    if isinstance(cell, list):
-        return cell
-    text = cell.strip()
-    if not (text.startswith("[") and text.endswith("]")):
-        return None
-    if re.fullmatch(r"\[[\d.\s]*\]", text):
-        return text[1:-1].split()
-    try:
-        return [str(item) for item in ast.literal_eval(re.sub(r"'\s+'", "', '", text))]
-    except (ValueError, SyntaxError, TypeError):
-        return None
 
 
 def find_separator(cells: Sequence[Cell]) -> str | None:
@@ -69,7 +59,7 @@ def any_separator(cells: Sequence[Cell]) -> str | None:
 
 
 def looks_multiple(cells: Sequence[Cell]) -> bool:
-    return any(_as_list(cell) is not None for cell in cells) or find_separator(cells) is not None
+    return any(as_list(cell) is not None for cell in cells) or find_separator(cells) is not None
 
 
 def infer_task(columns: dict[str, Sequence[Cell]]) -> str:
@@ -108,3 +98,11 @@ def _has_decimal_commas(cells: Sequence[Cell]) -> bool:
 def in_order(labels: Iterable[str]) -> list[str]:
     """Numbers by value, then words by alphabet."""
     return sorted(set(labels), key=lambda label: (as_number(label) is None, as_number(label) or 0, label))
+
+
+def require_few(count: int, name: str, column: str) -> None:
+    if count > limits.LABELS:
+        raise DataError(
+            f"Column {column!r} of {name} has more different labels than the limit of {limits.LABELS:,}. "
+            "Name another column with --label; for numbers give --task regression, and for texts --task seq2seq."
+        )

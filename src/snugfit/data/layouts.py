@@ -3,7 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from snugfit.errors import DataError
+from snugfit.data.annotations import as_row
+from snugfit.data.names import CONVERSATION_NAMES, REQUEST_NAMES
+from snugfit.errors import DataError, listing
+
+# An object with one of these is a row itself, unless it has one of the keys that wrap a list of rows.
+_ROW_NAMES = ("text", "tokens", "annotations", *CONVERSATION_NAMES, *REQUEST_NAMES)
+_WRAPPERS = {"data", "rows", "records", "examples", "items", "train"}
 
 
 def is_squad(document: Any) -> bool:
@@ -32,9 +38,45 @@ def squad_questions(document: Mapping[str, Any], name: str) -> Iterator[tuple[in
         ) from None
 
 
+def rows_in(document: Mapping[str, Any], name: str, key: str | None) -> Any:
+    """A list of rows, a dict of columns, or SQuAD. `key` names one of several lists."""
+    lists = [part for part, value in document.items() if _are_rows(value)]
+    if key is None and is_squad(document):
+        return document
+    if key is None and (framed := _from_pandas(document)) is not None:
+        return framed
+    is_row = any(part.lower() in _ROW_NAMES for part in document) and not {*lists} & _WRAPPERS
+    if key is None and (is_row or not lists):
+        is_columns = not lists and "tokens" not in document and all(isinstance(v, list) for v in document.values())
+        return document if is_columns else [document]
+    if key in lists or (key is None and len(lists) == 1):
+        return document[key or lists[0]]
+    raise DataError(f"{name} has rows under {listing(lists)}. Name one after a #, as in data.json#train.")
+
+
+def _are_rows(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+
+
+def _from_pandas(document: Mapping[str, Any]) -> list[Any] | None:
+    """`to_json` writes each column keyed by row, each row keyed by column, or the names apart from the rows."""
+    names, rows, values = document.get("columns"), document.get("data"), list(document.values())
+    if isinstance(names, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows):
+        return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+    if len(values) < 2 or not all(isinstance(value, Mapping) and value for value in values):
+        return None
+    if all(value.keys() == values[0].keys() for value in values) and all(map(str.isdecimal, values[0])):
+        return [{column: document[column][row] for column in document} for row in values[0]]
+    return [{"id": key, **row} for key, row in document.items()] if values[0].keys() & values[1].keys() else None
+
+
 def spread(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
     """Self-Instruct lists an instruction's examples under `instances`, and WMT its languages under `translation`."""
-    for number, record in records:
+    for number, given in records:
+        record = as_row(given)
+        if isinstance(record, dict) and "instances" not in record and "translation" not in record:
+            yield number, record
+            continue
         listed = record.get("instances") if isinstance(record, Mapping) and "instruction" in record else None
         if isinstance(listed, list) and listed and all(isinstance(one, Mapping) and "output" in one for one in listed):
             yield from ((number, {**record, **instance}) for instance in listed)

@@ -22,6 +22,31 @@ TARGET_NAMES = (
     *("completion", "output", "response", "answer", "answers", "target", "target_text", "tgt", "output_text"),
     *("summary", "highlights", "translation", "reference", "references", "solution"),
 )
+WORD_NAMES = ("tokens", "words", "token", "word")
+TAG_NAMES = (
+    "ner_tags",
+    "ner",
+    "tags",
+    "spans",
+    "entities",
+    "labels",
+    "label",
+    "tag",
+    "word_labels",
+    "upos",
+    "pos_tags",
+)
+QUESTION_NAMES = ("question", "query")
+PASSAGE_NAMES = ("context", "passage", "paragraph", "document", "article", "text")
+ANSWER_NAMES = ("answers", "answer", "answer_text")
+ANSWER_START_NAMES = ("answer_start", "answer_starts", "start")
+KNOWN_NAMES = frozenset((*TEXT_NAMES, *LABEL_NAMES, "tokens", "token", "ner_tags", "spans", "context"))
+"""In the first row, these show that it is a header."""
+
+
+def leaf(column: str) -> str:
+    """`review.text` holds what `text` would."""
+    return column.lower().rpartition(".")[2]
 
 
 def is_identifier(column: str) -> bool:

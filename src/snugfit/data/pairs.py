@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from snugfit.data import prompts
 from snugfit.data.conversations import Conversation, Turn, holds_turns, is_trained, read_tools, read_turns
+from snugfit.data.findings import BadRow
 from snugfit.data.names import CONVERSATION_NAMES
 from snugfit.data.schema import Schema
 from snugfit.data.table import Cell, Nested, Row, Table, as_structure, as_text, to_text
@@ -54,7 +55,11 @@ class PairReader:
             return self._conversation(row).question().to_text()
         return prompt_of(self.schema, [as_text(row[1][column]) for column in self.texts])
 
-    def pair(self, row: Row) -> tuple[str, tuple[str, ...]]:
+    def read(self, row: Row) -> tuple[tuple[str], tuple[str, ...]]:
+        text, references = self._pair(row)
+        return (text,), references
+
+    def _pair(self, row: Row) -> tuple[str, tuple[str, ...]]:
         if self.schema.task != "chat":
             return self.request(row), self._references(row) if self.targets else ()
         conversation, where = self._conversation(row), self.table.where(row[0])
@@ -74,9 +79,10 @@ class PairReader:
         found = [references_in(row[1][column]) for column in self.targets]
         references = tuple(text for texts in found for text in texts or ())
         if not references and None not in found:
-            raise DataError(
+            raise BadRow(
                 f"{self.table.where(row[0])}: the target in column {self.targets[0]!r} is missing or empty. "
-                "Fill it in, or remove the row."
+                "Fill it in, or remove the row.",
+                "missing-label",
             )
         return references
 

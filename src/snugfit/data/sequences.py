@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,19 +45,31 @@ class Sequences:
         inputs, targets = Tokens.joined([p.inputs for p in parts]), Tokens.joined([p.targets for p in parts])
         return cls(inputs, targets, Tokens.joined(sources) if sources else None)
 
-    @property
+    @cached_property
     def lengths(self) -> NDArray[np.int64]:
-        return np.stack([part.lengths for part in (self.source, self.inputs) if part], axis=1)
+        if self.source is None:
+            return self.inputs.lengths[:, None]
+        return np.stack([self.source.lengths, self.inputs.lengths], axis=1)
 
     @property
     def places(self) -> NDArray[np.int64]:
         """Of the inputs that have a target."""
         return np.flatnonzero(self.targets.ids != NO_TARGET)
 
-    @property
+    @cached_property
     def counts(self) -> NDArray[np.int64]:
         """Each row's targets."""
-        return np.add.reduceat(self.targets.ids != NO_TARGET, self.targets.starts, dtype=np.int64)
+        return self.targets.count_in_rows(lambda ids: ids != NO_TARGET)
+
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        source = {f"source.{name}": array for name, array in self.source.to_arrays().items()} if self.source else {}
+        return self.inputs.to_arrays() | {"targets": self.targets.ids} | source
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> "Sequences":
+        inputs = Tokens.from_arrays(arrays)
+        source = Tokens.from_arrays(arrays, "source.") if "source.ids" in arrays else None
+        return cls(inputs, inputs.with_ids(arrays["targets"]), source)
 
     def take(self, rows: NDArray[np.int64], limits: NDArray[np.int64] | None = None) -> "Sequences":
         source = self.source.take(rows, limits) if self.source else None
@@ -86,13 +99,9 @@ class Encoded:
     def of(cls, sequences: Sequences, cut: int, cut_targets: int = 0) -> "Encoded":
         return cls(sequences, np.arange(len(sequences.inputs.lengths)), cut, cut_targets)
 
-    def to_arrays(self) -> dict[str, NDArray[Any]]:
-        parts = {name: part for name, part in vars(self.sequences).items() if isinstance(part, Tokens)}
-        arrays = {f"{name}.{key}": array for name, part in parts.items() for key, array in part.to_arrays().items()}
-        return arrays | {"owners": self.owners, "cut": np.array([self.cut, self.cut_targets])}
 
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> "Encoded":
-        names = [name for name in ("inputs", "targets", "source") if f"{name}.ids" in arrays]
-        parts = [Tokens(*(arrays[f"{name}.{key}"] for key in ("ids", "types", "lengths"))) for name in names]
-        return cls(Sequences(*parts), arrays["owners"], *arrays["cut"].tolist())
+def probe_of(sequences: Sequences) -> Sequences:
+    """These rows, with targets at most of their tokens whatever the task."""
+    inputs = sequences.inputs
+    aimed = (inputs.lengths.repeat(inputs.lengths) - inputs.positions) % 4 != 0
+    return sequences.with_ids(inputs.ids, np.where(aimed, inputs.ids[::-1], NO_TARGET))

@@ -1,7 +1,7 @@
-"""The token store: every row's tokens end to end, with no padding."""
+"""The token store: every row's tokens end to end, with no padding. Its arrays may be mapped from disk."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, pairwise
@@ -10,9 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.data.store import blocks, release
+
 log = logging.getLogger(__name__)
 # The tokenizer's own objects take about a hundred bytes a character, so it gets little at a time.
 _CHARACTERS_A_CALL = 50_000
+_ROWS_A_BLOCK = 4096
+# No text needs more than this for a token, so the middle of a longer one need not be tokenized.
+_CHARACTERS_A_TOKEN = 200
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,36 @@ class Tokens:
     def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("ids", "types", "lengths")))
 
+    def with_ids(self, ids: NDArray[np.int32]) -> "Tokens":
+        """The same rows with other ids."""
+        other = Tokens(ids, self.types, self.lengths)
+        vars(other)["starts"] = self.starts
+        return other
+
+    def census(self) -> NDArray[np.int64]:
+        """How often each id occurs."""
+        counts = np.zeros(1, np.int64)
+        for block in blocks(self.ids):
+            found = np.bincount(block, minlength=len(counts))
+            found[: len(counts)] += counts
+            counts = found
+        return counts
+
+    def count_in_rows(self, wanted: Callable[[NDArray[np.int32]], NDArray[np.bool_]]) -> NDArray[np.int64]:
+        counts = np.empty(len(self.lengths), np.int64)
+        for at in range(0, len(counts), _ROWS_A_BLOCK):
+            starts, lengths = self.starts[at : at + _ROWS_A_BLOCK], self.lengths[at : at + _ROWS_A_BLOCK]
+            found = wanted(self.ids[starts[0] : starts[-1] + lengths[-1]])
+            counts[at : at + _ROWS_A_BLOCK] = np.add.reduceat(found, starts - starts[0], dtype=np.int64)
+            release(self.ids)
+        return counts
+
     def to_arrays(self) -> dict[str, NDArray[Any]]:
         return {"ids": self.ids, "types": self.types, "lengths": self.lengths}
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, NDArray[Any]], prefix: str = "") -> "Tokens":
+        return cls(*(arrays[prefix + name] for name in ("ids", "types", "lengths")))
 
     def rows(self) -> list[NDArray[np.int32]]:
         return np.split(self.ids, self.starts[1:])
@@ -59,7 +92,9 @@ class Tokens:
         lengths = whole if limits is None else np.minimum(whole, limits)
         places = np.repeat(self.starts[rows], lengths) + _positions(lengths)
         places[lengths.cumsum() - 1] += whole - lengths
-        return Tokens(self.ids[places], self.types[places], lengths)
+        taken = Tokens(self.ids[places], self.types[places], lengths)
+        release(self.ids, self.types)
+        return taken
 
 
 def _positions(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -72,33 +107,54 @@ def portions(texts: Sequence[tuple[str, ...]]) -> Iterator[tuple[int, int]]:
     return pairwise([0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(texts)])
 
 
-def tokenize(tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int) -> tuple[Tokens, int]:
-    """Return the tokens, and how many rows were truncated."""
+def tokenize(
+    tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int, keep: str = "head"
+) -> tuple[Tokens, int]:
+    """Return the tokens, and how many rows were truncated. `keep` is the part of each long text that stays."""
     ids, types, lengths, truncated = [], [], [], 0
+    most = _CHARACTERS_A_TOKEN * max(max_length, 512)
+    texts = [tuple(f"{t[:most]} {t[-most:]}" if len(t) > 2 * most else t for t in row) for row in texts]
     for start, end in portions(texts):
         encoded = _encode(tokenizer, texts[start:end], max_length)
         # A tokenizer that adds no special tokens gives nothing for an empty text.
         rows = [row or [tokenizer.pad_token_id] for row in encoded["input_ids"]]
+        if full := [place for place, row in enumerate(rows) if len(row) == max_length]:
+            wholes = _encode(
+                tokenizer, [texts[start + place] for place in full], max_length + 1 if keep == "head" else None
+            )
+            truncated += sum(len(row) > max_length for row in wholes["input_ids"])
+            for whole, place in enumerate(full if keep != "head" else ()):
+                rows[place] = _kept(encoded.encodings[place], wholes.encodings[whole], keep)
         ids.append(np.fromiter(chain(*rows), np.int32))
         row_types = np.fromiter(chain(*encoded.get("token_type_ids", ())), np.int8)
         types.append(row_types if len(row_types) == len(ids[-1]) else np.zeros(len(ids[-1]), np.int8))
         lengths.append(np.array([len(row) for row in rows], np.int64))
-        if full := [texts[start + i] for i in np.flatnonzero(lengths[-1] == max_length).tolist()]:
-            truncated += sum(len(row) > max_length for row in _encode(tokenizer, full, max_length + 1)["input_ids"])
     return Tokens(np.concatenate(ids), np.concatenate(types), np.concatenate(lengths)), truncated
+
+
+def _kept(short: Any, whole: Any, keep: str) -> list[int]:
+    """Each text has as many tokens as the tokenizer left it, taken from its end, or half from either end."""
+    ids = np.array(short.ids)
+    for segment in (0, 1):
+        places = np.flatnonzero(np.array(short.sequence_ids) == segment)
+        own = np.array(whole.ids)[np.array(whole.sequence_ids) == segment]
+        head = len(places) // 2 * (keep == "head-tail")
+        ids[places] = np.concatenate([own[:head], own[len(own) - len(places) + head :]])
+    return ids.tolist()
 
 
 def report_truncated(truncated: int, rows: int, max_length: int) -> None:
     if truncated:
         log.warning(
             f"{truncated:,} of {rows:,} rows are longer than {max_length} tokens and are truncated. "
-            "To keep more, train with a higher --max-length or a model for long texts."
+            "To keep more, train with a higher --max-length or a model for long texts; or try --keep head-tail."
         )
 
 
-def _encode(tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int) -> Any:
+def _encode(tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int | None) -> Any:
     """A second column is the model's second segment; further ones follow it, between separator tokens."""
     joint = f" {tokenizer.sep_token} " if tokenizer.sep_token else "\n"
     second = [joint.join(row[1:]) for row in texts] if len(texts[0]) > 1 else None
     first = [row[0] for row in texts]
-    return tokenizer(first, second, truncation=True, max_length=max_length, return_attention_mask=False)
+    cut = {"truncation": True, "max_length": max_length} if max_length else {"verbose": False}
+    return tokenizer(first, second, return_attention_mask=False, **cut)

@@ -1,8 +1,7 @@
 """All that the engine knows of what it trains."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -14,7 +13,7 @@ class Job(Protocol):
     module: nn.Module
     lengths: Rows
     """For each row, the length of each of its sequences."""
-    weights: NDArray[np.float64]
+    weights: NDArray[Any]
     """Each row's part of its step's denominator."""
     cost: Cost
     uses_every_weight: bool

@@ -56,6 +56,8 @@ class Loop:
     evaluation: Evaluation | None
     checkpoints: Checkpoints
     state: State
+    # On all the evaluation rows, where `evaluation` sees only some.
+    whole_evaluation: Evaluation | None = None
     half_updated: bool = field(default=False, init=False)
     # The results for the latest and the best weights, so that the final scores need no further pass.
     _results: dict[int, Result] = field(default_factory=dict, init=False)
@@ -89,6 +91,9 @@ class Loop:
         if step != self.state.step:
             log.info(f"Keeping the weights of step {step}, which had the best {self.recipe.metric}.")
             self.checkpoints.restore_best(self.passes.job.module, step)
+        if self.whole_evaluation:
+            log.info("Scoring all the evaluation rows ...")
+            return self.whole_evaluation(self.passes)
         return (self._results.get(step) or self._evaluate()) if self.evaluation else None
 
     def _last_is_no_better(self) -> bool:
@@ -125,7 +130,7 @@ class Loop:
             "grad_norm": norm,
             "rows": len(rows),
             "seconds": time.perf_counter() - started,
-            "row_ids": rows.tolist(),
+            "row_ids": self.order.name(rows).tolist(),
             "row_losses": losses.tolist(),
         }
 

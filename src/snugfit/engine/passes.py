@@ -20,6 +20,7 @@ from snugfit.runtime.stopper import Stopper
 
 Array = NDArray[Any]
 Output = TypeVar("Output")
+_ROWS_AT_ONCE = 2**14
 
 
 @dataclass
@@ -96,7 +97,12 @@ class Passes:
 
     def outputs(self, rows: Rows) -> tuple[Array, Array]:
         """Each row's loss and output, in the order given, without dropout."""
+        # Until they are joined, a row's results take a few hundred bytes.
+        parts = [self._outputs(rows[start : start + _ROWS_AT_ONCE]) for start in range(0, len(rows), _ROWS_AT_ONCE)]
+        losses, outputs = zip(*parts, strict=True)
+        return np.concatenate(losses), np.concatenate(outputs)
 
+    def _outputs(self, rows: Rows) -> tuple[Array, Array]:
         def work(places: Rows, rung: Rung) -> Iterable[tuple[Any, Any]]:
             found = self.job.forward(rows[places], None, Effort(chunk=rung.chunk))
             return zip(*(tensor.float().cpu().numpy() for tensor in found), strict=True)

@@ -32,7 +32,7 @@ def fill_masks(
         ]
         return [found[end - count : end] for count, end in zip(batch.counts, batch.counts.cumsum(), strict=True)]
 
-    with running(job, job.cost.of(job.lengths.max(0, keepdims=True)), False) as passes:
+    with running(job, job.cost.of_longest(job.lengths), False) as passes:
         suggestions = passes.each(job.lengths, job.cost, work)
     predictions = []
     for text, masks in zip(texts, suggestions, strict=True):

@@ -1,24 +1,23 @@
 """A saved classifier or regressor."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from snugfit.config import Execution, Generation
-from snugfit.data.examples import CHUNK, Texts, chunks, stream_examples, texts_of
+from snugfit.data.examples import Texts, chunks, stream_examples, texts_of
+from snugfit.data.matching import Columns, match_schema, match_texts, plain_texts
 from snugfit.data.schema import Schema
-from snugfit.data.table import Table
+from snugfit.data.table import CHUNK, Table
 from snugfit.data.tokens import report_truncated, tokenize
-from snugfit.errors import SettingsError
-from snugfit.inference.inputs import Columns, match_schema, match_texts, plain_texts
-from snugfit.inference.loading import PROBE, Room, load
+from snugfit.inference.loading import Room, load, refuse_writing, tuned_network
+from snugfit.messages import Counting
 from snugfit.metrics import Array
 from snugfit.models.source import Head, Model, ModelSource
-from snugfit.speedups.networks import Network, Packed, Padded
-from snugfit.speedups.tuning import choose_network
+from snugfit.speedups.networks import Network
 from snugfit.tasks import TASKS, Task
 from snugfit.tasks.text_job import TextJob
 
@@ -28,6 +27,7 @@ class LabelPredictor:
     source: ModelSource
     schema: Schema
     max_length: int
+    keep: str
     task: Task
     model: Model
     network: Network
@@ -40,16 +40,12 @@ class LabelPredictor:
         schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source.config)
         max_length = stored.get("max_length") or source.max_length(None)
         model, room = load(source, Head.LABELS, stored, execution, base)
-        device, probe = room.memory.device.torch, tokenize(source.tokenizer, PROBE, max_length)[0]
-        network = choose_network(model, probe, device, training=False) if room.memory.family else Padded(model, device)
-        if not isinstance(network, Packed):
-            room = replace(room, memory=replace(room.memory, family=None))
-        return cls(
-            source, schema, max_length, TASKS[schema.task](schema.labels, stored.get("fitted")), model, network, room
-        )
+        network, room = tuned_network(source, model, Head.LABELS, room, max_length)
+        task = TASKS[schema.task](schema.labels, stored.get("fitted"))
+        return cls(source, schema, max_length, stored.get("keep", "head"), task, model, network, room)
 
     def with_prompt(self, prompt: str | None) -> "LabelPredictor":
-        self._refuse(prompt)
+        refuse_writing(self.schema.task, prompt)
         return self
 
     def predict_texts(self, inputs: Sequence[Any], how: Generation | None) -> Iterator[dict[str, Any]]:
@@ -61,7 +57,7 @@ class LabelPredictor:
         return self._predict((texts_of(rows, names) for rows in chunks(table)), how)
 
     def evaluate(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> dict[str, float]:
-        self._refuse(how)
+        refuse_writing(self.schema.task, how)
         schema, targets = match_schema(table, self.schema, text, label), []
 
         def texts() -> Iterator[Texts]:
@@ -72,26 +68,21 @@ class LabelPredictor:
         logits = np.concatenate(list(self._logits(texts())))
         return self.task.scores(logits, np.concatenate(targets), table.name)
 
-    def _refuse(self, option: object) -> None:
-        if option:
-            raise SettingsError(
-                f"This is a {self.schema.task} model, which writes no text. Leave out the options for that."
-            )
-
     def _predict(self, parts: Iterable[Texts], how: Generation | None) -> Iterator[dict[str, Any]]:
-        self._refuse(how)
+        refuse_writing(self.schema.task, how)
         return chain.from_iterable(map(self.task.decode, self._logits(parts)))
 
     def _logits(self, parts: Iterable[Texts]) -> Iterator[Array]:
-        rows = truncated = 0
+        counting, truncated = Counting("Read"), 0
         for texts in parts:
-            tokens, cut_short = tokenize(self.source.tokenizer, texts, self.max_length)
-            rows, truncated = rows + len(texts), truncated + cut_short
+            tokens, cut_short = tokenize(self.source.tokenizer, texts, self.max_length, self.keep)
+            truncated += cut_short
             job = TextJob(self.model, self.network, self.room.memory.cost, self.task, tokens)
-            with self.room.running(job, job.cost.of(job.lengths.max(0, keepdims=True))) as passes:
+            with self.room.running(job, job.cost.of_longest(job.lengths)) as passes:
                 logits = passes.outputs(np.arange(len(texts)))[1]
             yield logits
-        report_truncated(truncated, rows, self.max_length)
+            counting.add(len(texts))
+        report_truncated(truncated, counting.rows, self.max_length)
 
 
 def _schema_of(config: Any) -> Schema:

@@ -7,15 +7,15 @@ from typing import Any
 from snugfit import text_metrics
 from snugfit.config import Execution, Generation
 from snugfit.data.conversations import Conversation, read_turns
-from snugfit.data.examples import CHUNK, chunks, stream_examples
+from snugfit.data.examples import chunks, stream_examples
 from snugfit.data.language import prompted_columns
+from snugfit.data.matching import Columns, match_pairs, match_requests, plain_texts
 from snugfit.data.pairs import PairReader, request_of
 from snugfit.data.schema import Schema
-from snugfit.data.sequences import Sequences
-from snugfit.data.table import Table
+from snugfit.data.sequences import Sequences, probe_of
+from snugfit.data.table import CHUNK, Table
 from snugfit.data.tokens import tokenize
 from snugfit.errors import SettingsError
-from snugfit.inference.inputs import Columns, match_pairs, match_requests, plain_texts
 from snugfit.inference.loading import PROBE, Room, load
 from snugfit.inference.writer import Prediction, Writer
 from snugfit.models.source import ModelSource
@@ -23,7 +23,7 @@ from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary
 from snugfit.speedups.vocabulary import Vocabulary
 from snugfit.tasks import LANGUAGE_TASKS
-from snugfit.tasks.language import Limits, probe_of, report_cuts
+from snugfit.tasks.language import Limits, report_cuts
 
 # For a model that snugfit did not train.
 _LONGEST_ROW, _USUAL_NEW_TOKENS, _NEW_TOKENS_OF_AN_ANSWER = 4096, 256, 32

@@ -8,8 +8,10 @@ from typing import Any
 from torch import nn
 
 from snugfit.config import Execution
+from snugfit.data.tokens import tokenize
 from snugfit.engine.job import Job
 from snugfit.engine.passes import Passes
+from snugfit.errors import SettingsError
 from snugfit.models import narrow
 from snugfit.models.shape import Shape
 from snugfit.models.source import Head, Model, ModelSource
@@ -18,6 +20,8 @@ from snugfit.planning.planner import Fit, fit_inference
 from snugfit.runtime import host
 from snugfit.runtime.device import Device, changing_shapes
 from snugfit.speedups.families import family_of
+from snugfit.speedups.networks import Network, Packed, Padded
+from snugfit.speedups.tuning import choose_network
 
 Running = Callable[[Job, float, bool], AbstractContextManager[Passes]]
 """Takes a job, the cost of its largest row, and whether the work is writing. Inside, the budget holds."""
@@ -71,7 +75,7 @@ def load(
     is_tight = memory.inference(4 * (stored.get("max_length") or source.max_length(None))).peak > (
         execution.memory or 0
     )
-    if is_tight and head is Head.LABELS and not device.is_cpu:
+    if is_tight and not head.has_vocabulary and not device.is_cpu:
         memory = replace(memory, table=0)
     room = Room(memory, execution)
     room.fit(1)
@@ -83,6 +87,20 @@ def load(
     else:
         _move_all_but_the_table(model, device)
     return model, room
+
+
+def tuned_network(source: ModelSource, model: Model, head: Head, room: Room, max_length: int) -> tuple[Network, Room]:
+    """For a model with no vocabulary to write in."""
+    device, probe = room.memory.device.torch, tokenize(source.tokenizer, PROBE, max_length)[0]
+    network = (
+        choose_network(model, probe, device, head, training=False) if room.memory.family else Padded(model, device)
+    )
+    return network, room if isinstance(network, Packed) else replace(room, memory=replace(room.memory, family=None))
+
+
+def refuse_writing(task: str, option: object) -> None:
+    if option:
+        raise SettingsError(f"This is a {task} model, which writes no text. Leave out the options for that.")
 
 
 def _move_all_but_the_table(model: Model, device: Device) -> None:

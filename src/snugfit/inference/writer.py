@@ -1,9 +1,8 @@
 """A language model at work on many rows: writing, filling masks, and being scored."""
 
 import logging
-import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +22,7 @@ from snugfit.inference.filling import fill_masks
 from snugfit.inference.findings import Findings
 from snugfit.inference.loading import Running
 from snugfit.inference.steps import DecoderSteps, Seq2SeqSteps, Steps
+from snugfit.messages import Counting
 from snugfit.metrics import Array
 from snugfit.planning.memory import ModelMemory
 from snugfit.speedups.networks import in_rows
@@ -37,21 +37,6 @@ log = logging.getLogger(__name__)
 Prediction = dict[str, Any]
 # An encoder reads a batch in parts, since its activations are larger than what writing keeps of them.
 _ENCODER_PARTS = 8
-_SECONDS_BETWEEN_LINES = 30
-
-
-@dataclass
-class _Tally:
-    """Shows that long work is going on."""
-
-    rows: int
-    shown: float = field(default_factory=time.monotonic)
-
-    def add(self, rows: int) -> None:
-        self.rows += rows
-        if time.monotonic() >= self.shown + _SECONDS_BETWEEN_LINES:
-            self.shown = time.monotonic()
-            log.info(f"written for {self.rows:,} rows")
 
 
 @dataclass(frozen=True)
@@ -64,20 +49,21 @@ class Writer:
     running: Running
     most: int
 
-    def examine(self, parts: Iterable[Examples], how: Generation | None) -> Findings:
+    def examine(self, parts: Iterable[Examples], how: Generation | None, *, warns: bool = True) -> Findings:
         """With no `how`, nothing is written."""
         findings, counts = Findings(), np.zeros(4, int)
         for examples in parts:
             encoded, rows = self.task.encode(examples), len(examples.texts)
-            self.add_findings(findings, examples, encoded.sequences, how, counts[0])
+            self._add_findings(findings, examples, encoded.sequences, how, counts[0])
             counts += (rows, encoded.cut, 0, (encoded.sequences.counts[:rows] == 0).sum())
-        report_cuts(self.task.limits, *counts.tolist())
+        if warns:
+            report_cuts(self.task.limits, *counts.tolist())
         if not sum(map(len, findings.tokens)):
             raise DataError("No row has a target token left to score. Train with a higher --max-length.")
         return findings
 
-    def add_findings(
-        self, findings: Findings, examples: Examples, sequences: Sequences, how: Generation | None, first: int = 0
+    def _add_findings(
+        self, findings: Findings, examples: Examples, sequences: Sequences, how: Generation | None, first: int
     ) -> None:
         """`sequences` are the examples' own. A seq2seq model reads each source once, for its loss and its writing."""
         is_shared = bool(how and sequences.source)
@@ -104,7 +90,7 @@ class Writer:
         model, job = self.vocabulary.model, self._job(Sequences(prompts, prompts))
         stops, most = self.task.stops(model), how.max_new_tokens or self.most
         costs = self.memory.writing(prompts.lengths, most, how.beams)[:, None]
-        tally = _Tally(first)
+        tally = Counting("Written for", rows=first)
 
         def work(rows: Rows, rung: Rung) -> Iterable[tuple[Prediction, Any]]:
             batch, sums = prompts.take(rows), np.empty((len(rows), 0))
@@ -124,7 +110,7 @@ class Writer:
             tally.add(len(rows))
             return zip(map(partial(self._prediction, stops), written, asked), sums, strict=True)
 
-        with self.running(job, costs.max() + job.cost.of(job.lengths.max(0, keepdims=True)), True) as passes:
+        with self.running(job, costs.max() + job.cost.of_longest(job.lengths), True) as passes:
             return passes.each(costs, Cost(padded=1), work)
 
     def _encode(self, prompts: Tokens, rung: Rung) -> Tensor:
@@ -151,7 +137,7 @@ class Writer:
         rows = np.flatnonzero(job.weights)
         if not len(rows):
             return np.empty((0, 3))
-        with self.running(job, job.cost.of(job.lengths.max(0, keepdims=True)), False) as passes:
+        with self.running(job, job.cost.of_longest(job.lengths), False) as passes:
             return np.stack([*passes.outputs(rows), job.weights[rows]], axis=1)
 
     def _request(self, prompt: Array, most: int, number: int, stops: list[int]) -> search.Request:

@@ -18,6 +18,7 @@ from snugfit.models.saving import writing
 from snugfit.models.source import Head, Model
 
 _PEFT_TASKS = {Head.LABELS: "SEQ_CLS", Head.SEQ2SEQ: "SEQ_2_SEQ_LM", Head.CAUSAL: "CAUSAL_LM", Head.MASKED: None}
+_PEFT_TASKS |= {Head.TAGS: "TOKEN_CLS", Head.ANSWERS: "QUESTION_ANS"}
 _EMBEDDING_NORMS = (".embeddings.", "layernorm_embedding.", "encoder.LayerNorm.")
 
 
@@ -101,7 +102,7 @@ def _targets(model: Model, wanted: tuple[str, ...] | None, frozen: set[nn.Module
 def _whole_modules(model: Model, head: Head, new: Collection[str]) -> list[str]:
     """A classifier's head, and whatever starts at random, is trained whole and saved with the adapter."""
     names = {name.rpartition(".")[0] for name in new}
-    if head is Head.LABELS:
+    if not head.has_vocabulary:
         heads = [name for name, part in model.named_children() if part is not model.base_model and [*part.parameters()]]
         return [*heads, *sorted(name for name in names if name.partition(".")[0] not in heads)]
     output = model.get_output_embeddings()

@@ -24,6 +24,8 @@ class Shape:
     """The numbers that generation keeps for one token."""
     vocabulary: int
     """The outputs for each target; none in a classifier."""
+    pools: bool
+    """Whether the head gives one output a row."""
     has_source: bool
     weights: int
     trained: int
@@ -53,7 +55,8 @@ class Shape:
             inner=_size(config, "intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim", "n_inner") or 4 * width,
             heads=heads,
             cached=2 * layers * key_width,
-            vocabulary=0 if head is Head.LABELS else len(table),
+            vocabulary=len(table) if head.has_vocabulary else 0,
+            pools=head is Head.LABELS,
             has_source=head is Head.SEQ2SEQ,
             weights=sum(weight.numel() for weight in model.parameters()),
             trained=sum(weight.numel() for weight in trained),

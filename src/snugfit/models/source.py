@@ -28,6 +28,8 @@ class Head(Enum):
     """What a model outputs, with the class that loads it."""
 
     LABELS = "AutoModelForSequenceClassification"
+    TAGS = "AutoModelForTokenClassification"
+    ANSWERS = "AutoModelForQuestionAnswering"
     SEQ2SEQ = "AutoModelForSeq2SeqLM"
     CAUSAL = "AutoModelForCausalLM"
     MASKED = "AutoModelForMaskedLM"
@@ -36,11 +38,20 @@ class Head(Enum):
     def loader(self) -> Any:
         return getattr(transformers, self.value)
 
+    @property
+    def has_vocabulary(self) -> bool:
+        return self in (Head.SEQ2SEQ, Head.CAUSAL, Head.MASKED)
+
+    @property
+    def noun(self) -> str:
+        nouns = {Head.LABELS: "classifier", Head.TAGS: "tagger", Head.ANSWERS: "model for extractive-qa"}
+        return nouns.get(self, "language model")
+
 
 _NEEDS = {
     Head.SEQ2SEQ: ("encoder-decoder", "google/flan-t5-small"),
     Head.CAUSAL: ("decoder", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-    Head.MASKED: ("encoder", "distilbert/distilbert-base-uncased"),
+    **dict.fromkeys([Head.MASKED, Head.TAGS, Head.ANSWERS], ("encoder", "distilbert/distilbert-base-uncased")),
 }
 
 
@@ -88,6 +99,9 @@ class ModelSource:
         known = getattr(self.config, "task_specific_params", None) or {}
         return Outline(self.form, known.get("summarization", {}).get("prefix", ""))
 
+    def was_saved_as(self, kind: str) -> bool:
+        return any(kind in name for name in self.config.architectures or ())
+
     @property
     def is_t5(self) -> bool:
         return "t5" in self.config.model_type
@@ -123,14 +137,14 @@ class ModelSource:
     def skeleton(self, head: Head, outputs: int = 0) -> Model:
         """The model with shapes but no weights."""
         config = copy.deepcopy(self.config)
-        if head is Head.LABELS:
-            config.problem_type, config.num_labels = None, outputs
+        if not head.has_vocabulary:
+            config.problem_type, config.num_labels = None, 2 if head is Head.ANSWERS else outputs
         try:
             with torch.device("meta"), quietly():
                 model = head.loader.from_config(config)
         except ValueError:
             raise ModelError(
-                f"transformers has no {'text classifier' if head is Head.LABELS else 'language model'} for {self.name} "
+                f"transformers has no {head.noun} for {self.name} "
                 f"(a {config.model_type} model). "
                 f"Choose a text model, such as {_NEEDS.get(head, _NEEDS[Head.MASKED])[1]}."
             ) from None
@@ -143,7 +157,7 @@ class ModelSource:
         model, missing = self._load(head, self.config, precision)
         if missing:
             raise ModelError(
-                f"{self.name} is not a trained {'classifier' if head is Head.LABELS else 'language model'}: it has no "
+                f"{self.name} is not a trained {head.noun}: it has no "
                 f"weights for {listing(sorted(missing), 3)}. "
                 f"Train it first, with: snugfit train DATA --model {self.name}"
             )
@@ -155,14 +169,17 @@ class ModelSource:
         self._warn_of(missing)
         return model, missing
 
-    def load_classifier(self, labels: Sequence[str], problem_type: str, precision: str) -> tuple[Model, set[str], bool]:
+    def load_classifier(
+        self, labels: Sequence[str], problem_type: str | None, precision: str, head: Head = Head.LABELS
+    ) -> tuple[Model, set[str], bool]:
         """Also return whether its output layer was trained on these very labels. If not, that is new."""
         config = copy.deepcopy(self.config)
         same_labels = [config.id2label[place] for place in sorted(config.id2label)] == list(labels)
+        same_labels |= head is Head.ANSWERS
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: place for place, label in enumerate(labels)}
         config.problem_type = problem_type
-        model, missing = self._load(Head.LABELS, config, precision)
+        model, missing = self._load(head, config, precision)
         self._warn_of(
             {name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name}
         )

@@ -113,7 +113,7 @@ class ModelMemory:
 
     def kept(self, cost: float) -> float:
         """Bytes that a forward pass keeps for the backward one."""
-        trimmed = self.family is not None and self.family.reads_first_token and not self.shape.vocabulary
+        trimmed = self.family is not None and self.family.reads_first_token and self.shape.pools
         return cost * self._layer * (self.shape.layers - self.shape.frozen_layers - (0.7 if trimmed else 0))
 
     def writing(self, prompts: Rows, most: int, beams: int) -> Rows:

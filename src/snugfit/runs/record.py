@@ -13,7 +13,7 @@ from snugfit import keys
 from snugfit.config import Execution, Recipe
 from snugfit.errors import FolderError
 
-FORMAT = 2
+FORMAT = 3
 LEVELS = ("identical", "equivalent", "statistical")
 
 
@@ -59,9 +59,13 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], name: object) -> "Record":
-        """Format 1 only lacks fields, whose defaults are what it meant."""
+        """Older formats only lack fields, whose defaults are what they meant; but they had no cap on evaluations."""
         check_format(stored, name)
-        return cls(**{**stored, "recipe": Recipe(**stored["recipe"]), "execution": Execution(**stored["execution"])})
+        settings: dict[str, Any] = {
+            "recipe": Recipe(**{"eval_cap": 0} | stored["recipe"]),
+            "execution": Execution(**stored["execution"]),
+        }
+        return cls(**stored | settings | {"format_version": FORMAT})
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

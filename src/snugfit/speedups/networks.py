@@ -30,11 +30,18 @@ def in_rows(states: Tensor, tokens: Tokens) -> Any:
     )
 
 
+def _logits(output: Any) -> Tensor:
+    return output.logits if "logits" in output else torch.stack([output.start_logits, output.end_logits], -1)
+
+
 class Network(Protocol):
     """`draw` keys the dropout of a model in training mode."""
 
     def __call__(self, tokens: Tokens, draw: Draw | None = None, recompute: bool = False) -> Tensor:
         """A classifier's logits."""
+
+    def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+        """The logits of a model that marks spans, at the tokens that have a target."""
 
     def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
         """What a language model's output layer takes, at the tokens that have a target."""
@@ -50,6 +57,9 @@ class Padded:
 
     def __call__(self, tokens: Tokens, draw: Draw | None = None, recompute: bool = False) -> Tensor:
         return self._run(self._inputs(tokens), draw, recompute)
+
+    def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+        return self._at_targets(self(batch.inputs, draw, recompute), batch)
 
     def logits(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
         """At the tokens that have a target, out of those of every token."""
@@ -91,11 +101,11 @@ class Padded:
 
     def _run(self, inputs: dict[str, Any], draw: Draw | None, recompute: bool) -> Tensor:
         if draw is None:
-            return self.model(**inputs).logits
+            return _logits(self.model(**inputs))
         masks = Masks(draw, self.device)
         self._checkpoint_layers(masks if recompute else None)
         with KeyedDropout(masks, masks.rows):
-            return self.model(**inputs).logits
+            return _logits(self.model(**inputs))
 
     def _checkpoint_layers(self, masks: Masks | None) -> None:
         # transformers renamed these methods during 5.x.
@@ -127,6 +137,13 @@ class Packed:
         pooled = family.pool(self._stack(family, read, recompute), layout)
         with Queries(layout, masks, first_only=True).dropout():
             return family.head(pooled)
+
+    def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+        masks, picked = Masks(draw, self.device) if draw else None, self._picked(batch.places, batch.inputs)
+        read = Queries(Layout(batch.inputs, self.device), masks, picked=picked)
+        hidden = self._stack(self.family, read, recompute)
+        with read.dropout():
+            return self.family.marks(hidden)
 
     def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
         masks, source = Masks(draw, self.device) if draw else None, None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snugfit.batching import Effort, Rows
-from snugfit.data.sequences import Sequences
+from snugfit.data.sequences import Sequences, probe_of
 from snugfit.data.tokens import Tokens
 from snugfit.models.source import Head, Model
 from snugfit.optim.updater import gradient_norm
@@ -29,7 +29,9 @@ PROBE_LENGTHS = (16, 7)
 
 def probe_places(lengths: Rows) -> tuple[Rows, Rows]:
     """A few long rows, and limits that make them short and unequal."""
-    longest = np.argsort(-lengths, kind="stable")[: len(PROBE_LENGTHS)]
+    place = max(0, len(lengths) - len(PROBE_LENGTHS))
+    long = np.flatnonzero(lengths >= np.partition(lengths, place)[place])[: 2**16]
+    longest = long[np.argsort(-lengths[long], kind="stable")[: len(PROBE_LENGTHS)]]
     limits = np.minimum(PROBE_LENGTHS, [max(2, lengths.max() - 2 * place) for place in range(2)])
     return longest, limits[: len(longest)]
 
@@ -43,7 +45,7 @@ def slice_rows(model: Model, tokens: Tokens, shelf: Shelf) -> bool:
     stock, probe = Padded(model.eval(), torch.device("cpu")), probe_rows(tokens)
     with torch.no_grad():
         expected = stock(probe)
-        ids = np.append(tokens.ids, model.config.pad_token_id)
+        ids = np.append(np.flatnonzero(tokens.census()), model.config.pad_token_id)
         model.set_input_embeddings(SlicedEmbedding(model.get_input_embeddings(), ids, shelf))
         if _matches("Row slicing", lambda: _distance(stock(probe), expected)):
             return True
@@ -51,15 +53,16 @@ def slice_rows(model: Model, tokens: Tokens, shelf: Shelf) -> bool:
     return False
 
 
-def choose_network(model: Model, tokens: Tokens, device: torch.device, *, training: bool) -> Network:
+def choose_network(model: Model, tokens: Tokens, device: torch.device, head: Head, *, training: bool) -> Network:
     """The tuned path if the classifier has one and it gives the stock logits, and gradients for training, in fp32."""
     stock, probe = Padded(model.eval(), device), probe_rows(tokens)
-    if (family := family_of(model)) is None:
+    if (family := family_of(model, head)) is None:
         return stock
     tuned = Packed(family, device)
 
     def run(is_tuned: bool, sign: float) -> Tensor:
-        logits = (tuned if is_tuned else stock)(probe)
+        network = tuned if is_tuned else stock
+        logits = network(probe) if head is Head.LABELS else network.marks(probe_of(Sequences(probe, probe)))
         if training:
             logits.backward(sign * torch.linspace(-1, 2, logits.numel(), device=device).view_as(logits))
         return logits

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,15 +27,11 @@ class Task(ABC):
         self.fitted = fitted or {}
 
     @abstractmethod
-    def strata(self, targets: Array) -> Sequence[Hashable]:
-        """What the split keeps in proportion."""
-
-    @abstractmethod
-    def prepare(self, targets: Array, recipe: Recipe) -> None:
-        """Set up the loss from the training rows."""
+    def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
+        """Set up the loss from the targets of the training rows."""
 
     def row_weights(self, targets: Array) -> Array:
-        return np.ones(len(targets))
+        return np.broadcast_to(1.0, len(targets))
 
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:

@@ -28,9 +28,9 @@ class Chat(LanguageTask):
     def encode(self, examples: Examples) -> Encoded:
         if not self.tokenizer.is_fast:
             raise ModelError(f"The tokenizer of {self.source.name} gives no offsets, which chat needs. Choose another.")
-        most, parts, cut = self.limits.max_length, [], 0
+        most, parts, cut, places = self.limits.max_length, [], 0, examples.places
         for start, end in portions(examples.texts):
-            given = zip(examples.texts[start:end], examples.places[start:end], strict=True)
+            given = zip(examples.texts[start:end], places[start:end], strict=True)
             texts, spans = zip(
                 *(self.format.answered(Conversation.from_text(t), at) for (t,), at in given), strict=True
             )

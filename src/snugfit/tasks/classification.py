@@ -1,6 +1,6 @@
 """One label for each row."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,16 +20,13 @@ class Classification(Task):
     _weights: Array | None = None
     _smoothing = 0.0
 
-    def strata(self, targets: Array) -> Sequence[Hashable]:
-        return targets.tolist()
-
-    def prepare(self, targets: Array, recipe: Recipe) -> None:
+    def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
         self._smoothing = recipe.label_smoothing
         if isinstance(recipe.class_weights, dict):
             self._weights = self.given_weights(recipe.class_weights)
         elif recipe.class_weights:
-            counts = np.bincount(targets, minlength=len(self.labels))
-            self._weights = len(targets) / (len(self.labels) * np.maximum(counts, 1))
+            counts = np.sum([np.bincount(part, minlength=len(self.labels)) for part in parts], axis=0)
+            self._weights = counts.sum() / (len(self.labels) * np.maximum(counts, 1))
 
     def row_weights(self, targets: Array) -> Array:
         return super().row_weights(targets) if self._weights is None else self._weights[targets]

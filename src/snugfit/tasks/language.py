@@ -11,9 +11,10 @@ import numpy as np
 
 from snugfit import text_metrics
 from snugfit.batching import Rows
+from snugfit.config import Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.schema import Schema
-from snugfit.data.sequences import NO_TARGET, Encoded, Sequences
+from snugfit.data.sequences import Encoded, Sequences
 from snugfit.data.tokens import Tokens, portions
 from snugfit.errors import ModelError
 from snugfit.keys import Draw
@@ -29,17 +30,28 @@ class Limits:
     max_length: int
     max_target_length: int | None = None
     mask_share: float = 0.15
+    keep: str = "head"
 
 
 class LanguageTask(ABC):
     head: ClassVar[Head]
     usual_length: ClassVar[int] = 512
+    usual_target_length: ClassVar[int] = 0
+    """Where the target has a limit of its own."""
 
     def __init__(self, source: ModelSource, schema: Schema, limits: Limits) -> None:
         self.source = source
         self.tokenizer = source.tokenizer
         self.schema = schema
         self.limits = limits
+
+    @classmethod
+    def for_training(cls, source: ModelSource, schema: Schema, recipe: Recipe) -> "LanguageTask":
+        most, usual = None, cls.usual_target_length
+        if usual:
+            most = source.max_length(recipe.max_target_length, usual, "--max-target-length")
+        limits = Limits(source.max_length(recipe.max_length, cls.usual_length), most, recipe.mask_share, recipe.keep)
+        return cls(source, schema, limits)
 
     @property
     def text_metric_names(self) -> tuple[str, ...]:
@@ -98,13 +110,6 @@ class LanguageTask(ABC):
     def plain_ids(self, texts: Sequence[str]) -> Iterator[list[int]]:
         for start, end in portions([(text,) for text in texts]):
             yield from self.tokenizer(list(texts[start:end]), add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def probe_of(sequences: Sequences) -> Sequences:
-    """These rows, with targets at most of their tokens whatever the task."""
-    inputs = sequences.inputs
-    aimed = (inputs.lengths.repeat(inputs.lengths) - inputs.positions) % 4 != 0
-    return sequences.with_ids(inputs.ids, np.where(aimed, inputs.ids[::-1], NO_TARGET))
 
 
 def in_pieces(pieces: Sequence[Sequence[Any]]) -> tuple[list[Any], Rows]:

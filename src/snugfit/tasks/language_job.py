@@ -29,7 +29,7 @@ class LanguageJob:
         self.sequences = sequences
         self.smoothing = smoothing
         self.lengths = sequences.lengths
-        self.weights = task.counts(sequences).astype(np.float64)
+        self.weights = task.counts(sequences)
 
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
         return self.sums(self.task.batch(self.sequences.take(rows), draw), draw, effort)

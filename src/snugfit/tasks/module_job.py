@@ -29,8 +29,8 @@ class ModuleJob:
         self.loss = loss
         self.collate = collate
         self.device = device
-        self.lengths = np.ones((len(rows), 1), np.int64)
-        self.weights = np.ones(len(rows))
+        self.lengths = np.broadcast_to(np.int64(1), (len(rows), 1))
+        self.weights = np.broadcast_to(1.0, len(rows))
 
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
         batch = self._place(self.collate([self.rows[row] for row in rows.tolist()]))

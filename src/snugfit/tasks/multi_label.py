@@ -1,6 +1,6 @@
 """Any number of labels for each row, each with a threshold tuned on the evaluation rows."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable
 from itertools import compress
 from typing import Any
 
@@ -25,13 +25,10 @@ class MultiLabel(Task):
     _smoothing = 0.0
     _shares: Array
 
-    def strata(self, targets: Array) -> Sequence[Hashable]:
-        """Each row's rarest label."""
-        return np.where(targets, targets.sum(0), len(targets) + 1).argmin(1).tolist()
-
-    def prepare(self, targets: Array, recipe: Recipe) -> None:
+    def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
         self._smoothing = recipe.label_smoothing
-        self._shares = (targets.sum(0) + 1) / (len(targets) + 2)
+        counts, sizes = zip(*((part.sum(0), len(part)) for part in parts), strict=True)
+        self._shares = (np.sum(counts, axis=0) + 1) / (sum(sizes) + 2)
         if isinstance(recipe.class_weights, dict):
             self._weights = self.given_weights(recipe.class_weights)
         elif recipe.class_weights:

@@ -4,8 +4,7 @@ The model trains on targets scaled to mean 0 and deviation 1, so that prices lea
 is then folded into the output layer, and the saved model predicts in the user's own units.
 """
 
-import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,6 @@ from snugfit.errors import DataError, SettingsError
 from snugfit.metrics import Array, Scorer
 from snugfit.tasks.base import Task
 
-log = logging.getLogger(__name__)
-
 
 class Regression(Task):
     problem_type = "regression"
@@ -26,10 +23,8 @@ class Regression(Task):
     _mean: Array = np.zeros(1)
     _deviation: Array = np.ones(1)
 
-    def strata(self, targets: Array) -> Sequence[Hashable]:
-        return np.digitize(targets[:, 0], np.quantile(targets[:, 0], [0.2, 0.4, 0.6, 0.8])).tolist()
-
-    def prepare(self, targets: Array, recipe: Recipe) -> None:
+    def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
+        targets = np.concatenate(list(parts))
         if recipe.class_weights or recipe.label_smoothing:
             raise SettingsError("Regression has no classes: leave out --class-weights and --label-smoothing.")
         if not np.ptp(targets, axis=0).all():
@@ -38,11 +33,6 @@ class Regression(Task):
                 "so there is nothing to learn. Name another column with --label."
             )
         self._mean, self._deviation = targets.mean(0), targets.std(0)
-        for label, column in zip(self.labels, np.sort(targets, axis=0).T, strict=True):
-            if len(column) > 10 and column[-1] - column[-2] > 3 * (column[-2] - column[0]):
-                log.warning(
-                    f"One value of {label!r}, {column[-1]:g}, is far above all others. If it is a total, remove it."
-                )
 
     def take_over(self, output: nn.Linear, trained: bool) -> None:
         if output.bias is None:

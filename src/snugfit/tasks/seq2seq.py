@@ -10,11 +10,10 @@ from snugfit.models.source import Head
 from snugfit.tasks.language import LanguageTask
 from snugfit.text_metrics import TOKEN_NAMES
 
-USUAL_TARGET_LENGTH = 256
-
 
 class Seq2Seq(LanguageTask):
     head = Head.SEQ2SEQ
+    usual_target_length = 256
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -27,8 +26,8 @@ class Seq2Seq(LanguageTask):
         return self.source.config.pad_token_id if known is None else known
 
     def encode(self, examples: Examples) -> Encoded:
-        source, cut = tokenize(self.tokenizer, examples.texts, self.limits.max_length)
-        room, whole = (self.limits.max_target_length or USUAL_TARGET_LENGTH) - 1, []
+        source, cut = tokenize(self.tokenizer, examples.texts, self.limits.max_length, self.limits.keep)
+        room, whole = (self.limits.max_target_length or self.usual_target_length) - 1, []
         texts = [target_of(references) for references in examples.targets]
         for start, end in portions([(text,) for text in texts]):
             rows = self.tokenizer(text_target=texts[start:end], verbose=False)["input_ids"]
@@ -38,4 +37,4 @@ class Seq2Seq(LanguageTask):
         return Encoded.of(Sequences(inputs, Tokens.of(targets), source), cut, sum(len(ids) > room for ids in whole))
 
     def prompts(self, texts: Sequence[str], places: Sequence[str]) -> tuple[Tokens, int]:
-        return tokenize(self.tokenizer, [(text,) for text in texts], self.limits.max_length)
+        return tokenize(self.tokenizer, [(text,) for text in texts], self.limits.max_length, self.limits.keep)

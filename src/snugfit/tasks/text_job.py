@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.batching import PLAIN, Cost, Effort, Rows
+from snugfit.data.store import release
 from snugfit.data.tokens import Tokens
 from snugfit.keys import Draw
 from snugfit.metrics import Array
@@ -34,5 +35,6 @@ class TextJob:
         if self.targets is None:
             return logits.new_zeros(len(rows)), logits
         targets = torch.from_numpy(self.targets[rows])
+        release(self.targets)
         targets = targets.to(logits.device, torch.long if targets.dim() == 1 else torch.float)
         return self.task.losses(logits, targets), logits

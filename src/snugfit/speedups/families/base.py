@@ -31,7 +31,7 @@ class Family(ABC):
     inner_copies = 2
     pair_copies = 2
 
-    serves: tuple[Head, ...] = (Head.LABELS, Head.MASKED)
+    serves: tuple[Head, ...] = (Head.LABELS, Head.TAGS, Head.ANSWERS, Head.MASKED)
     encoder: "Family | None" = None
 
     def __init__(self, model: Model) -> None:
@@ -73,6 +73,11 @@ class Family(ABC):
     def head(self, pooled: Tensor) -> Tensor:
         """A classifier's logits."""
         return self.model.score(pooled)
+
+    def marks(self, hidden: Tensor) -> Tensor:
+        """Each token's logits: for its tags, or for starting and ending an answer."""
+        hidden = self.model.dropout(hidden) if hasattr(self.model, "dropout") else hidden
+        return (self.model.qa_outputs if hasattr(self.model, "qa_outputs") else self.model.classifier)(hidden)
 
     @abstractmethod
     def predictors(self, hidden: Tensor) -> Tensor:

@@ -46,5 +46,8 @@ class ModernBert(Family):
     def head(self, pooled: Tensor) -> Tensor:
         return self.model.classifier(self.model.drop(self.model.head(pooled)))
 
+    def marks(self, hidden: Tensor) -> Tensor:
+        return self.head(self.base.final_norm(hidden))
+
     def predictors(self, hidden: Tensor) -> Tensor:
         return self.model.head(self.base.final_norm(hidden))

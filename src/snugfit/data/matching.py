@@ -2,36 +2,62 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from snugfit.config import Recipe
+from snugfit.config.settings import SPAN_TASKS
 from snugfit.data import labels
+from snugfit.data.annotations import annotated
 from snugfit.data.columns import choose_columns, text_columns
 from snugfit.data.conversations import holds_turns
+from snugfit.data.describe import describe_columns
+from snugfit.data.grid import names_a_column
 from snugfit.data.language import Outline, language_schema, source_columns, with_default_prompt
-from snugfit.data.plain_text import read_plain_text
-from snugfit.data.readers import Source, read_lines, read_table
-from snugfit.data.schema import Schema, cells_by_column
+from snugfit.data.names import WORD_NAMES
+from snugfit.data.plain_text import is_text, read_lines, read_plain_text, with_label_file
+from snugfit.data.readers import read_table
+from snugfit.data.schema import Sample, Schema
+from snugfit.data.sources import File, Source, file_of, settled
+from snugfit.data.span_schema import question_columns, question_schema, tagging_schema
 from snugfit.data.table import Table, to_text
 from snugfit.errors import DataError, listing
 
 log = logging.getLogger(__name__)
 Columns = Sequence[str] | None
 _SAMPLE = 2000
+_NEED_TARGETS = ("seq2seq", "extractive-qa")
 
 
-def open_table(source: Source, schema: Schema, header: bool | None, *, scored: bool = False) -> Table:
-    """A .txt file holds a text a line, unless each row needs more than one."""
-    if isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".txt":
-        if scored and not (schema.labels or schema.label_columns or schema.task == "seq2seq"):
-            return read_plain_text(Path(source).expanduser())
-        if not scored and (len(schema.text_columns) < 2 or not (schema.labels or schema.prompt)):
-            return read_lines(Path(source).expanduser())
-    return read_table(source, header=header, expected=schema.text_columns + schema.label_columns)
+def open_table(
+    source: Source, schema: Schema, header: bool | None, encoding: str | None, *, scored: bool = False,
+    labels: File | None = None,
+) -> Table:  # fmt: skip
+    """A .txt file holds a text a line, unless each row needs more than one. `labels` has a label for each line."""
+    source, needs_labels = settled(source), schema.labels or schema.label_columns or schema.task in _NEED_TARGETS
+    if scored and needs_labels and (paired := with_label_file(source, labels, encoding)):
+        return paired
+    if is_text(source, (".txt",)) and not _holds_rows(source, schema, header, encoding):
+        if scored and not needs_labels:
+            return read_plain_text(source, encoding)
+        takes_several = len(schema.text_columns) > 1 and (schema.labels or schema.prompt or schema.task in SPAN_TASKS)
+        if not (scored or takes_several):
+            return read_lines(source, encoding)
+    table = read_table(source, header=header, expected=schema.text_columns + schema.label_columns, encoding=encoding)
+    return annotated(table) if scored else table
+
+
+def _holds_rows(source: Source, schema: Schema, header: bool | None, encoding: str | None) -> bool:
+    """Whether standard input is a table, or a tagger's .txt file has a word a line."""
+    file = file_of(source)
+    if file and (file.holder or schema.task == "tagging"):
+        with suppress(DataError):
+            table = read_table(source, header=header, expected=schema.text_columns, encoding=encoding)
+            is_known = names_a_column(list(table.columns), schema.text_columns) or not table.quoted
+            return bool(header or (table.named and is_known)) if file.holder else "tags" in table.columns
+    return False
 
 
 def plain_texts(inputs: Sequence[Any], schema: Schema) -> list[tuple[str, ...]]:
@@ -74,6 +100,34 @@ def match_schema(table: Table, schema: Schema, text: Columns = None, label: Colu
     return replace(schema, text_columns=_counted(table, schema, texts), label_columns=columns, separator=separator)
 
 
+def match_spans(table: Table, schema: Schema, text: Columns, label: Columns) -> Schema:
+    """The same for tagging and extractive-qa. A tagger trained on spans can be scored on words, and the reverse."""
+    cells, names = _sample(table), tuple(schema.aliases.values()) or None
+    if schema.task == "extractive-qa" or (
+        _present(table, schema.text_columns) and _present(table, schema.label_columns)
+    ):
+        text, label = text or _present(table, schema.text_columns), label or _present(table, schema.label_columns)
+    recipe = Recipe(
+        task=schema.task, text=tuple(text or ()) or None, label=tuple(label or ()) or None, label_names=names
+    )
+    found = tagging_schema(table, cells, recipe) or question_schema(table, cells, recipe)
+    assert found
+    return replace(found, labels=schema.labels)
+
+
+def match_span_texts(table: Table, schema: Schema, text: Columns) -> tuple[str, ...]:
+    given = text or _present(table, schema.text_columns)
+    if schema.task == "tagging":
+        words = [name for name in table.columns if name.lower() in WORD_NAMES and not table.column("text")]
+        return match_texts(table, replace(schema, text_columns=("text",)), given or words[:1])
+    if found := question_columns(table, _sample(table), given, guess=True):
+        return found
+    raise DataError(
+        f"The model reads a question and a passage, and {table.name} has {listing(table.columns, 20)}. "
+        "Name the two with --text QUESTION --text PASSAGE."
+    )
+
+
 def match_pairs(table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
     """The same for a language task. A model that snugfit did not train takes its task from the table."""
     own_texts = _present(table, schema.text_columns)
@@ -110,12 +164,6 @@ def match_requests(table: Table, schema: Schema, text: Columns, outline: Outline
     return matched if schema.text_columns else with_default_prompt(matched, lambda: outline)
 
 
-def describe_columns(schema: Schema) -> str:
-    kind = "labels" if schema.labels else "targets"
-    others = f", {kind} from {listing(schema.label_columns)}" if schema.label_columns else ""
-    return f"text from {listing(schema.text_columns)}{others}"
-
-
 def _present(table: Table, columns: Sequence[str]) -> Columns:
     """Numbered columns are trusted only in a file that has no names either."""
     by_number = all(column.isdecimal() and column not in table.columns for column in columns)
@@ -123,7 +171,7 @@ def _present(table: Table, columns: Sequence[str]) -> Columns:
 
 
 def _sample(table: Table) -> dict[str, Any]:
-    return cells_by_column(replace(table, scan=lambda: islice(table.scan(), _SAMPLE)))
+    return dict(Sample.of(replace(table, scan=lambda: islice(table.scan(), _SAMPLE))).cells)
 
 
 def _counted(table: Table, schema: Schema, found: Sequence[str]) -> tuple[str, ...]:

@@ -1,0 +1,88 @@
+"""`snugfit.check`: what a table holds and what is wrong with it. Without a model it imports no torch."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from os import PathLike
+from typing import Any
+
+from snugfit.config import Recipe
+from snugfit.config.given import Given, with_config
+from snugfit.data.describe import describe, spread_of
+from snugfit.data.findings import LEVELS, Finding
+from snugfit.data.intake import take_in
+from snugfit.data.language import Outline
+from snugfit.data.sources import Source
+from snugfit.messages import showing_messages
+
+_STREAM_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Check:
+    """`labels` counts each label's rows, or in tagging each type's entities.
+
+    `lengths` has the spread of the texts in `characters` and `words`. With a model, `tokens` is among them,
+    `truncated` is the share of rows that lose some, and `example` is a row with its trained tokens between ⟦ and ⟧.
+    """
+
+    rows: int
+    task: str
+    text_columns: list[str]
+    label_columns: list[str]
+    labels: dict[str, int]
+    lengths: dict[str, dict[str, int]]
+    findings: list[Finding]
+    max_length: int | None = None
+    truncated: float | None = None
+    example: str | None = None
+    summary: list[str] = field(default_factory=list, repr=False)
+
+    def __str__(self) -> str:
+        lines = list(self.summary)
+        for unit, spread in self.lengths.items():
+            lines.append(f"Length:  {unit}: " + ", ".join(f"{name} {size:,}" for name, size in spread.items()))
+        if self.example is not None:
+            lines.append(f"Cut:     {self.truncated:.1%} of the rows are truncated at {self.max_length} tokens")
+            lines.append(f"Example: {self.example}")
+        lines.append("")
+        lines += [f"{finding.level.title()}: {finding.message}" for finding in self.findings] or ["Nothing is wrong."]
+        return "\n".join(lines)
+
+
+def check(
+    data: Source, *, eval: Source = None, test: Source = None, config: str | PathLike[str] | None = None,
+    **settings: Any,
+) -> Check:  # fmt: skip
+    """Read the data as `train` would with the same arguments. Bad rows are findings; an unreadable file raises."""
+    settings = with_config(config, {"eval": eval, "test": test, "out": None, **settings})
+    eval, test, _ = (settings.pop(name) for name in ("eval", "test", "out"))
+    recipe = Recipe(**Given.of(settings).recipe)
+
+    @cache
+    def source() -> Any:
+        from snugfit.models.source import ModelSource
+
+        return ModelSource.open(str(recipe.model))
+
+    with showing_messages(quiet=False):
+        most = _STREAM_ROWS if recipe.max_steps else None
+        found = take_in(data, eval, test, recipe, lambda: source().outline if recipe.model else Outline(), most)
+        survey, schema = found.training, found.training.schema
+        sizes = zip(("characters", "words"), survey.arrays["sizes"].T if survey.size else (), strict=False)
+        lengths, tokenized = {unit: spread_of(column) for unit, column in sizes}, dict[str, Any]()
+        if recipe.model and survey.size:
+            from snugfit.api.preview import preview
+
+            lengths["tokens"], tokenized = preview(survey, source(), recipe)
+    rows = survey.size + survey.bad_rows
+    return Check(
+        rows=rows,
+        task=schema.task,
+        text_columns=list(schema.text_columns),
+        label_columns=list(schema.label_columns),
+        labels=survey.counts,
+        lengths=lengths,
+        findings=sorted(found.findings, key=lambda finding: LEVELS.index(finding.level)),
+        summary=[f"Data:    {survey.origin.name}; {rows:,} rows", *describe(survey, most_labels=100)],
+        **tokenized,
+    )

@@ -1,0 +1,91 @@
+"""A run that learns to mark spans."""
+
+import logging
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from snugfit.api.corpus import Corpus
+from snugfit.api.course import Course, Scores
+from snugfit.batching import Rows
+from snugfit.config import Recipe
+from snugfit.data.examples import Examples
+from snugfit.data.sequences import Sequences
+from snugfit.data.store import Arrays
+from snugfit.engine.job import Job
+from snugfit.engine.loop import Evaluation, Result
+from snugfit.engine.passes import Passes
+from snugfit.errors import DataError
+from snugfit.inference.marker import Marker, report_cut_questions
+from snugfit.models.source import Model, ModelSource
+from snugfit.planning.memory import ModelMemory
+from snugfit.planning.planner import Fit
+from snugfit.speedups.networks import Packed, Padded
+from snugfit.speedups.tuning import choose_network
+from snugfit.tasks import SPAN_TASKS
+from snugfit.tasks.spans import SpanJob
+
+log = logging.getLogger(__name__)
+
+
+class SpanCourse(Course):
+    def __init__(self, corpus: Corpus, source: ModelSource, recipe: Recipe) -> None:
+        super().__init__(corpus, source)
+        self.task = task = SPAN_TASKS[corpus.schema.task].for_training(source, corpus.schema.labels, recipe)
+        self.recipe = replace(recipe, max_length=task.max_length, stride=task.stride)
+        self.head, self.metric_names = task.head, (*task.metric_names, "loss")
+        task.prepare(corpus.examples(corpus.train_rows))
+
+        def encode(examples: Examples) -> tuple[Arrays, dict[str, int]]:
+            windows = task.encode(examples)
+            return windows.sequences.to_arrays() | {"owners": windows.owners}, {"cut": windows.cut}
+
+        stored = self._stored([task.max_length, task.stride], encode)
+        self.sequences, self.owners = Sequences.from_arrays(stored.arrays), stored.arrays["owners"]
+        self.tokens, self.lengths = self.sequences.inputs, self.sequences.lengths
+        self.train_rows = np.flatnonzero(self._owned_by(corpus.train_rows) & (self.sequences.counts > 0))
+        if not len(self.train_rows):
+            raise DataError("No training row has any text. Check the columns.")
+        report_cut_questions(stored.facts["cut"], task.max_length)
+        if len(self.lengths) > corpus.size:
+            log.info(f"Windows: long texts are read in parts, which makes {len(self.lengths):,} rows in all")
+
+    def read_model(self) -> tuple[Model, set[str]]:
+        labels = self.task.labels or ("start", "end")
+        return self.source.load_classifier(labels, None, self.recipe.base_precision, self.head)[:2]
+
+    def job(self, model: Model, memory: ModelMemory) -> tuple[Job, list[str]]:
+        device = memory.device.torch
+        network = (
+            choose_network(model, self.tokens, device, self.head, training=True)
+            if memory.family
+            else Padded(model, device)
+        )
+        job = SpanJob(model, network, memory.cost, self.task, self.sequences, self.recipe.label_smoothing)
+        return job, ["packing"] * isinstance(network, Packed)
+
+    def trial(self, job: SpanJob, rows: Rows, limits: Rows) -> Job:
+        return SpanJob(job.module, job.network, job.cost, self.task, self.sequences.take(rows, limits))
+
+    def evaluation(self, memory: ModelMemory, fit: Fit, rows: Rows) -> Evaluation:
+        def evaluate(passes: Passes) -> Result:
+            job = passes.job
+            assert isinstance(job, SpanJob)
+            marker = Marker(self.task, job.module, job.network, job.cost, lambda *_: nullcontext(passes), warns=False)
+            judged, loss = marker.examine(self.corpus.examples(rows))
+            self.task.tune(judged)
+            scores = self.task.scorer(judged)(np.ones(len(judged)))
+            return Result({name: scores[name] for name in self.task.metric_names} | {"loss": loss}, judged)
+
+        return evaluate
+
+    def scores(self, result: Result) -> Scores:
+        self.task.tune(result.outputs)
+        return self.task.scores(result.outputs, "the evaluation data")
+
+    def finish(self, model: Model) -> dict[str, Any]:
+        model.float()
+        self.source.tokenizer.model_max_length = self.task.max_length
+        return {"max_length": self.task.max_length, "stride": self.task.stride, "fitted": self.task.fitted}

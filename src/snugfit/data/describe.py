@@ -1,0 +1,41 @@
+"""What was inferred of a table, for people."""
+
+import numpy as np
+
+from snugfit.data.pairs import CHAT_EXTRAS
+from snugfit.data.schema import Schema
+from snugfit.data.store import Array
+from snugfit.data.survey import Survey
+from snugfit.errors import listing
+
+
+def describe_columns(schema: Schema) -> str:
+    kind = "labels" if schema.labels else "answers" if schema.task == "extractive-qa" else "targets"
+    others = f", {kind} from {listing(schema.label_columns)}" if schema.label_columns else ""
+    return f"text from {listing(schema.text_columns)}{others}"
+
+
+def describe(survey: Survey, most_labels: int) -> list[str]:
+    schema = survey.schema
+    used = (*schema.text_columns, *schema.label_columns, *(CHAT_EXTRAS if schema.task == "chat" else ()))
+    unused = [column for column in survey.columns if not any(f"{name}.".startswith(f"{column}.") for name in used)]
+    lines = [
+        f"Task:    {schema.task}; {describe_columns(schema)}"
+        + (f"; not used: {listing(unused)}" if unused else "")
+        + ("" if survey.named or len(survey.columns) == 1 else "; the first row is data, not a header")
+    ]
+    if schema.prompt:
+        lines.append(f"Prompt:  {schema.prompt!r}")
+    if schema.task == "regression" and survey.size:
+        values = survey.arrays["classes"]
+        lines.append(f"Labels:  from {values.min():g} to {values.max():g}, mean {values.mean():.4g}")
+    elif survey.counts:
+        shown = [f"{label} ({count:,})" for label, count in survey.counts.items()]
+        more = f" and {len(shown) - most_labels} more" * (len(shown) > most_labels)
+        lines.append(f"Labels:  {', '.join(shown[:most_labels])}{more}")
+    return lines
+
+
+def spread_of(lengths: Array) -> dict[str, int]:
+    found = np.quantile(lengths, [0, 0.5, 0.95, 1], method="higher")
+    return dict(zip(("min", "median", "p95", "max"), map(int, found), strict=True))

@@ -1,0 +1,138 @@
+"""What shows only across rows: repeats, overlap, and labels that are rare, alike or open to another reading."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from snugfit.config import Recipe
+from snugfit.config.settings import LABEL_TASKS
+from snugfit.data import labels
+from snugfit.data.findings import MOST_LINES, Finding
+from snugfit.data.names import LABEL_NAMES
+from snugfit.data.split import first_alike
+from snugfit.data.store import Array, blocks, release
+from snugfit.data.survey import Survey
+from snugfit.errors import listing
+
+_FEW_ROWS, _RARE_SHARE = 5, 0.01
+
+
+def faults_within(survey: Survey) -> Iterator[Finding]:
+    if survey.size:
+        yield from _repeats(survey)
+        yield from _outliers(survey)
+        release(*survey.arrays.values())
+
+
+def faults_of_labels(survey: Survey) -> Iterator[Finding]:
+    """For the training data."""
+    counts, name = survey.counts, survey.origin.name
+    if not (survey.size and survey.schema.labels and counts):
+        return
+    if alike := labels.look_alikes(list(counts)):
+        text = f"labels {listing(alike)} look alike, and count as different. If they are not, spell them the same"
+        rarer = sorted(alike, key=counts.__getitem__, reverse=True)
+        usual = {labels.bare(label): label for label in reversed(rarer)}
+        yield _at(survey, "similar-labels", "warning", text, _rows_with(survey, [*set(alike) - set(usual.values())]))
+    if len(counts) > max(20, survey.size / 2):
+        text = f"{name} has {len(counts):,} labels in {survey.size:,} rows. If the column is wrong, use --label."
+        yield Finding("many-labels", "warning", text, name)
+    least = max(_FEW_ROWS, _RARE_SHARE * max(counts.values()))
+    if rare := [label for label, count in counts.items() if 0 < count < least]:
+        text = f"labels with too few rows to learn well: {_counted(rare, counts)}. Add rows, or merge labels"
+        yield _at(survey, "rare-labels", "warning", text, _rows_with(survey, rare))
+    if absent := [label for label, count in counts.items() if not count]:
+        text = f"{name} has no row with the labels {listing(absent)}, so the model cannot learn them."
+        yield Finding("absent-labels", "warning", text, name)
+
+
+def faults_between(first: Survey, second: Survey, use: str) -> Iterator[Finding]:
+    """`use` is what the first is for."""
+    if not (first.size and second.size):
+        return
+    known = np.sort(first.arrays["texts"])
+    shared = [known[known.searchsorted(block) % len(known)] == block for block in blocks(second.arrays["texts"])]
+    if len(rows := np.flatnonzero(np.concatenate(shared))):
+        text = f"{len(rows):,} of {second.size:,} rows overlap with the {use} data, which flatters their scores"
+        yield _at(second, "overlap", "warning", text, rows)
+    absent = [label for label, count in second.counts.items() if not count and first.counts.get(label)]
+    if absent and first.schema.labels and use == "training":
+        text = f"{second.origin.name} has no row with the labels {listing(absent)}, so they are not scored."
+        yield Finding("absent-labels", "note", text, second.origin.name)
+    release(first.arrays["texts"])
+
+
+def assumptions(survey: Survey, recipe: Recipe) -> Iterator[Finding]:
+    """Where another reading of the table is likely too."""
+    schema, name = survey.schema, survey.origin.name
+    if schema.task not in LABEL_TASKS or not survey.size:
+        return
+    column, notes = schema.label_columns[0], []
+    used = (*schema.label_columns, *schema.text_columns, recipe.split_by)
+    if not recipe.label and (others := [c for c in survey.columns if c.lower() in LABEL_NAMES and c not in used]):
+        notes.append(f"the label is taken from {column!r}. If it is {listing(others)}, name it with --label")
+    are_numbers = all(label.lstrip("-").isdecimal() for label in schema.labels)
+    if not recipe.task and schema.task == "classification" and are_numbers and len(schema.labels) > 2:
+        notes.append(
+            f"the whole numbers in {column!r} are taken as classes. If they are scores, give --task regression"
+        )
+    if (
+        not recipe.task
+        and schema.task == "regression"
+        and not any((b % 1).any() for b in blocks(survey.arrays["classes"]))
+    ):
+        notes.append(
+            f"the whole numbers in {column!r} are taken as scores. If they are classes, give --task classification"
+        )
+    if schema.task == "multi-label" and are_numbers and len(schema.label_columns) == 1:
+        notes.append(f"the numbers in {column!r} are taken as lists of labels. --label-names FILE would name them")
+    yield from (Finding("assumption", "note", f"{name}: {note}.", name) for note in notes)
+
+
+def _repeats(survey: Survey) -> Iterator[Finding]:
+    firsts, targets = first_alike(survey.arrays["texts"]), survey.arrays["targets"]
+    repeats = firsts != np.arange(len(firsts), dtype=firsts.dtype)
+    repeats &= survey.arrays["sizes"][:, 1] > 0
+    if repeats.any():
+        text = f"duplicates: {repeats.sum():,} rows repeat the text of an earlier one, and are kept"
+        yield _at(survey, "duplicates", "note", text, _with_their_like(firsts, repeats), int(repeats.sum()))
+    differs = repeats & (targets != targets[firsts])
+    if survey.schema.labels and differs.any():
+        text = f"{len(np.unique(firsts[differs])):,} texts have conflicting labels in different rows"
+        yield _at(survey, "conflicting-labels", "warning", text, _with_their_like(firsts, differs))
+
+
+def _with_their_like(firsts: Array, marked: Array) -> Array:
+    """The marked rows and all others with their texts, those of one text side by side."""
+    has_mark = np.zeros(len(firsts), bool)
+    has_mark[firsts[marked]] = True
+    rows = np.flatnonzero(has_mark[firsts])
+    return rows[np.argsort(firsts[rows], kind="stable")]
+
+
+def _outliers(survey: Survey) -> Iterator[Finding]:
+    if survey.schema.task != "regression" or survey.size <= 10:
+        return
+    for label, column in zip(survey.schema.labels, survey.arrays["classes"].T, strict=True):
+        second, first = np.partition(column, -2)[-2:]
+        if first - second > 3 * (second - column.min()):
+            text = f"one value of {label!r}, {first:g}, is far above all others. If it is a total, remove it"
+            yield _at(survey, "outlier", "warning", text, column.argmax(keepdims=True))
+
+
+def _rows_with(survey: Survey, names: Sequence[str]) -> Array:
+    places = {name: place for place, name in enumerate(survey.counts)}
+    wanted = [places[name] for name in names]
+    parts = blocks(survey.arrays["classes"])
+    return np.flatnonzero(np.concatenate([np.isin(p, wanted) if p.ndim == 1 else p[:, wanted].any(1) for p in parts]))
+
+
+def _counted(names: Sequence[str], counts: dict[str, int], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" * (len(names) > most)
+    return ", ".join(f"{name!r} ({counts[name]})" for name in names[:most]) + more
+
+
+def _at(survey: Survey, kind: str, level: str, text: str, rows: Array, count: int | None = None) -> Finding:
+    origin, numbers = survey.origin, survey.arrays["numbers"][rows[:MOST_LINES]].tolist()
+    message = f"{origin.name}: {text} ({origin.listing(numbers, len(rows))})."
+    return Finding.at(kind, level, message, origin, numbers, count or len(rows))

@@ -1,0 +1,68 @@
+"""Hugging Face data sets, by name or as objects."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import DataError, did_you_mean, listing
+
+log = logging.getLogger(__name__)
+_NAME = re.compile(r"(?P<name>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<config>[\w.-]+))?(?:#(?P<split>[\w.-]+))?")
+_FILE_ENDING = re.compile(r"\.[a-z]\w{0,8}(#|$)", re.I)
+
+
+def is_dataset(source: Any) -> bool:
+    return hasattr(source, "features") and hasattr(source, "with_format")
+
+
+def may_be_dataset_name(name: str) -> bool:
+    """Not if it looks like a mistyped path, which should not be sent anywhere."""
+    if not _NAME.fullmatch(name) or _FILE_ENDING.search(name):
+        return False
+    with suppress(OSError):
+        if "/" in name:
+            return not Path(name).parent.exists()
+        return not did_you_mean(name, (path.name for path in Path().iterdir()))
+    return False
+
+
+def load_dataset(name: str) -> Any:
+    """`owner/name`, then any `:configuration` and `#split`. The library keeps it on disk, mapped."""
+    parts, missing = _NAME.fullmatch(name), f"There is no file {name}, starting from {Path.cwd()}"
+    assert parts
+    try:
+        import datasets
+    except ImportError:
+        raise DataError(f"{missing}. To read a Hugging Face data set of that name: pip install datasets") from None
+    try:
+        splits = datasets.load_dataset(parts["name"], parts["config"])
+    except Exception as error:  # The network, the Hub and each format fail in ways of their own.
+        raise DataError(
+            f"{missing}, and the Hugging Face Hub gives no such data set ({error}). "
+            "Check the spelling, and give any configuration as in nyu-mll/glue:mrpc."
+        ) from None
+    split = parts["split"] or ("train" if len(splits) > 1 else next(iter(splits)))
+    if split not in splits:
+        raise DataError(f"{name} has the splits {listing(splits)}, and no {split!r}. Name one after a #.")
+    if not parts["split"] and len(splits) > 1:
+        log.info(f"{name}: the split 'train' is read. Name another of {listing(splits)} after a #.")
+    return splits[split]
+
+
+def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    features = {column: getattr(feature, "feature", feature) for column, feature in (dataset.features or {}).items()}
+    names = {column: kind.names for column, kind in features.items() if hasattr(kind, "int2str")}
+    return with_names(dataset.with_format(None), names)
+
+
+def with_names(rows: Iterable[dict[str, Any]], names: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Any]]:
+    """Numbered classes take the names that their column has for them; -1 marks a row with no label."""
+    numbered = {column: dict(enumerate(known)) for column, known in names.items()}
+    for row in rows:
+        for column, known in numbered.items():
+            value = row[column]
+            row[column] = [known.get(item) for item in value] if isinstance(value, list) else known.get(value)
+        yield row

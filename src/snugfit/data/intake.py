@@ -1,0 +1,120 @@
+"""All of a run's data, read and checked. `train`, `plan` and `check` start here."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from snugfit import keys
+from snugfit.config import Recipe
+from snugfit.config.settings import LABEL_TASKS, SPAN_TASKS
+from snugfit.data import faults
+from snugfit.data.annotations import annotated
+from snugfit.data.cache import cached
+from snugfit.data.dates import clock_for
+from snugfit.data.findings import Finding, gathering
+from snugfit.data.language import Outline
+from snugfit.data.matching import match_pairs, match_schema, match_spans, open_table
+from snugfit.data.meaning import understand
+from snugfit.data.plain_text import read_table_or_text
+from snugfit.data.schema import Sample, Schema
+from snugfit.data.sources import Source, identity, label_file, settled
+from snugfit.data.spool import Spool
+from snugfit.data.store import Writer
+from snugfit.data.survey import Grouping, Survey, write_survey
+from snugfit.data.table import Row, Table, as_text
+from snugfit.errors import SettingsError
+
+log = logging.getLogger(__name__)
+_READING = ("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by")
+
+
+@dataclass(frozen=True)
+class Intake:
+    """`drawn` counts the rows taken from an iterable that had more. `test_table` is read again to be scored."""
+
+    training: Survey
+    evaluation: Survey | None
+    test: Survey | None
+    test_table: Table | None
+    findings: list[Finding]
+    drawn: int | None
+
+
+def take_in(
+    data: Source, evaluation: Source, test: Source, recipe: Recipe, outline: Callable[[], Outline], most: int | None
+) -> Intake:
+    """`most` is the number of rows to draw from an iterable that has no length."""
+    if recipe.split_by and evaluation is not None:
+        raise SettingsError("--split-by splits one file, and --eval gives another. Give one of the two.")
+    data = settled(data, most)
+    training = _training(data, recipe, outline)
+    findings, surveys, table = [*training.findings], list[Survey | None](), None
+    for source in (evaluation, test):
+        table, survey = (None, None) if source is None else _other(source, training.schema, recipe)
+        if survey:
+            findings += [*survey.findings, *faults.faults_within(survey)]
+            for use, earlier in zip(("training", "evaluation"), (training, *surveys), strict=False):
+                findings += faults.faults_between(earlier, survey, use) if earlier else ()
+        surveys.append(survey)
+    drawn = most if isinstance(data, Spool) and not data.ended else None
+    return Intake(training, surveys[0], surveys[1], table, findings, drawn)
+
+
+def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> Survey:
+    """Only a large file's survey is kept."""
+    content = identity(data, label_file(data, recipe.label))
+    settings = [getattr(recipe, name) for name in (*_READING, "max_target_length")]
+    key = [content, settings, recipe.sample and recipe.seed] if content else None
+    stored, found = cached(key, lambda writer: _read(data, recipe, outline, writer))
+    if found:
+        log.info("Rows:    from the cache")
+    survey = Survey.of(stored)
+    others = [*faults.assumptions(survey, recipe), *faults.faults_of_labels(survey), *faults.faults_within(survey)]
+    return replace(survey, findings=survey.findings + others)
+
+
+def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: Writer) -> dict[str, Any]:
+    with gathering() as said:
+        table = annotated(read_table_or_text(data, recipe, outline))
+        recipe = replace(recipe, label=None) if label_file(data, recipe.label) else recipe
+        sample = Sample.of(table)
+        schema = understand(table, sample, recipe, outline)
+        grouping, rows = _grouping(table, sample, recipe), sample.rows
+        del sample
+        if recipe.sample and recipe.sample < rows:
+            said.append(Finding("sample", "note", f"--sample uses {recipe.sample:,} of {rows:,} rows.", table.name))
+            picked = np.sort(keys.permutation(rows, recipe.seed, keys.SAMPLE)[: recipe.sample])
+            writer.append({"picked": picked})
+            table, rows = _only(table, set(picked.tolist())), recipe.sample
+        facts = write_survey(table, schema, writer, grouping, rows)
+    return facts | {"findings": [*map(asdict, said), *facts["findings"]]}
+
+
+def _grouping(table: Table, sample: Sample, recipe: Recipe) -> Grouping | None:
+    if not recipe.split_by:
+        return None
+    column = table.require(recipe.split_by, "--split-by")
+    return Grouping(column, clock_for(column, [*map(as_text, sample.cells[column])], table.name))
+
+
+def _only(table: Table, places: set[int]) -> Table:
+    def scan() -> Iterator[Row]:
+        return (row for place, row in enumerate(table.scan()) if place in places)
+
+    return replace(table, scan=scan)
+
+
+def _other(source: Source, schema: Schema, recipe: Recipe) -> tuple[Table, Survey]:
+    with gathering() as said:
+        table = open_table(source, schema, recipe.header, recipe.encoding, scored=True)
+        if schema.task in LABEL_TASKS:
+            schema = match_schema(table, schema)
+        elif schema.task in SPAN_TASKS:
+            schema = match_spans(table, schema, None, None)
+        else:
+            schema = match_pairs(table, schema, None, None, Outline())
+        survey = Survey.of(cached(None, lambda writer: write_survey(table, schema, writer))[0])
+    return table, replace(survey, findings=said + survey.findings)

@@ -1,0 +1,77 @@
+"""A model that marks spans, run over rows. Training's evaluations, `evaluate` and `predict` all use this."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from snugfit.batching import Cost, Rows
+from snugfit.data.examples import Examples
+from snugfit.engine.ladder import Rung
+from snugfit.inference.loading import Running
+from snugfit.messages import Counting
+from snugfit.metrics import Array
+from snugfit.models.source import Model
+from snugfit.speedups.networks import Network
+from snugfit.tasks.spans import Prediction, SpanJob, SpanTask
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Marker:
+    task: SpanTask
+    model: Model
+    network: Network
+    cost: Cost
+    running: Running
+    warns: bool = True
+
+    def predict(self, parts: Iterable[Examples]) -> Iterator[Prediction]:
+        for _, predictions, _ in self._read(parts):
+            yield from map(self.task.decide, predictions)
+
+    def examine(self, parts: Iterable[Examples]) -> tuple[Array, float]:
+        """What the task makes of each row, and the mean loss."""
+        judged, totals = [], np.zeros(2)
+        for examples, predictions, sums in self._read(parts):
+            judged.append(self.task.judge(predictions, examples))
+            totals += sums
+        return np.concatenate(judged), float(totals[0] / max(totals[1], 1))
+
+    def _read(self, parts: Iterable[Examples]) -> Iterator[tuple[Examples, list[Prediction], tuple[float, float]]]:
+        counting, cut = Counting("Read"), 0
+        for examples in parts:
+            windows = self.task.encode(examples)
+            job = SpanJob(self.model, self.network, self.cost, self.task, windows.sequences)
+            losses, logits = zip(*self._run(job), strict=True)
+            left = iter(logits)
+            predictions = [
+                self.task.read(texts, target, row, list(islice(left, len(row))))
+                for texts, target, row in zip(examples.texts, examples.targets, windows.rows, strict=True)
+            ]
+            yield examples, predictions, (sum(losses), job.weights.sum())
+            counting.add(len(predictions))
+            cut += windows.cut
+        report_cut_questions(cut * self.warns, self.task.max_length)
+
+    def _run(self, job: SpanJob) -> list[tuple[float, Array]]:
+        counts = job.sequences.counts
+
+        def work(rows: Rows, rung: Rung) -> Iterable[tuple[Any, Array]]:
+            losses, logits = job.forward(rows)
+            return zip(losses.tolist(), np.split(logits.cpu().numpy(), counts[rows].cumsum()[:-1]), strict=True)
+
+        with self.running(job, job.cost.of_longest(job.lengths), False) as passes:
+            return passes.each(job.lengths, job.cost, work)
+
+
+def report_cut_questions(count: int, max_length: int) -> None:
+    if count:
+        log.warning(
+            f"{count:,} questions are longer than {max_length // 2} tokens and are truncated. "
+            "To keep more, train with a higher --max-length."
+        )

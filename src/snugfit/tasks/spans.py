@@ -1,0 +1,181 @@
+"""What tagging and extractive-qa share: both mark parts of a text, which they read in overlapping windows."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit import metrics
+from snugfit.batching import PLAIN, Cost, Effort, Rows
+from snugfit.config import Recipe
+from snugfit.data.examples import Examples
+from snugfit.data.sequences import Sequences
+from snugfit.data.tokens import Tokens, portions
+from snugfit.errors import ModelError, SettingsError
+from snugfit.keys import Draw
+from snugfit.metrics import Array, Scorer
+from snugfit.models.source import Head, Model, ModelSource
+from snugfit.speedups.networks import Network
+
+log = logging.getLogger(__name__)
+Prediction = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Window:
+    """`offsets` has the characters of each token that has a target, or -1 where it is no part of the marked text."""
+
+    ids: Array
+    types: Array
+    targets: Array
+    offsets: Array
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each row's windows. `cut` counts the rows that lost tokens."""
+
+    rows: list[list[Window]]
+    cut: int = 0
+
+    @property
+    def owners(self) -> Rows:
+        return np.arange(len(self.rows)).repeat([len(row) for row in self.rows])
+
+    @property
+    def sequences(self) -> Sequences:
+        windows = [window for row in self.rows for window in row]
+        ids, types, targets = (Tokens.of([getattr(w, name) for w in windows]) for name in ("ids", "types", "targets"))
+        return Sequences(Tokens(ids.ids, types.ids.astype(np.int8), ids.lengths), targets)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A row's tokens before it is cut. `segments` has 0 or 1 for each, and -1 for a special one."""
+
+    ids: Array
+    types: Array
+    offsets: Array
+    segments: Array
+
+
+class SpanTask(ABC):
+    """`fitted` is what the task learnt besides the weights. It is saved with the model."""
+
+    head: ClassVar[Head]
+    usual_length: ClassVar[int] = 512
+    metric_names: ClassVar[tuple[str, ...]]
+    first_fitted: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self, tokenizer: Any, labels: Sequence[str], max_length: int, stride: int | None, fitted: dict[str, Any]
+    ) -> None:
+        if not tokenizer.is_fast:
+            raise ModelError("This model's tokenizer gives no offsets, which spans need. Choose another --model.")
+        self.tokenizer = tokenizer
+        self.labels = labels
+        self.max_length = max_length
+        self.stride = max_length // 3 if stride is None else stride
+        self.fitted = fitted
+        if self.stride >= max_length:
+            raise SettingsError(f"--stride is what windows share, so it must be under --max-length, {max_length}.")
+
+    @classmethod
+    def for_training(cls, source: ModelSource, labels: Sequence[str], recipe: Recipe) -> "SpanTask":
+        max_length = source.max_length(recipe.max_length, cls.usual_length)
+        return cls(source.tokenizer, labels, max_length, recipe.stride, dict(cls.first_fitted))
+
+    @abstractmethod
+    def encode(self, examples: Examples) -> Windows: ...
+
+    @abstractmethod
+    def weights(self, sequences: Sequences) -> Array:
+        """Each window's part of its step's denominator."""
+
+    @abstractmethod
+    def losses(self, logits: Tensor, batch: Sequences, smoothing: float) -> Tensor:
+        """One for each window, from the logits of the tokens that have a target."""
+
+    @abstractmethod
+    def read(self, texts: Sequence[str], target: Any, windows: list[Window], logits: list[Array]) -> Prediction:
+        """A row's prediction, before any threshold."""
+
+    def decide(self, prediction: Prediction) -> Prediction:
+        return prediction
+
+    @abstractmethod
+    def judge(self, predictions: Sequence[Prediction], examples: Examples) -> Array:
+        """A few numbers for each row, which are all that scoring needs."""
+
+    def prepare(self, parts: Iterator[Examples]) -> None:  # noqa: B027
+        """Learn from the training rows what a prediction may be."""
+
+    def tune(self, judged: Array) -> None:  # noqa: B027
+        """Learn a threshold from the evaluation rows."""
+
+    @abstractmethod
+    def scorer(self, judged: Array, *, trivial: bool = False) -> Scorer:
+        """With `trivial`, for a model that marks nothing."""
+
+    def scores(self, judged: Array, what: str) -> dict[str, float]:
+        scores = metrics.summary(self.scorer(judged), self.scorer(judged, trivial=True), len(judged))
+        if scores[name := self.metric_names[0]] <= scores[f"{name}_baseline"] < 1:
+            log.warning(f"On {what}, the model does no better than one that marks nothing. Try more --epochs or rows.")
+        return scores
+
+    def wholes(self, texts: Sequence[tuple[str, ...]]) -> Iterator[Whole]:
+        for start, end in portions(texts):
+            columns = [list(column) for column in zip(*texts[start:end], strict=True)]
+            encoded = self.tokenizer(*columns, return_attention_mask=False, verbose=False)
+            for row in encoded.encodings:
+                ids = np.array(row.ids or [self.tokenizer.pad_token_id])
+                yield Whole(
+                    ids,
+                    np.array(row.type_ids) if row.ids and "token_type_ids" in encoded else np.zeros_like(ids),
+                    np.array(row.offsets or [(0, 0)]),
+                    np.array([-1 if segment is None else segment for segment in row.sequence_ids] or [-1]),
+                )
+
+    def slide(self, count: int, room: int) -> list[tuple[int, int]]:
+        """Where each window starts and ends among so many tokens."""
+        if room < 1:
+            raise SettingsError(f"--max-length {self.max_length} leaves no room for the text. Raise it.")
+        shared = min(self.stride, room * 3 // 4)
+        return [(at, min(at + room, count)) for at in range(0, max(1, count - shared), room - shared)]
+
+
+class SpanJob:
+    """Windows, as the engine sees them. The output is the logits of all the tokens that have a target."""
+
+    uses_every_weight = True
+
+    def __init__(
+        self, module: Model, network: Network, cost: Cost, task: SpanTask, sequences: Sequences, smoothing: float = 0.0
+    ) -> None:
+        self.module = module
+        self.network = network
+        self.cost = cost
+        self.task = task
+        self.sequences = sequences
+        self.smoothing = smoothing
+        self.lengths = sequences.lengths
+        self.weights = task.weights(sequences)
+
+    def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
+        batch = self.sequences.take(rows)
+        logits = self.network.marks(batch, draw, effort.recompute).float()
+        return self.task.losses(logits, batch, self.smoothing if draw else 0.0), logits
+
+
+def on_device(array: Array, like: Tensor) -> Tensor:
+    return torch.from_numpy(array).to(like.device, torch.long)
+
+
+def tokens_in(offsets: Array, start: int, end: int) -> tuple[int, int]:
+    """Where the tokens that touch these characters start and end."""
+    return int(offsets[:, 1].searchsorted(start, "right")), int(offsets[:, 0].searchsorted(end))
