@@ -81,6 +81,7 @@ def test_unescaped_quotes_in_a_tsv_lose_no_row(tmp_path, texts):
     [
         ("What a lovely day,joy\nI hate queues so much,anger\nSun at last,joy\n", 3),
         ("nice,1\nbad,0\n", 2),
+        ("What a lovely day,n/a\nSun at last,1.5\nRain again,0.5\n", 3),
         ("utt,kind\nWhat a lovely day,joy\nSun at last,joy\n", 2),
         ("0,1\nWhat a lovely day,0\nSun at last,1\n", 2),
     ],

@@ -1,5 +1,6 @@
 """The `snugfit` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ from snugfit.terminal import printable
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit with 0 on success, 2 for the user's mistake, and 1 otherwise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe would take the locale's encoding, which may lack the user's letters.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         options = parse(arguments)
         getattr(commands, options.pop("command"))(**options)

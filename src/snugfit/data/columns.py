@@ -55,6 +55,8 @@ def _label_columns(table: Table, cells: Cells) -> list[str]:
     if len(flags := _flag_columns(cells)) > 1 and not known:
         return flags
     doubt = f"It could be {listing(options)}" if options else f"Its columns are {listing(table.columns, 20)}"
+    if len(table.columns) == 1:
+        doubt = "It reads as one column: if it has more, remove any lines above the table"
     raise DataError(
         f"Cannot tell which column of {table.name} holds the label. {doubt}. Name one with --label. "
         "For text with no labels, give --task masked-lm or causal-lm."

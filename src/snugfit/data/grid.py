@@ -1,6 +1,7 @@
 """Rows of cells, from delimited text or a sheet: where the table starts, and whether it has a header."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 Record = tuple[int, list[str]]
 SAMPLE = 500
 _MOST_TITLES = 20
+_NO_NAME = re.compile(r"(?i)^(|-+|\?|n/?a|nan|null|none|-?inf\w*|#\S+)$|\d[.,]\d+$")
 
 
 def grid_table(
@@ -99,7 +101,11 @@ def _is_header(rows: list[list[str]], expected: Collection[str]) -> bool:
         return True
     if any(is_value) or len(first) == 1:
         return False
-    over_numbers = any(seen and all(as_number(cell) is not None for cell in seen) for seen in below)
+    # A first row whose number is missing or spoilt is no header.
+    over_numbers = any(
+        seen and all(as_number(cell) is not None for cell in seen) and not _NO_NAME.search(name)
+        for name, seen in zip(first, below, strict=True)
+    )
     return over_numbers or all(_may_be_name(cell) for cell in first)
 
 

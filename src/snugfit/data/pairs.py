@@ -23,7 +23,7 @@ def references_in(cell: Cell) -> list[str] | None:
     if isinstance(found, dict) and isinstance(found.get("text"), list):
         return [to_text(text) for text in found["text"]] or None
     listed = found if isinstance(found, list) else [found]
-    texts = [to_text(one["text"] if isinstance(one, dict) and "answer_start" in one else one) for one in listed]
+    texts = [to_text(one.get("text") if isinstance(one, dict) and "answer_start" in one else one) for one in listed]
     return [text for text in texts if text.strip()]
 
 

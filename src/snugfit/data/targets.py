@@ -30,7 +30,7 @@ class LabelReader:
         target = self._target(cells, number)
         if self.schema.task == "multi-label" and not any(target):
             self.notes.add(number, "no-label")
-        if self.table.quoted and "\n" in texts[0] and self._holds_rows(texts[0]):
+        if self.table.quoted and "\n" in (text := " ".join(texts)) and self._holds_rows(text):
             self.notes.add(number, "merged-rows")
         return texts, target
 
