@@ -8,7 +8,6 @@ import csv
 import json
 import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -57,8 +56,7 @@ def until_first_step(path: str, task: str) -> None:
 
     def report(step: snugfit.Step) -> None:
         peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1]
-        used = resource.getrusage(resource.RUSAGE_SELF).ru_utime
-        print(json.dumps({"seconds": round(time.monotonic() - started, 1), "cpu": round(used), "MiB": int(peak) // 1024}))
+        print(json.dumps({"seconds": round(time.monotonic() - started, 1), "MiB": int(peak) // 1024}))
         sys.stdout.flush()
         os._exit(0)
 

@@ -7,6 +7,7 @@ import snugfit
 from snugfit import metrics
 from snugfit.data import tags
 from snugfit.data.readers import read_table
+from tests import tiny_language
 
 COUNTS = [
     ("tweeteval-emotion/train.csv", "classification", 3257, 4),
@@ -74,3 +75,16 @@ def test_the_classifiers_scorer_gives_tweetevals_score(shared):
     found = np.loadtxt(folder / "reference" / "roberta-retrained-test-predictions.txt", int)
     scores = metrics.classification(truth, found, labels)(np.ones(1421))
     assert [round(100 * scores[name], 4) for name in ("macro_f1", "accuracy")] == [79.8272, 83.3920]
+
+
+@pytest.mark.parametrize(
+    "name", [*(name for name, *_ in COUNTS if "train" in name or "zh" in name), "wnut17/wnut17train.conll"]
+)
+def test_each_data_set_trains_as_it_is(shared, name, train, tmp_path):
+    family = {"dialogsum": "t5", "chat": "llama"}.get(name.partition("/")[0])
+    settings = (
+        {"model": tiny_language.save_model(tmp_path / family, family, max_position_embeddings=1024)} if family else {}
+    )
+    run = train(shared / name, max_steps=1, sample=24, **settings)
+    assert run.task == snugfit.check(shared / name, sample=2).task
+    assert run.metrics["eval"]

@@ -52,6 +52,7 @@ class LanguageCourse(Course):
         trained, further = self._owned_by(corpus.train_rows) & (self.counts > 0), stored.arrays["further"]
         # Stored runs shuffle the rows in this order.
         self.train_rows = np.concatenate([np.flatnonzero(trained & ~further), np.flatnonzero(trained & further)])
+        self._further = np.flatnonzero(further)
         if not self.counts[self._owned_by(corpus.eval_rows)].any():
             self.eval_rows = self.eval_rows[:0]
         self._report(stored.facts)
@@ -67,6 +68,11 @@ class LanguageCourse(Course):
             "targets": encoded.cut_targets,
             "idle": idle,
         }
+
+    def row_ids(self, rows: Rows) -> Rows:
+        """The further pieces of long texts count on from the last row."""
+        before, through = (self._further.searchsorted(rows, side) for side in ("left", "right"))
+        return np.where(through > before, self.corpus.size + before, super().row_ids(rows))
 
     def census(self) -> Array:
         counts = [part.census() for part in (self.sequences.source, self.sequences.inputs) if part]

@@ -28,6 +28,7 @@ from snugfit.tasks import SPAN_TASKS
 from snugfit.tasks.spans import SpanJob
 
 log = logging.getLogger(__name__)
+_ROWS_TO_PREPARE_FROM = 50_000
 
 
 class SpanCourse(Course):
@@ -36,7 +37,7 @@ class SpanCourse(Course):
         self.task = task = SPAN_TASKS[corpus.schema.task].for_training(source, corpus.schema.labels, recipe)
         self.recipe = replace(recipe, max_length=task.max_length, stride=task.stride)
         self.head, self.metric_names = task.head, (*task.metric_names, "loss")
-        task.prepare(corpus.examples(corpus.train_rows))
+        task.prepare(corpus.examples(corpus.train_rows[:: 1 + len(corpus.train_rows) // _ROWS_TO_PREPARE_FROM]))
 
         def encode(examples: Examples) -> tuple[Arrays, dict[str, int]]:
             windows = task.encode(examples)

@@ -130,7 +130,9 @@ def _quoting(dialect: _Dialect) -> _Dialect:
     except DataError:
         return plain
     swallows_rows = dialect.separator == "\t" and len(widths) == 1 and quoted_rows < widths.total()
-    quotes_all = dialect.file.head.startswith('"') and dialect.file.head.count('"\t"') >= len(dialect.file.first_lines) / 2
+    quotes_all = (
+        dialect.file.head.startswith('"') and dialect.file.head.count('"\t"') >= len(dialect.file.first_lines) / 2
+    )
     return plain if swallows_rows and not quotes_all else dialect
 
 

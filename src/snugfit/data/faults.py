@@ -39,7 +39,7 @@ def faults_of_labels(survey: Survey) -> Iterator[Finding]:
         yield Finding("many-labels", "warning", text, name)
     least = max(_FEW_ROWS, _RARE_SHARE * max(counts.values()))
     if rare := [label for label, count in counts.items() if 0 < count < least]:
-        text = f"labels with too few rows to learn well: {_counted(rare, counts)}. Add rows, or merge labels"
+        text = f"labels with too few rows to learn well, unless you add some or merge them: {_counted(rare, counts)}"
         yield _at(survey, "rare-labels", "warning", text, _rows_with(survey, rare))
     if absent := [label for label, count in counts.items() if not count]:
         text = f"{name} has no row with the labels {listing(absent)}, so the model cannot learn them."
@@ -94,11 +94,11 @@ def _repeats(survey: Survey) -> Iterator[Finding]:
     repeats = firsts != np.arange(len(firsts), dtype=firsts.dtype)
     repeats &= survey.arrays["sizes"][:, 1] > 0
     if repeats.any():
-        text = f"duplicates: {repeats.sum():,} rows repeat the text of an earlier one, and are kept"
+        text = f"duplicate rows, which are kept: {repeats.sum():,}"
         yield _at(survey, "duplicates", "note", text, _with_their_like(firsts, repeats), int(repeats.sum()))
     differs = repeats & (targets != targets[firsts])
     if survey.schema.labels and differs.any():
-        text = f"{len(np.unique(firsts[differs])):,} texts have conflicting labels in different rows"
+        text = f"texts with conflicting labels: {len(np.unique(firsts[differs])):,}"
         yield _at(survey, "conflicting-labels", "warning", text, _with_their_like(firsts, differs))
 
 

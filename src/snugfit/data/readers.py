@@ -24,7 +24,7 @@ def read_table(
 ) -> Table:
     """`expected` are column names which, in the first row, show that it is a header."""
     source = settled(source)
-    if isinstance(source, str) and not exists(source) and hub.may_be_dataset_name(source):  # noqa: PTH110
+    if isinstance(source, str) and not exists(source) and hub.may_be_dataset_name(source):
         table = read_object(hub.load_dataset(source), source)
     elif found := files_of(source):
         table = joined([_read_file(file, header, expected, encoding) for file in found], source)
@@ -75,7 +75,7 @@ def opening(file: File) -> Iterator[None]:
 
 def _read_file(file: File, header: bool | None, expected: Collection[str], encoding: str | None) -> Table:
     with opening(file):
-        if isdir(file.path):  # noqa: PTH112
+        if isdir(file.path):
             # As `datasets` saves one.
             shards = sorted(file.path.glob("data-*.arrow")) if (file.path / "state.json").exists() else []
             return replace(read_table(shards), name=file.name) if shards else read_folder(file.path, encoding)

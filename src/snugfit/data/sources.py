@@ -43,12 +43,18 @@ class File:
 def settled(source: Source, most: int | None = None) -> Source:
     """A source that can be read more than once. `most` limits the rows drawn from an iterable with no length."""
     if isinstance(source, str | PathLike):
-        path = Path(expanduser(source))  # noqa: PTH111  Path's form can raise.
-        if source == "-" or (exists(path) and not (path.is_file() or path.is_dir())):  # noqa: PTH110
+        path = Path(expanduser(source))
+        if source == "-" or (exists(path) and not (path.is_file() or path.is_dir())):
             return _copied(path, source == "-")
+    elif _are_paths(source):
+        return list(map(settled, source))
     elif isinstance(source, Iterable) and not isinstance(source, Sized | Spool):
         return Spool.of(dataset_rows(source) if is_dataset(source) else source, most)
     return source
+
+
+def _are_paths(source: Source) -> bool:
+    return isinstance(source, list | tuple) and bool(source) and all(isinstance(one, PathLike | File) for one in source)
 
 
 def _copied(path: Path, is_input: bool) -> File:
@@ -68,15 +74,15 @@ def files_of(source: Source) -> list[File] | None:
     """For a path, a pattern such as `parts/*.csv`, `book.xlsx#Sheet`, or a list of paths. They need not exist."""
     if isinstance(source, File):
         return [source]
-    if isinstance(source, list | tuple) and source and all(isinstance(item, PathLike) for item in source):
-        return [file for item in source for file in files_of(settled(item)) or ()]
+    if _are_paths(source):
+        return [file for item in source for file in files_of(item) or ()]
     if not isinstance(source, str | PathLike):
         return None
-    name = str(expanduser(source))  # noqa: PTH111
+    name = str(expanduser(source))
     whole, _, part = name.rpartition("#")
-    if not exists(name) and isfile(whole):  # noqa: PTH110, PTH113  Path's forms raise for a very long name.
+    if not exists(name) and isfile(whole):
         return [File(Path(whole), name, part)]
-    paths = [name] if exists(name) else sorted(filter(isfile, glob.glob(name, recursive=True)))  # noqa: PTH110, PTH207
+    paths = [name] if exists(name) else sorted(filter(isfile, glob.glob(name, recursive=True)))
     return [File(Path(path), str(Path(path))) for path in paths or [name]]
 
 
@@ -88,9 +94,10 @@ def file_of(source: Source) -> File | None:
 
 def label_file(source: Source, label: Sequence[str] | None) -> File | None:
     """The file that --label names in place of a column."""
-    is_path = label and len(label) == 1 and file_of(source) and (found := file_of(label[0])) and isfile(found.path)  # noqa: PTH113
     # A bare name may be a column's, with some file of that name in the working folder.
-    return file_of(label[0]) if label and is_path and re.search(r"[./\\]", label[0]) else None
+    if not (label and len(label) == 1 and re.search(r"[./\\]", label[0]) and file_of(source)):
+        return None
+    return file_of(label[0]) if isfile(expanduser(label[0])) else None
 
 
 def labels_beside(file: File) -> File | None:
@@ -102,7 +109,7 @@ def labels_beside(file: File) -> File | None:
     for word in ("labels", "label", "tags", "targets", "y"):
         names += [_TEXTS.sub(word, name), f"{stem}.{word}", f"{stem}.{word}.txt", f"{stem}_{word}.txt"]
     paths = (file.path.parent / other for other in names if other != name)
-    return next((File(path, str(path)) for path in paths if isfile(path)), None)  # noqa: PTH113
+    return next((File(path, str(path)) for path in paths if isfile(path)), None)
 
 
 def identity(source: Source, labels: File | None) -> list[list[str]] | None:
@@ -126,5 +133,5 @@ def short_name(source: Source) -> str:
     if not found or found[0].name == "-":
         return "data"
     path = found[0].path.resolve()
-    name = path.name.partition(".")[0] if exists(path) else re.split("[.:#]", path.name)[0]  # noqa: PTH110
+    name = path.name.partition(".")[0] if exists(path) else re.split("[.:#]", path.name)[0]
     return (path.parent.name if name == "train" or len(found) > 1 else name) or "data"

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.data.store import blocks, release
+from snugfit.errors import ModelError
 
 log = logging.getLogger(__name__)
 # The tokenizer's own objects take about a hundred bytes a character, so it gets little at a time.
@@ -111,6 +112,8 @@ def tokenize(
     tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int, keep: str = "head"
 ) -> tuple[Tokens, int]:
     """Return the tokens, and how many rows were truncated. `keep` is the part of each long text that stays."""
+    if keep != "head" and not tokenizer.is_fast:
+        raise ModelError("This model's tokenizer can keep only the head of a text. Leave out --keep.")
     ids, types, lengths, truncated = [], [], [], 0
     most = _CHARACTERS_A_TOKEN * max(max_length, 512)
     texts = [tuple(f"{t[:most]} {t[-most:]}" if len(t) > 2 * most else t for t in row) for row in texts]

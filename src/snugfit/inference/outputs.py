@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from snugfit import files
-from snugfit.data.table import as_number
+from snugfit.data.table import as_number, to_text
 from snugfit.errors import SettingsError
 
 Predictions = Iterable[dict[str, Any]]
@@ -52,5 +52,5 @@ def _write_table(predictions: Predictions, file: TextIO, separator: str) -> None
 
 def _cell(value: Any) -> str:
     """A spreadsheet would run text that starts like a formula. An apostrophe keeps it text."""
-    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else to_text(value)
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and as_number(text) is None else text

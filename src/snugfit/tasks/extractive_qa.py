@@ -119,7 +119,7 @@ class ExtractiveQa(SpanTask):
 
     def tune(self, judged: Array) -> None:
         """The threshold with the highest F1, half-way between two rows so that rounding moves neither across it."""
-        if "threshold" not in self.fitted or judged[:, 2].all() or not judged[:, 2].any():
+        if judged[:, 2].all() or not judged[:, 2].any():
             return
         f1, _, answerable, margins = judged[np.argsort(-judged[:, 3], kind="stable")].T
         gains = np.append(0, (f1 - (1 - answerable)).cumsum())
