@@ -8,10 +8,10 @@ import pytest
 
 import snugfit
 from snugfit import Recipe
-from snugfit.data.examples import read_examples
+from snugfit.data.examples import stream_examples
 from snugfit.data.language import Outline, language_schema
 from snugfit.data.readers import read_table
-from snugfit.data.schema import cells_by_column
+from snugfit.data.schema import Sample
 from snugfit.data.sequences import NO_TARGET
 from snugfit.models.source import ModelSource
 from snugfit.tasks import LANGUAGE_TASKS
@@ -54,9 +54,9 @@ def encode(rows, template=None, max_length=500, **recipe):
     """For each row, its whole text and its runs of trained tokens."""
     table, tokenizer = read_table(rows), tiny_language.tokenizer(template=template)
     tokenizer.pad_token = tokenizer.eos_token
-    schema = language_schema(table, cells_by_column(table), Recipe(**recipe), lambda: Outline("decoder"))
+    schema = language_schema(table, Sample.of(table).cells, Recipe(**recipe), lambda: Outline("decoder"))
     task = LANGUAGE_TASKS[schema.task](ModelSource("tiny", tiny.config("gpt2"), tokenizer), schema, Limits(max_length))
-    sequences, found = task.encode(read_examples(table, schema)).sequences, []
+    sequences, found = task.encode(next(stream_examples(table, schema))).sequences, []
     for inputs, targets in zip(sequences.inputs.rows(), sequences.targets.rows(), strict=True):
         assert all(target in (NO_TARGET, following) for target, following in zip(targets, inputs[1:], strict=False))
         runs = np.split(targets, np.flatnonzero(np.diff(targets == NO_TARGET)) + 1)

@@ -22,6 +22,8 @@ from snugfit.messages import Counting
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import Fit
+from snugfit.speedups.networks import Network, Padded
+from snugfit.speedups.tuning import choose_network
 
 log = logging.getLogger(__name__)
 Scores = dict[str, float]
@@ -72,6 +74,13 @@ class Course(ABC):
         if found:
             log.info("Tokens:  from the cache")
         return stored
+
+    def _network(self, model: Model, memory: ModelMemory) -> Network:
+        """For a model with no vocabulary to write in."""
+        device = memory.device.torch
+        if memory.family:
+            return choose_network(model, self.tokens, device, self.head, training=True)
+        return Padded(model, device)
 
     def _owned_by(self, rows: Rows) -> Array:
         """Which of a job's rows come from these rows of the corpus."""

@@ -123,7 +123,7 @@ def _stream_of(rows: Any) -> Iterable[Any] | None:
 def _shuffled(stream: Iterable[Any], start: Start) -> tuple[Start, Shuffled]:
     recipe = replace(start.recipe, batch_size=start.recipe.batch_size or _STREAM_BATCH)
     if not (recipe.max_steps and recipe.batch_size):
-        raise DataError(f"A {type(stream).__name__} may be endless, so it needs max_steps. Give that, or list(rows).")
+        raise DataError("Rows that come from an iterable may be endless. Give list(rows), or max_steps.")
     rows = Shuffled(stream, recipe.max_steps * recipe.batch_size, recipe.shuffle_buffer, recipe.batch_size, recipe.seed)
     return replace(start, recipe=recipe), rows
 

@@ -16,8 +16,7 @@ from snugfit.metrics import Array
 from snugfit.models.source import Head, Model, ModelSource, output_layer
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import Fit
-from snugfit.speedups.networks import Packed, Padded
-from snugfit.speedups.tuning import choose_network
+from snugfit.speedups.networks import Packed
 from snugfit.tasks import TASKS
 from snugfit.tasks.text_job import TextJob
 
@@ -54,12 +53,7 @@ class LabelCourse(Course):
         self.task.take_over(output_layer(model), trained or self._knows_labels)
 
     def job(self, model: Model, memory: ModelMemory) -> tuple[Job, list[str]]:
-        device = memory.device.torch
-        network = (
-            choose_network(model, self.tokens, device, self.head, training=True)
-            if memory.family
-            else Padded(model, device)
-        )
+        network = self._network(model, memory)
         job = TextJob(model, network, memory.cost, self.task, self.tokens, self.targets)
         return job, ["packing"] * isinstance(network, Packed)
 

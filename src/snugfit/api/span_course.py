@@ -22,8 +22,7 @@ from snugfit.inference.marker import Marker, report_cut_questions
 from snugfit.models.source import Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import Fit
-from snugfit.speedups.networks import Packed, Padded
-from snugfit.speedups.tuning import choose_network
+from snugfit.speedups.networks import Packed
 from snugfit.tasks import SPAN_TASKS
 from snugfit.tasks.spans import SpanJob
 
@@ -58,12 +57,7 @@ class SpanCourse(Course):
         return self.source.load_classifier(labels, None, self.recipe.base_precision, self.head)[:2]
 
     def job(self, model: Model, memory: ModelMemory) -> tuple[Job, list[str]]:
-        device = memory.device.torch
-        network = (
-            choose_network(model, self.tokens, device, self.head, training=True)
-            if memory.family
-            else Padded(model, device)
-        )
+        network = self._network(model, memory)
         job = SpanJob(model, network, memory.cost, self.task, self.sequences, self.recipe.label_smoothing)
         return job, ["packing"] * isinstance(network, Packed)
 
