@@ -109,6 +109,7 @@ def test_with_a_model_it_shows_what_is_cut_and_what_is_trained(model, tmp_path):
     rows = [{"text": "red w1 w2 w3", "label": "red"}, *[{"text": "blue", "label": "blue"}] * 3]
     found = snugfit.check(rows, model=model, max_length=5)
     assert (found.truncated, found.example) == (0.25, "[CLS] red w1 w2 [SEP] ⟦red⟧")
+    assert "truncated" in kinds_in(found)
     tagged = [{"tokens": ["w1", "green", "w0"], "tags": ["O", "B-X", "I-X"]}]
     assert snugfit.check(tagged, model=model).example == "[CLS] w1 ⟦green B-X⟧ ⟦w0 I-X⟧ [SEP]"
     asked = [{"question": "w1", "context": "w2 red w3 w4", "answers": [{"text": "red w3", "answer_start": 3}]}]

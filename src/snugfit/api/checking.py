@@ -74,7 +74,10 @@ def check(
             from snugfit.api.preview import preview
 
             lengths["tokens"], tokenized = preview(survey, source(), recipe)
-    rows = survey.size + survey.bad_rows
+    rows, findings = survey.size + survey.bad_rows, list(found.findings)
+    if share := tokenized.get("truncated"):
+        text = f"{survey.origin.name}: {share:.1%} of the rows are truncated. To keep more, raise --max-length."
+        findings.append(Finding("truncated", "warning", text, survey.origin.name, round(share * survey.size)))
     return Check(
         rows=rows,
         task=schema.task,
@@ -82,7 +85,7 @@ def check(
         label_columns=list(schema.label_columns),
         labels=survey.counts,
         lengths=lengths,
-        findings=sorted(found.findings, key=lambda finding: LEVELS.index(finding.level)),
+        findings=sorted(findings, key=lambda finding: LEVELS.index(finding.level)),
         summary=[f"Data:    {survey.origin.name}; {rows:,} rows", *describe(survey, most_labels=100)],
         **tokenized,
     )
