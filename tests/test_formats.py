@@ -303,6 +303,18 @@ def test_numbered_tags_need_their_names(tmp_path):
     assert entities(tmp_path / "a.parquet") == ENTITIES
 
 
+def test_classes_that_look_like_tags_stay_classes(tmp_path):
+    rows = [(f"很好{n}", f"L_{n % 2}") for n in range(6)]
+    assert labelled(saved(tmp_path, "a.tsv", as_csv([TABLE[0], *rows], delimiter="\t"))) == rows
+
+
+def test_tags_with_no_prefix_need_a_name_that_says_so(tmp_path):
+    text = "word\ttag\nAnn\tPER\nLee\tPER\nran\tO\n\nRome\tLOC\n"
+    assert entities(saved(tmp_path, "a.conll", text)) == [[("Ann Lee", "PER")], [("Rome", "LOC")]]
+    with pytest.raises(DataError, match=r"ends in \.conll"):
+        survey(saved(tmp_path, "a.txt", text), task="tagging")
+
+
 def test_parts_of_speech_tag_each_word_alone(tmp_path):
     lines = [
         "# text = a",

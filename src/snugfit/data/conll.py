@@ -9,7 +9,7 @@ from itertools import islice, pairwise
 from snugfit.data import limits
 from snugfit.data.names import TAG_NAMES, WORD_NAMES, is_identifier
 from snugfit.data.table import Cell, Row, Table
-from snugfit.data.tags import is_tag
+from snugfit.data.tags import are_tags, is_tag
 from snugfit.data.text_file import TextFile
 
 _SUFFIXES = {".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes"}
@@ -28,9 +28,10 @@ def read_conll(file: TextFile) -> Table | None:
     width = max(Counter(map(len, rows)).most_common(1), default=(0,))[0]
     has_header = bool(rows) and rows[0][-1].lower() in TAG_NAMES
     rows = [row for row in rows[has_header:] if len(row) == width]
-    if not 2 <= width <= 20 or len(rows) < 0.8 * (len(lines) - has_header) or not rows or (has_header and has_tabs):
+    is_sure, is_even = bool(file.file.suffixes & _SUFFIXES), rows and len(rows) >= 0.8 * (len(lines) - has_header)
+    if not (2 <= width <= 20 and is_even) or (has_header and has_tabs and not is_sure):
         return None
-    names = _names([*zip(*rows, strict=True)], bool(file.file.suffixes & _SUFFIXES))
+    names = _names([*zip(*rows, strict=True)], is_sure)
     if names is None:
         return None
     # A spreadsheet saves the word " as four of them.
@@ -71,7 +72,7 @@ def _tag_column(columns: dict[int, Sequence[str]]) -> int | None:
 
     def holds_tags(cells: Sequence[str]) -> bool:
         is_shown = any(len(cell) > 2 and is_tag(cell) for cell in cells) or {*cells} in ({"O"}, {"O", "B", "I"})
-        return is_shown and sum(is_tag(cell.strip()) for cell in cells) >= 0.9 * len(cells)
+        return is_shown and are_tags([cell.strip() for cell in cells])
 
     return max((place for place in reversed(columns) if holds_tags(columns[place])), key=rank, default=None)
 

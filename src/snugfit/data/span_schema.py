@@ -16,6 +16,7 @@ from snugfit.data.table import Cell, Table, as_list, as_text
 from snugfit.errors import DataError, listing
 
 _LOOKED_AT = 100
+_PLAIN_TAGS = "A file with a word a line, and tags that have no prefix, needs a name that ends in .conll."
 
 
 def tagging_schema(table: Table, cells: Cells, recipe: Recipe) -> Schema | None:
@@ -36,13 +37,17 @@ def tagging_schema(table: Table, cells: Cells, recipe: Recipe) -> Schema | None:
     if not label or len(given) > 1 or len(texts) > 1:
         raise DataError(
             f"Tagging takes one column of text or words, and one of spans or tags. {table.name} has "
-            f"{listing(table.columns, 20)}. Name the two with --text and --label."
+            f"{listing(table.columns, 20)}. Name the two with --text and --label. {_PLAIN_TAGS}"
         )
     others = {name: cells[name] for name in cells if name != label}
     if _holds_spans(cells[label]):
         return Schema("tagging", tuple((texts or text_columns(table, others))[:1]), (label,), (), kind="spans")
     aliases = {str(number): name for number, name in enumerate(recipe.label_names or ())}
     found = [aliases.get(tag, tag) for cell in cells[label][:2000] for tag in tags_of(cell)]
+    if all(isinstance(cell, str) and len(tags_of(cell)) < 2 for cell in cells[label]) and not any(
+        map(as_list, cells[label])
+    ):
+        raise DataError(f"No row of {table.name} has more than one tag, so its rows are no sentences. {_PLAIN_TAGS}")
     if found and all(tag.isdecimal() for tag in found):
         raise DataError(
             f"The tags in column {label!r} of {table.name} are numbers, which do not say where an entity starts. "
@@ -101,7 +106,7 @@ def question_columns(table: Table, cells: Cells, text: Sequence[str] | None, gue
     """The question's and the passage's. Where names do not tell, the passage is the longer."""
     names = [table.require(column, "--text") for column in text or ()] or list(cells)
     question, passage = _named(names, QUESTION_NAMES), _named(names, PASSAGE_NAMES)
-    if question and passage and len(text or "..") == 2:
+    if question and passage and (not text or len(text) == 2):
         return question, passage
     prose = names if text else [name for name in names if guess and is_prose(cells[name])]
     if not guess or len(prose) != 2 or not set(prose) <= set(cells):
@@ -138,7 +143,7 @@ def _is_tagged(cells: Cells, label: str, words: str | None) -> bool:
     values = cells[label][:_LOOKED_AT]
     rows = [tags_of(cell[:2000]) for cell in values]
     found = [tag for row in rows for tag in row]
-    if any(len(row) > 1 for row in rows) and sum(map(tags.is_tag, found)) > 0.9 * len(found):
+    if any(len(row) > 1 for row in rows) and tags.are_tags(found):
         return True
     if words and words != label and as_list(cells[words][0]) and (label.lower() in TAG_NAMES or "tag" in label.lower()):
         matches = sum(len(words_of(cell)) == len(row) for cell, row in zip(cells[words], rows, strict=False))

@@ -16,6 +16,13 @@ def is_tag(text: str) -> bool:
     return text in ("O", "o", "B", "I") or bool(_PREFIXED.fullmatch(text))
 
 
+def are_tags(cells: Sequence[str]) -> bool:
+    """Nearly all. Classes such as L_1 and L_2 are not: tags have an O, or both beginnings and insides."""
+    prefixes = {_parts(cell, "prefixed")[0] for cell in set(cells) if is_tag(cell)}
+    is_shown = OUTSIDE in prefixes or ("B" in prefixes and bool(prefixes & {"I", "E"}))
+    return is_shown and sum(map(is_tag, cells)) >= 0.9 * len(cells)
+
+
 def scheme_of(tags: Sequence[str]) -> str:
     """`prefixed`; `plain`, where equal neighbours make one entity; or `words`, as for parts of speech."""
     inside = [tag for tag in tags if tag not in ("O", "o")]
