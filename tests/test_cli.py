@@ -29,6 +29,10 @@ def test_train_shows_what_it_inferred_and_prints_the_scores(trained):
         "metrics.json",
         "log.jsonl",
         "checkpoints",
+        "report.html",
+        "details.json",
+        "label-errors.csv",
+        "steps.bin",
     }
     assert str(folder) not in (folder / "run.json").read_text()
 

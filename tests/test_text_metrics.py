@@ -34,7 +34,7 @@ def test_a_question_with_no_answer_wants_none():
     findings = Findings(
         [], ["unanswerable", "Paris", "Unanswerable", "the big Seine!"], [(), (), ("Rome",), ("Seine", "x")]
     )
-    assert findings.scores("squad", intervals=False) == pytest.approx({"exact_match": 1 / 4, "f1": (1 + 2 / 3) / 4})
+    assert findings.scores("squad") == pytest.approx({"exact_match": 1 / 4, "f1": (1 + 2 / 3) / 4})
 
 
 def test_bleu_and_chrf_are_sacrebleus_also_in_a_resample():

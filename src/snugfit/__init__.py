@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from snugfit.api.checking import Check, check
     from snugfit.api.fitting import Fitted, fit
     from snugfit.api.planning import plan
+    from snugfit.api.reports import report
     from snugfit.api.run import Run, load
     from snugfit.api.training import train
     from snugfit.data.findings import Finding
@@ -50,12 +51,14 @@ __all__ = [
     "fit",
     "load",
     "plan",
+    "report",
     "train",
 ]
 _LAZY = {
     "api.checking": ("Check", "check"),
     "api.fitting": ("Fitted", "fit"),
     "api.planning": ("plan",),
+    "api.reports": ("report",),
     "api.run": ("Run", "load"),
     "api.training": ("train",),
     "data.findings": ("Finding",),

@@ -96,16 +96,26 @@ def log_softmax(logits: Array) -> Array:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def summary(scorer: Scorer, baseline: Scorer | None, rows: int) -> dict[str, float]:
+def resampled(scorer: Scorer, rows: int) -> dict[str, Array]:
+    """Each score that covers all labels, on each resample. Those depend on `rows` alone, so two models' pair up."""
+    generator = np.random.default_rng(0)
+    samples: dict[str, Array] = {}
+    for place in range(RESAMPLES):
+        for name, value in scorer(
+            np.bincount(generator.integers(rows, size=rows), minlength=rows).astype(float)
+        ).items():
+            if "/" not in name:
+                samples.setdefault(name, np.empty(RESAMPLES))[place] = value
+    return samples
+
+
+def summary(
+    scorer: Scorer, baseline: Scorer | None, rows: int, samples: dict[str, Array] | None = None
+) -> dict[str, float]:
     """Every score; then, for each that covers all labels, its 95% interval and its baseline."""
     scores, trivial = scorer(np.ones(rows)), baseline(np.ones(rows)) if baseline else {}
-    names = [name for name in scores if "/" not in name]
-    generator = np.random.default_rng(0)
-    samples = np.empty((RESAMPLES, len(names)))
-    for sample in samples:
-        resampled = scorer(np.bincount(generator.integers(rows, size=rows), minlength=rows).astype(float))
-        sample[:] = [resampled[name] for name in names]
-    for name, (low, high) in zip(names, np.quantile(samples, [0.025, 0.975], axis=0).T.tolist(), strict=True):
+    for name, values in (samples or resampled(scorer, rows)).items():
+        low, high = np.quantile(values, [0.025, 0.975]).tolist()
         scores |= {f"{name}_low": low, f"{name}_high": high} | ({f"{name}_baseline": trivial[name]} if trivial else {})
     return scores
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.api.corpus import Corpus
+from snugfit.assessment import Assessment
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.cache import cached, tokenizer_key
@@ -128,7 +129,7 @@ class Course(ABC):
         return {}
 
     @abstractmethod
-    def scores(self, result: Result) -> Scores:
+    def assess(self, result: Result) -> Assessment:
         """From the evaluation of all the evaluation rows."""
 
     @property

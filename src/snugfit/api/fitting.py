@@ -18,6 +18,7 @@ from torch.utils import data as torch_data
 
 from snugfit.api import defaults
 from snugfit.api.checks import check_device
+from snugfit.api.reports import refresh_report
 from snugfit.api.session import Session, holding, new_record
 from snugfit.api.start import Start, begin
 from snugfit.batching import InTurn, Order
@@ -43,7 +44,7 @@ log = logging.getLogger(__name__)
 _FOR_TEXT_ONLY = {
     *("model", "task", "text", "label", "label_names", "header", "eval_size", "max_length", "metric"),
     *("label_smoothing", "class_weights", "speedups", "recompute", "prompt", "max_target_length", "mask_share"),
-    *("encoding", "sample", "split_by", "keep", "stride", "eval_cap"),
+    *("encoding", "sample", "split_by", "keep", "stride", "eval_cap", "calibrate"),
     *("lora", "lora_rank", "lora_alpha", "lora_targets", "base_precision", "freeze"),
 }
 _SETTINGS = [name for name in RECIPE + EXECUTION if name not in _FOR_TEXT_ONLY]
@@ -105,6 +106,8 @@ def fit(
             session.durable = out is not None
             if session.run(callbacks, quiet, sum(weight.nbytes for weight in module.parameters())):
                 session.finish(partial(_save, module if session.durable else None), warnings)
+            if session.durable:
+                refresh_report(folder.path)
         record = folder.record()
         assert record
         history = [json.loads(line) for line in (folder.path / "log.jsonl").read_text().splitlines()]

@@ -5,6 +5,7 @@ from typing import Any
 
 from snugfit.api.corpus import Corpus
 from snugfit.api.course import Course, Scores
+from snugfit.assessment import Assessment
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
@@ -68,10 +69,11 @@ class LabelCourse(Course):
 
         return on_outputs(rows, score)
 
-    def scores(self, result: Result) -> Scores:
+    def assess(self, result: Result) -> Assessment:
         targets = self.targets[self.eval_rows]
         self.task.tune(result.outputs, targets)
-        return self.task.scores(result.outputs, targets, "the evaluation data")
+        logits = self.task.calibrate(result.outputs, targets, self.recipe.calibrate)
+        return self.task.assess(logits, targets, "the evaluation data")
 
     def hand_back(self, model: Model) -> None:
         self.task.hand_back(output_layer(model))

@@ -10,6 +10,7 @@ import numpy as np
 from snugfit import text_metrics
 from snugfit.api.corpus import Corpus
 from snugfit.api.course import Course, Scores
+from snugfit.assessment import Assessment
 from snugfit.batching import Rows
 from snugfit.config import Generation, Recipe
 from snugfit.data.examples import Examples
@@ -133,7 +134,7 @@ class LanguageCourse(Course):
     def evaluation(self, memory: ModelMemory, fit: Fit, rows: Rows) -> Evaluation:
         def evaluate(passes: Passes) -> Result:
             findings = self._writer(passes, memory, fit).examine(self.corpus.examples(rows), self._how, warns=False)
-            return Result(findings.scores(self.corpus.schema.kind, intervals=False), findings)
+            return Result(findings.scores(self.corpus.schema.kind), findings)
 
         return evaluate
 
@@ -145,7 +146,7 @@ class LanguageCourse(Course):
             found["eval"] = self.evaluation(memory, fit, self.eval_rows)(passes).scores
         if corpus.data.test:
             findings = self._writer(passes, memory, fit).examine(corpus.data.test.examples(), self._how)
-            found["test"] = findings.scores(corpus.schema.kind, intervals=False)
+            found["test"] = findings.scores(corpus.schema.kind)
         for split, scores in found.items():
             log.info(f"Before training, {split}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
         return {corpus.scored[split]: scores for split, scores in found.items()}
@@ -164,8 +165,8 @@ class LanguageCourse(Course):
     def _how(self) -> Generation | None:
         return Generation() if self.writes else None
 
-    def scores(self, result: Result) -> Scores:
-        return result.outputs.scores(self.corpus.schema.kind)
+    def assess(self, result: Result) -> Assessment:
+        return result.outputs.assess(self.corpus.schema.kind)
 
     def finish(self, model: Model) -> dict[str, Any]:
         storage = {"4bit": "bf16"}.get(self.recipe.base_precision, self.recipe.base_precision)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -10,15 +11,17 @@ from typing import Any
 from snugfit.config import Execution, Generation, Recipe
 from snugfit.config.given import generation_of
 from snugfit.config.settings import LABEL_TASKS
-from snugfit.config.values import columns
+from snugfit.config.values import columns, share
 from snugfit.data.conversations import holds_turns
 from snugfit.data.matching import open_table
 from snugfit.data.sources import Source, label_file
 from snugfit.data.table import as_given
-from snugfit.errors import FolderError
+from snugfit.errors import FolderError, SettingsError
+from snugfit.inference.label_predictor import LabelPredictor
 from snugfit.inference.predictor import Predictor, open_predictor
 from snugfit.messages import showing_messages
 from snugfit.runs.folder import RunFolder
+from snugfit.tasks.classification import Classification
 
 log = logging.getLogger(__name__)
 Columns = str | int | Sequence[str | int] | None
@@ -34,6 +37,9 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     @property
     def finished(self) -> bool:
@@ -64,32 +70,37 @@ class Run:
         """The template that a model which writes was trained with, if any."""
         return self._predictor.schema.prompt
 
-    def predict(self, inputs: Any, *, text: Columns = None, prompt: str | None = None, **generation: Any) -> Any:
+    def predict(
+        self, inputs: Any, *, text: Columns = None, prompt: str | None = None, min_precision: float | None = None,
+        **generation: Any,
+    ) -> Any:  # fmt: skip
         """A prediction for one text, dict or conversation, or a list of them for many.
 
         Many are a list of texts, a list of tuples for a model that reads several texts (for a tagger, lists of
         words), or any table that `train` takes. A file must be a `Path`, since a `str` is a text. `generation` are the
-        fields of `Generation`.
+        fields of `Generation`. With `min_precision`, a classifier's `label` is None where it is too unsure.
         """
         if isinstance(inputs, str) or self._is_one(inputs):
-            return self.predict([inputs], text=text, prompt=prompt, **generation)[0]
+            return self.predict([inputs], text=text, prompt=prompt, min_precision=min_precision, **generation)[0]
         if not (isinstance(inputs, PathLike | Mapping) or hasattr(inputs, "columns") or hasattr(inputs, "features")):
             inputs = list(inputs)
             if not inputs:
                 return []
             if not isinstance(inputs[0], Mapping):
                 with showing_messages(quiet=True):
-                    return list(self._predictor.with_prompt(prompt).predict_texts(inputs, generation_of(generation)))
-        rows = self.predict_rows(inputs, text=text, quiet=True, prompt=prompt, **generation)
+                    return list(self._for(prompt, min_precision).predict_texts(inputs, generation_of(generation)))
+        rows = self.predict_rows(
+            inputs, text=text, quiet=True, prompt=prompt, min_precision=min_precision, **generation
+        )
         return [{name: value for name, value in row.items() if name != "input"} for row in rows]
 
     def predict_rows(
         self, data: Source, *, text: Columns = None, header: bool | None = None, quiet: bool = False,
-        prompt: str | None = None, encoding: str | None = None, **generation: Any,
+        prompt: str | None = None, encoding: str | None = None, min_precision: float | None = None, **generation: Any,
     ) -> Iterator[dict[str, Any]]:  # fmt: skip
         """Predictions for a table of any size, one at a time, each with its row under `input`."""
         with showing_messages(quiet):
-            predictor = self._predictor.with_prompt(prompt)
+            predictor = self._for(prompt, min_precision)
             table = open_table(data, predictor.schema, header, _encoding(encoding))
             predictions = predictor.predict_table(table, _columns(text), generation_of(generation))
             for prediction, (_, cells) in zip(predictions, table.scan(), strict=True):
@@ -108,7 +119,20 @@ class Run:
             how = generation_of(generation) or (Generation() if generate else None)
             labels = label_file(data, _columns(label))
             table = open_table(data, predictor.schema, header, _encoding(encoding), scored=True, labels=labels)
-            return predictor.evaluate(table, _columns(text), None if labels else _columns(label), how)
+            return predictor.assess(table, _columns(text), None if labels else _columns(label), how).scores
+
+    def _for(self, prompt: str | None, min_precision: float | None) -> Predictor:
+        predictor = self._predictor.with_prompt(prompt)
+        if min_precision is None:
+            return predictor
+        if not (isinstance(predictor, LabelPredictor) and predictor.schema.task == "classification"):
+            raise SettingsError(f"--min-precision is for classification, not {predictor.schema.task}. Leave it out.")
+        try:
+            wanted = share(min_precision)
+        except ValueError as expected:
+            raise SettingsError(f"--min-precision cannot be {min_precision!r}. Give {expected}.") from None
+        assert isinstance(predictor.task, Classification)
+        return replace(predictor, task=predictor.task.abstaining(wanted))
 
     def _is_one(self, inputs: Any) -> bool:
         """Whether this is one row or one conversation."""

@@ -5,12 +5,13 @@ import math
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from snugfit import files
+from snugfit.api.reports import refresh_report
 from snugfit.api.start import Start
 from snugfit.batching import Order
 from snugfit.config import Recipe
@@ -28,6 +29,7 @@ from snugfit.optim.updater import Updater
 from snugfit.planning.planner import Fit
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import Record
+from snugfit.runs.steps import StepFile
 from snugfit.runtime import host
 from snugfit.runtime.device import Device, is_out_of_memory
 from snugfit.runtime.stopper import Stopper, StopRequested
@@ -104,6 +106,10 @@ class Session:
         loop = Loop(passes, updater, order, schedule, recipe, evaluation, checkpoints, state, whole_evaluation)
         return cls(folder, start, record, loop)
 
+    @property
+    def step_file(self) -> StepFile:
+        return StepFile(self.folder.path, self.loop.order.batch_size)
+
     def run(
         self, callbacks: Sequence[Callback], quiet: bool, model_bytes: int, before: Callable[[], dict[str, Any]] = dict
     ) -> bool:
@@ -173,6 +179,7 @@ class Session:
         self.folder.write_record(self.record)
         self.folder.checkpoints.mkdir(exist_ok=True)
         self.folder.cut_log(loop.state.step - bool(loop.state.unlogged))
+        self.step_file.cut(loop.state.step - bool(loop.state.unlogged))
         self._saved_at = time.monotonic()
 
     def _after(self, step: Step, callbacks: Sequence[Callback]) -> None:
@@ -182,6 +189,8 @@ class Session:
             self._write_log()
         except OSError as error:
             log.warning(f"Cannot write the log: {error}. Its lines wait in memory until disk space is freed.")
+        with suppress(OSError):
+            self.step_file.write(step.step, self.loop.passes.device.used(), step.row_losses)
         for callback in callbacks:
             callback(step)
         self.loop.state.stopped_early |= step.stop_requested
@@ -217,6 +226,7 @@ class Session:
             raise TrainingError(f"{stopped} That step could not be saved. {self._way_on()}")
         self.record.status = "stopped"
         self.folder.write_record(self.record)
+        refresh_report(self.folder.path)
         message = f"{stopped} It is saved in {self.folder.path}: run the same command with --resume to go on."
         if signal:
             raise Stopped(message)

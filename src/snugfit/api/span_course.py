@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from snugfit.api.corpus import Corpus
-from snugfit.api.course import Course, Scores
+from snugfit.api.course import Course
+from snugfit.assessment import Assessment
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
@@ -69,16 +70,16 @@ class SpanCourse(Course):
             job = passes.job
             assert isinstance(job, SpanJob)
             marker = Marker(self.task, job.module, job.network, job.cost, lambda *_: nullcontext(passes), warns=False)
-            judged, loss = marker.examine(self.corpus.examples(rows))
-            self.task.tune(judged)
-            scores = self.task.scorer(judged)(np.ones(len(judged)))
-            return Result({name: scores[name] for name in self.task.metric_names} | {"loss": loss}, judged)
+            found = marker.examine(self.corpus.examples(rows))
+            self.task.tune(found.judged)
+            scores = self.task.scorer(found.judged)(np.ones(len(rows)))
+            return Result({name: scores[name] for name in self.task.metric_names} | {"loss": found.loss}, found)
 
         return evaluate
 
-    def scores(self, result: Result) -> Scores:
-        self.task.tune(result.outputs)
-        return self.task.scores(result.outputs, "the evaluation data")
+    def assess(self, result: Result) -> Assessment:
+        self.task.tune(result.outputs.judged)
+        return self.task.assess(result.outputs, "the evaluation data")
 
     def finish(self, model: Model) -> dict[str, Any]:
         model.float()

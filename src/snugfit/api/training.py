@@ -8,9 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from snugfit.api import review
 from snugfit.api.corpus import read_corpus
 from snugfit.api.course import Scores
 from snugfit.api.learner import Learner, loaded
+from snugfit.api.reports import refresh_report
 from snugfit.api.run import Run
 from snugfit.api.session import Session, new_record
 from snugfit.api.setup import Setup, set_up
@@ -25,7 +27,7 @@ from snugfit.inference.predictor import open_predictor
 from snugfit.messages import showing_messages
 from snugfit.models import narrow
 from snugfit.models.saving import save
-from snugfit.runs import manifest
+from snugfit.runs import manifest, steps
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import Record, pack_rows
 from snugfit.runtime.device import Device
@@ -66,6 +68,7 @@ def train(
         setup.device.release()
         if finished:
             _score_test(folder, setup, warnings)
+            refresh_report(folder.path)
     return Run(folder.path, start.execution.device, start.execution.memory)
 
 
@@ -76,7 +79,7 @@ def _train(folder: RunFolder, setup: Setup, callbacks: Sequence[Callback], quiet
         before = partial(setup.course.scores_before, session.loop.passes, learner.memory, learner.fit)
         finished = session.run(callbacks, quiet, 4 * learner.memory.shape.weights, before)
         if finished:
-            session.finish(partial(_save, setup, learner, session.record), warnings)
+            session.finish(partial(_save, setup, learner, session), warnings)
     return finished
 
 
@@ -112,9 +115,11 @@ def _session(folder: RunFolder, setup: Setup, learner: Learner) -> Session:
     return Session.of(folder, setup.start, record, learner.job, learner.updater, learner.fit, setup.order, *evaluations)
 
 
-def _save(setup: Setup, learner: Learner, record: Record, staged: Path, result: Result | None) -> dict[str, Any]:
+def _save(setup: Setup, learner: Learner, session: Session, staged: Path, result: Result | None) -> dict[str, Any]:
     course, model = setup.course, learner.job.module
-    metrics = {"eval": _beside_before(course.scores(result), record, "eval")} if result else {}
+    assessment = course.assess(result) if result else None
+    metrics = {"eval": _beside_before(assessment.scores, session.record, "eval")} if assessment else {}
+    review.write(staged, setup, assessment, learner.job, session.step_file)
     narrow.restore(model)
     model.cpu()
     setup.device.release()
@@ -148,10 +153,12 @@ def _score_test(folder: RunFolder, setup: Setup, warnings: list[str]) -> None:
         log.warning("The merged model does not fit the device, so the test file is scored on the CPU.")
         predictor = open_predictor(str(folder.path), replace(execution, device="cpu", memory=None))
     schema = test.schema
-    scores = predictor.evaluate(
+    found = predictor.assess(
         table, schema.text_columns, schema.label_columns, Generation() if setup.course.writes else None
     )
     del predictor
     setup.device.release()
-    folder.write_metrics(folder.metrics() | {"test": _beside_before(scores, record, setup.corpus.scored["test"])})
+    if (folder.path / steps.NAME).exists():
+        folder.write_details(folder.details() | {"test": review.split_details(found, test, None)})
+    folder.write_metrics(folder.metrics() | {"test": _beside_before(found.scores, record, setup.corpus.scored["test"])})
     folder.write_record(replace(record, warnings=list(dict.fromkeys(record.warnings + warnings))))

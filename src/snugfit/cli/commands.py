@@ -89,6 +89,10 @@ def predict(
         outputs.write_lines(predictions, sys.stdout)
 
 
+def report(runs: list[str], out: str | None = None) -> None:
+    print(printable(str(snugfit.report(*runs, out=out))))
+
+
 def _columns_for(model: "snugfit.Run", prompt: str | None) -> list[str]:
     """What each --input stands for. In chat it is one turn, unless a prompt joins several."""
     if prompt := prompt or model.prompt:
@@ -117,4 +121,4 @@ def _check(options: dict[str, Any]) -> None:
 
 
 def _say_where(run: "snugfit.Run") -> None:
-    print(printable(f"The model is saved in {run.path / 'model'}"), file=sys.stderr)
+    print(printable(f"The model is saved in {run.path / 'model'}, beside its report.html"), file=sys.stderr)

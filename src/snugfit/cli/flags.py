@@ -30,6 +30,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         ("plan", _plan, "Show the memory and time of a run before it starts."),
         ("evaluate", _evaluate, "Score a model on a labelled file."),
         ("predict", _predict, "Predict for a file or a text; with neither, chat with a model that writes."),
+        ("report", _report, "Write a run's report, also while it goes on; or compare several runs."),
     ):
         options: Any = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
         add_flags(commands.add_parser(name, help=text, description=text, **options))
@@ -114,6 +115,12 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", nargs="?", help=f"{_DATA} Or a .txt file, one text a line.")
     parser.add_argument("--input", dest="inputs", metavar="TEXT", action="append", help="A text; twice for a pair.")
     parser.add_argument("--out", metavar="FILE", help="A .csv, .tsv or .jsonl file. Default: JSON Lines, printed.")
+    parser.add_argument("--min-precision", metavar="SHARE", help="Give no class where it is too unsure to reach this.")
     _add_settings(parser, Recipe, ["text", "header", "encoding", "prompt"])
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory"])
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="A run folder. Others are compared with the first.")
+    parser.add_argument("--out", metavar="FILE", help="Default: the run's report.html, or comparison.html.")

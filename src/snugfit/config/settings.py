@@ -145,6 +145,7 @@ class Recipe(_Settings):
         None, values.name, "NAME", "The score that decides which weights are best. Default: the task's first."
     )
     keep_best: bool = _switch(True, "Keep the weights of the best evaluation, not the last ones.")
+    calibrate: bool = _switch(True, "Rescale a classifier's probabilities to fit 100 or more evaluation rows.")
     patience: int | None = _setting(None, values.whole(1), "N", "Stop after this many evaluations with no gain.")
 
 

@@ -24,8 +24,8 @@ def answers_of(cell: Cell, starts: Cell = "") -> list[tuple[int | None, str]] | 
         found = _listed(as_structure(cell))
     else:
         found = as_list(cell) if cell.lstrip().startswith(("['", '["', "[]")) else None
-        found = [cell] if found is None else found
-    places = as_list(starts) or [starts]
+        found = [str(cell)] if found is None else found
+    places = as_list(starts) or [as_text(starts)]
     pairs: list[tuple[Any, Any]] = []
     for one, place in zip_longest(found, places[: len(found)]):
         if isinstance(one, Mapping):

@@ -1,7 +1,12 @@
 """What was inferred of a table, for people."""
 
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
 import numpy as np
 
+from snugfit.data.conversations import Conversation
 from snugfit.data.pairs import CHAT_EXTRAS
 from snugfit.data.schema import Schema
 from snugfit.data.store import Array
@@ -39,3 +44,22 @@ def describe(survey: Survey, most_labels: int) -> list[str]:
 def spread_of(lengths: Array) -> dict[str, int]:
     found = np.quantile(lengths, [0, 0.5, 0.95, 1], method="higher")
     return dict(zip(("min", "median", "p95", "max"), map(int, found), strict=True))
+
+
+def spell_target(schema: Schema, texts: Sequence[str], target: Any) -> dict[str, Any]:
+    """A row for people: its `texts`, its target as `expected`, and any `spans` in its last text."""
+    if schema.task == "tagging":
+        named = ", ".join(f"{texts[0][start:end]} ({kind})" for start, end, kind in target[0])
+        return {"texts": texts, "expected": named, "spans": target[0]}
+    if schema.task == "extractive-qa":
+        spans = [[start, start + len(text), ""] for start, text in target[:1]]
+        return {"texts": texts, "expected": " | ".join(dict.fromkeys(text for _, text in target)), "spans": spans}
+    if schema.task == "chat":
+        texts = [f"{turn['role']}: {turn['content']}" for turn in Conversation.from_text(texts[0]).question().turns]
+    if schema.task == "regression":
+        names = [f"{value:g}" for value in target]
+    elif schema.labels:
+        names = [schema.labels[target]] if schema.task == "classification" else list(compress(schema.labels, target))
+    else:
+        names = target[:1]
+    return {"texts": texts, "expected": ", ".join(names)}

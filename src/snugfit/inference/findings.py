@@ -1,31 +1,52 @@
 """What a language model did on scored rows, and the scores that follow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from snugfit import metrics, text_metrics
+from snugfit import text_metrics
+from snugfit.assessment import Assessment, worst_rows
 from snugfit.data.pairs import UNANSWERABLE
+from snugfit.data.words import is_spaceless
 from snugfit.metrics import Array, Scorer
 
 
 @dataclass
 class Findings:
-    """`tokens` has each sequence's loss, hits and targets."""
+    """`tokens` has each sequence's loss, hits and targets, and `losses` the mean loss of each row's first."""
 
     tokens: list[Array] = field(default_factory=list)
+    losses: list[Array] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     references: list[Sequence[str]] = field(default_factory=list)
 
-    def scores(self, kind: str | None, *, intervals: bool = True) -> dict[str, float]:
-        scorers: list[tuple[Scorer, int]] = []
+    def scores(self, kind: str | None) -> dict[str, float]:
+        return {name: value for score, rows in self._scorers(kind) for name, value in score(np.ones(rows)).items()}
+
+    def assess(self, kind: str | None) -> Assessment:
+        """Rows are ranked by the words that they get wrong, or by their loss if nothing was written."""
+        found = Assessment({}, {})
+        for part in (Assessment.of(score, None, rows) for score, rows in self._scorers(kind)):
+            found.scores |= part.scores
+            found.samples |= part.samples
         if self.outputs:
-            has_no_answer = not all(self.references)
-            outputs = ["" if has_no_answer and text.lower() == UNANSWERABLE else text for text in self.outputs]
-            scorers.append((text_metrics.written(str(kind), outputs, self.references), len(outputs)))
+            spaceless = [is_spaceless("".join(texts)) for texts in self.references]
+            faults = 1 - text_metrics.answer_scores(self._answers(), self.references, spaceless)["f1"]
+            found.cases = [{"row": row, "found": self.outputs[row]} for row in worst_rows(faults)]
+        else:
+            faults = np.concatenate(self.losses)
+            found.cases = [{"row": row, "loss": float(faults[row])} for row in worst_rows(faults)]
+        found.wrong = int((faults > 0).sum())
+        return found
+
+    def _answers(self) -> list[str]:
+        has_no_answer = not all(self.references)
+        return ["" if has_no_answer and text.lower() == UNANSWERABLE else text for text in self.outputs]
+
+    def _scorers(self, kind: str | None) -> Iterator[tuple[Scorer, int]]:
+        if self.outputs:
+            yield text_metrics.written(str(kind), self._answers(), self.references), len(self.outputs)
         if self.tokens:
             rows = np.concatenate(self.tokens)
-            scorers.append((text_metrics.tokens(*rows.T), len(rows)))
-        found = [metrics.summary(score, None, rows) if intervals else score(np.ones(rows)) for score, rows in scorers]
-        return {name: value for scores in found for name, value in scores.items()}
+            yield text_metrics.tokens(*rows.T), len(rows)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.assessment import Assessment
 from snugfit.config import Execution, Generation
 from snugfit.data.examples import Texts, chunks, stream_examples, texts_of
 from snugfit.data.matching import Columns, match_schema, match_texts, plain_texts
@@ -56,7 +57,7 @@ class LabelPredictor:
         names = match_texts(table, self.schema, text)
         return self._predict((texts_of(rows, names) for rows in chunks(table)), how)
 
-    def evaluate(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> dict[str, float]:
+    def assess(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> Assessment:
         refuse_writing(self.schema.task, how)
         schema, targets = match_schema(table, self.schema, text, label), []
 
@@ -66,7 +67,7 @@ class LabelPredictor:
                 yield examples.texts
 
         logits = np.concatenate(list(self._logits(texts())))
-        return self.task.scores(logits, np.concatenate(targets), table.name)
+        return self.task.assess(logits, np.concatenate(targets), table.name)
 
     def _predict(self, parts: Iterable[Texts], how: Generation | None) -> Iterator[dict[str, Any]]:
         refuse_writing(self.schema.task, how)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from snugfit import text_metrics
+from snugfit.assessment import Assessment
 from snugfit.config import Execution, Generation
 from snugfit.data.conversations import Conversation, read_turns
 from snugfit.data.examples import chunks, stream_examples
@@ -89,7 +90,7 @@ class LanguagePredictor:
         parts = (([*map(reader.request, rows)], [table.where(number) for number, _ in rows]) for rows in chunks(table))
         return self._predict(schema, parts, how)
 
-    def evaluate(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> dict[str, float]:
+    def assess(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> Assessment:
         schema = match_pairs(table, self.schema, text, label, self.source.outline)
         how = how or (Generation() if schema.task == "seq2seq" else None)
         if how and not schema.kind:
@@ -101,7 +102,7 @@ class LanguagePredictor:
             memory = self.room.memory
             grown = memory.base + text_metrics.load_libraries(str(schema.kind))
             predictor = replace(self, room=replace(self.room, memory=replace(memory, base=grown)))
-        return predictor._writer(schema).examine(stream_examples(table, schema), how).scores(schema.kind)
+        return predictor._writer(schema).examine(stream_examples(table, schema), how).assess(schema.kind)
 
     def _for_conversations(self) -> Schema:
         if self.schema.task != "chat" and (self.schema.text_columns or self.schema.task == "seq2seq"):

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from heapq import nlargest
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from snugfit.assessment import MOST_CASES
 from snugfit.batching import Cost, Rows
 from snugfit.data.examples import Examples
 from snugfit.engine.ladder import Rung
@@ -16,7 +18,7 @@ from snugfit.messages import Counting
 from snugfit.metrics import Array
 from snugfit.models.source import Model
 from snugfit.speedups.networks import Network
-from snugfit.tasks.spans import Prediction, SpanJob, SpanTask
+from snugfit.tasks.spans import Examined, Prediction, SpanJob, SpanTask
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +36,18 @@ class Marker:
         for _, predictions, _ in self._read(parts):
             yield from map(self.task.decide, predictions)
 
-    def examine(self, parts: Iterable[Examples]) -> tuple[Array, float]:
-        """What the task makes of each row, and the mean loss."""
-        judged, totals = [], np.zeros(2)
+    def examine(self, parts: Iterable[Examples]) -> Examined:
+        judged: list[Array] = []
+        totals, kept, first = np.zeros(2), dict[int, tuple[float, Prediction]](), 0
         for examples, predictions, sums in self._read(parts):
             judged.append(self.task.judge(predictions, examples))
-            totals += sums
-        return np.concatenate(judged), float(totals[0] / max(totals[1], 1))
+            faults = self.task.faults(judged[-1]).tolist()
+            kept |= dict(enumerate(zip(faults, predictions, strict=True), first))
+            # More than a report shows, since a threshold that is tuned later changes which are the worst.
+            kept = dict(nlargest(10 * MOST_CASES, kept.items(), key=lambda item: item[1][0]))
+            totals, first = totals + sums, first + len(predictions)
+        loss = float(totals[0] / max(totals[1], 1))
+        return Examined(np.concatenate(judged), loss, {row: prediction for row, (_, prediction) in kept.items()})
 
     def _read(self, parts: Iterable[Examples]) -> Iterator[tuple[Examples, list[Prediction], tuple[float, float]]]:
         counting, cut = Counting("Read"), 0

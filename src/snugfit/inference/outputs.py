@@ -46,11 +46,11 @@ def _write_table(predictions: Predictions, file: TextIO, separator: str) -> None
         columns = [*prediction["input"].items()]
         columns += [(f"predicted_{name}", value) for name, value in answers.items() if not isinstance(value, dict)]
         if not number:
-            writer.writerow(_cell(name) for name, _ in columns)
-        writer.writerow(_cell(value) for _, value in columns)
+            writer.writerow(safe_cell(name) for name, _ in columns)
+        writer.writerow(safe_cell(value) for _, value in columns)
 
 
-def _cell(value: Any) -> str:
+def safe_cell(value: Any) -> str:
     """A spreadsheet would run text that starts like a formula. An apostrophe keeps it text."""
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else to_text(value)
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and as_number(text) is None else text

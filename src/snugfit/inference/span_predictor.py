@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+from snugfit.assessment import Assessment
 from snugfit.config import Execution, Generation
 from snugfit.data.entities import untagged
 from snugfit.data.examples import Examples, chunks, stream_examples, texts_of
@@ -63,18 +64,18 @@ class SpanPredictor:
             parts = (Examples.of([(texts, ()) for texts in texts_of(rows, names)]) for rows in chunks(table))
         return self._predict(parts, how)
 
-    def evaluate(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> dict[str, float]:
+    def assess(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> Assessment:
         refuse_writing(self.schema.task, how)
         schema, task = match_spans(table, self.schema, text, label), self.marker.task
-        judged, _ = self.marker.examine(stream_examples(table, schema))
-        if schema.task == "extractive-qa" and "threshold" not in task.fitted and not judged[:, 2].all():
+        found = self.marker.examine(stream_examples(table, schema))
+        if schema.task == "extractive-qa" and "threshold" not in task.fitted and not found.judged[:, 2].all():
             if self.is_own:
                 log.warning(f"{table.name} has unanswerable questions, and the model was trained to answer every one.")
             else:
                 log.info("The model has no tuned threshold, so it gives no answer where its margin is under 0.")
                 task = copy(task)
                 task.fitted = {"threshold": 0.0}
-        return task.scores(judged, table.name)
+        return task.assess(found, table.name)
 
     def _predict(self, parts: Iterable[Examples], how: Generation | None) -> Iterator[Prediction]:
         refuse_writing(self.schema.task, how)

@@ -73,6 +73,8 @@ class Writer:
             findings.outputs += [prediction["text"] for prediction in written]
             findings.references += examples.targets.tolist()
         findings.tokens.append(np.array(sums) if is_shared else self._measure(sequences))
+        losses, _, counts = findings.tokens[-1][: len(examples.texts)].T
+        findings.losses.append(losses / np.maximum(counts, 1))
 
     def write(
         self, texts: Sequence[str], places: Sequence[str], how: Generation, first: int = 0

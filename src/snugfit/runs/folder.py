@@ -14,11 +14,12 @@ from filelock import FileLock, Timeout
 from snugfit import files
 from snugfit.config.values import show_size
 from snugfit.errors import FolderError, listing
-from snugfit.runs import manifest
+from snugfit.runs import manifest, steps
 from snugfit.runs.record import Record
 
+DETAILS, LABEL_ERRORS = _DETAILS = "details.json", "label-errors.csv"
 # run.json is last: a folder that is being filled becomes a run, or a finished one, only once the rest is there.
-_ENTRIES = ("model", "adapter", "metrics.json", "log.jsonl", "checkpoints", "run.json")
+_ENTRIES = ("model", "adapter", "metrics.json", *_DETAILS, steps.NAME, "log.jsonl", "checkpoints", "run.json")
 _LOCK, _READY = ".snugfit.lock", ".snugfit-ready"
 
 
@@ -74,6 +75,15 @@ class RunFolder:
         path = self.current("metrics.json")
         return files.read_json(path) if path.is_file() else {}
 
+    def details(self) -> dict[str, Any]:
+        """Empty for a run of an older format."""
+        with suppress(OSError, ValueError):
+            return files.read_json(self.current(DETAILS))
+        return {}
+
+    def write_details(self, details: dict[str, Any]) -> None:
+        files.write_text(self.path / DETAILS, json.dumps(details))
+
     def write_metrics(self, metrics: dict[str, dict[str, float]]) -> None:
         files.write_json(self.path / "metrics.json", metrics)
 
@@ -84,6 +94,8 @@ class RunFolder:
         """Before a run takes over the folder: nothing of the user's may have the name of something it writes."""
         ours = set(_ENTRIES) if self.record() or any(self.checkpoints.glob("step-*/checksums.json")) else set()
         ours -= {name for name in ("model", "adapter") if not manifest.read(self.path / name)}
+        # Before format 3, a file with one of these names was the user's.
+        ours -= set() if (self.path / steps.NAME).exists() else set(_DETAILS)
         ours |= set() if adapter else {"adapter"}
         if foreign := [name for name in self.entries() if name in _ENTRIES and name not in ours]:
             raise FolderError(
@@ -142,6 +154,9 @@ class RunFolder:
         ready = self.path / _READY
         if (ready / "model").exists():
             self._retire("model")
+            if (self.path / steps.NAME).exists():
+                for entry in _DETAILS:
+                    files.remove(self.path / entry)
             if (ready / "adapter").exists() or manifest.read(self.path / "adapter"):
                 self._retire("adapter")
         for entry in _ENTRIES:

@@ -59,13 +59,12 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], name: object) -> "Record":
-        """Older formats only lack fields, whose defaults are what they meant; but they had no cap on evaluations."""
+        """Older formats only lack fields, whose defaults are what they meant; but they had no cap or calibration."""
         check_format(stored, name)
-        settings: dict[str, Any] = {
-            "recipe": Recipe(**{"eval_cap": 0} | stored["recipe"]),
-            "execution": Execution(**stored["execution"]),
-        }
-        return cls(**stored | settings | {"format_version": FORMAT})
+        recipe = Recipe(**{"eval_cap": 0, "calibrate": False, **stored["recipe"]})
+        return cls(
+            **{**stored, "format_version": FORMAT, "recipe": recipe, "execution": Execution(**stored["execution"])}
+        )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

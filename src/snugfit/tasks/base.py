@@ -3,12 +3,13 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
-from snugfit import metrics
+from snugfit.assessment import Assessment, Case, worst_rows
 from snugfit.config import Recipe
 from snugfit.errors import SettingsError, did_you_mean, listing
 from snugfit.metrics import Array, Scorer
@@ -40,6 +41,10 @@ class Task(ABC):
     def tune(self, logits: Array, targets: Array) -> None:  # noqa: B027
         """Learn from the evaluation rows how to turn logits into answers."""
 
+    def calibrate(self, logits: Array, targets: Array, rescales: bool) -> Array:
+        """Learn from the final evaluation how sure to be. Return the logits that `hand_back` will make it give."""
+        return logits
+
     def take_over(self, output: nn.Linear, trained: bool) -> None:  # noqa: B027
         """Ready the output layer for training. `trained` says that it already predicts these labels."""
 
@@ -60,11 +65,22 @@ class Task(ABC):
     @abstractmethod
     def decode(self, logits: Array) -> list[dict[str, Any]]: ...
 
+    @abstractmethod
+    def faults(self, logits: Array, targets: Array) -> Array:
+        """How badly wrong each row is; 0 if it is right."""
+
+    @abstractmethod
+    def case(self, prediction: dict[str, Any]) -> Case:
+        """A wrong prediction, for the report."""
+
+    @abstractmethod
+    def charts(self, logits: Array, targets: Array) -> dict[str, Any]: ...
+
     def quick_scores(self, logits: Array, targets: Array) -> dict[str, float]:
         scores = self.scorer(targets, self.answers(logits))(np.ones(len(targets)))
         return {name: scores[name] for name in self.metric_names}
 
-    def scores(self, logits: Array, targets: Array, what: str) -> dict[str, float]:
+    def assess(self, logits: Array, targets: Array, what: str) -> Assessment:
         answers = self.answers(logits)
         if len(np.unique(answers, axis=0)) == 1 < len(np.unique(targets, axis=0)):
             log.warning(
@@ -72,7 +88,10 @@ class Task(ABC):
                 "as it is. Try more --epochs or another --lr and, if labels are uneven, --class-weights balanced."
             )
         trivial = np.broadcast_to(self.trivial_answer(targets), targets.shape)
-        return metrics.summary(self.scorer(targets, answers), self.scorer(targets, trivial), len(targets))
+        found = Assessment.of(self.scorer(targets, answers), self.scorer(targets, trivial), len(targets))
+        faults = self.faults(logits, targets)
+        cases = [{"row": row, **self.case(self.decode(logits[row : row + 1])[0])} for row in worst_rows(faults)]
+        return replace(found, wrong=int((faults > 0).sum()), cases=cases, charts=self.charts(logits, targets))
 
     def given_weights(self, weights: dict[str, float]) -> Array:
         for label in weights.keys() - set(self.labels):
@@ -81,3 +100,17 @@ class Task(ABC):
                 f"The labels are {listing(self.labels)}."
             )
         return np.array([weights.get(label, 1.0) for label in self.labels])
+
+
+def by_label(labels: Sequence[str], hits: Array, true: Array, found: Array) -> dict[str, dict[str, float]]:
+    """Each array has a count for each label."""
+    return {
+        label: {"precision": hit / max(1, given), "recall": hit / max(1, rows), "rows": rows}
+        for label, hit, rows, given in zip(labels, hits.tolist(), true.tolist(), found.tolist(), strict=True)
+    }
+
+
+def rescale(output: nn.Linear, factor: Array, shift: Array) -> None:
+    output.weight.data.mul_(output.weight.new_tensor(factor)[:, None])
+    if output.bias is not None:
+        output.bias.data.mul_(output.bias.new_tensor(factor)).add_(output.bias.new_tensor(shift))

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from snugfit import metrics, text_metrics
+from snugfit.assessment import Case
 from snugfit.data.answers import Answer
 from snugfit.data.examples import Examples
 from snugfit.data.sequences import Sequences
@@ -126,6 +127,16 @@ class ExtractiveQa(SpanTask):
         above, below = np.append(margins[0] + 2, margins), np.append(margins, margins[-1] - 2)
         best = np.where(above > below, gains, -np.inf).argmax()
         self.fitted["threshold"] = float(above[best] + below[best]) / 2
+
+    def faults(self, judged: Array) -> Array:
+        """Of two rows with one F1, the worse is that of which the model was surer."""
+        threshold = self.fitted.get("threshold", -np.inf)
+        f1 = np.where(judged[:, 3] >= threshold, judged[:, 0], judged[:, 2] == 0)
+        return (1 - f1) * (1 + 1e-3 * np.abs(judged[:, 3] - self.fitted.get("threshold", 0)).clip(max=100))
+
+    def case(self, prediction: Prediction) -> Case:
+        spans = [[prediction["start"], prediction["end"], ""]] if prediction["answer"] else []
+        return {"found": prediction["answer"], "found_spans": spans}
 
     def scorer(self, judged: Array, *, trivial: bool = False) -> Scorer:
         answerable = judged[:, 2] > 0

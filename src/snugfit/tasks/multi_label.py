@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit import metrics
+from snugfit.assessment import Case
 from snugfit.config import Recipe
 from snugfit.metrics import Array, Scorer
-from snugfit.tasks.base import Task
+from snugfit.tasks.base import Task, by_label
 
 # With fewer evaluation rows than this, a label's own threshold would be noise, so it takes the common one.
 _ROWS_FOR_OWN_THRESHOLD = 30
@@ -69,6 +70,16 @@ class MultiLabel(Task):
             {"labels": list(compress(self.labels, chosen)), "probabilities": dict(zip(self.labels, row, strict=True))}
             for row, chosen in zip(_sigmoid(logits).tolist(), self.answers(logits), strict=True)
         ]
+
+    def faults(self, logits: Array, targets: Array) -> Array:
+        return (np.abs(_sigmoid(logits) - targets) * (self.answers(logits) != targets)).sum(1)
+
+    def case(self, prediction: dict[str, Any]) -> Case:
+        return {"found": ", ".join(prediction["labels"])}
+
+    def charts(self, logits: Array, targets: Array) -> dict[str, Any]:
+        answers = self.answers(logits)
+        return {"by_label": by_label(self.labels, (answers & targets).sum(0), targets.sum(0), answers.sum(0))}
 
 
 def _sigmoid(logits: Array) -> Array:

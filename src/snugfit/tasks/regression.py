@@ -11,10 +11,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from snugfit import metrics
+from snugfit.assessment import Case
 from snugfit.config import Recipe
 from snugfit.errors import DataError, SettingsError
 from snugfit.metrics import Array, Scorer
-from snugfit.tasks.base import Task
+from snugfit.tasks.base import Task, rescale
+
+_POINTS, _CHARTS = 1500, 6
 
 
 class Regression(Task):
@@ -38,10 +41,10 @@ class Regression(Task):
         if output.bias is None:
             self._mean, self._deviation = np.zeros(1), np.hypot(self._mean, self._deviation)
         if trained:
-            _rescale(output, 1 / self._deviation, -self._mean / self._deviation)
+            rescale(output, 1 / self._deviation, -self._mean / self._deviation)
 
     def hand_back(self, output: nn.Linear) -> None:
-        _rescale(output, self._deviation, self._mean)
+        rescale(output, self._deviation, self._mean)
         self._mean, self._deviation = np.zeros(1), np.ones(1)
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -63,8 +66,14 @@ class Regression(Task):
             return [{"value": value} for (value,) in rows]
         return [{"values": dict(zip(self.labels, row, strict=True))} for row in rows]
 
+    def faults(self, logits: Array, targets: Array) -> Array:
+        return (np.abs(self.answers(logits) - targets) / np.maximum(targets.std(0), 1e-12)).max(1)
 
-def _rescale(output: nn.Linear, factor: Array, shift: Array) -> None:
-    output.weight.data.mul_(output.weight.new_tensor(factor)[:, None])
-    if output.bias is not None:
-        output.bias.data.mul_(output.bias.new_tensor(factor)).add_(output.bias.new_tensor(shift))
+    def case(self, prediction: dict[str, Any]) -> Case:
+        values = prediction["values"].values() if "values" in prediction else [prediction["value"]]
+        return {"found": ", ".join(f"{value:.4g}" for value in values)}
+
+    def charts(self, logits: Array, targets: Array) -> dict[str, Any]:
+        every = 1 + len(targets) // _POINTS
+        columns = zip(self.labels[:_CHARTS], targets[::every].T, self.answers(logits[::every]).T, strict=False)
+        return {"residuals": {label: [true.tolist(), found.tolist()] for label, true, found in columns}}

@@ -3,14 +3,14 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit import metrics
+from snugfit.assessment import Assessment, Case, worst_rows
 from snugfit.batching import PLAIN, Cost, Effort, Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
@@ -62,6 +62,15 @@ class Whole:
     types: Array
     offsets: Array
     segments: Array
+
+
+@dataclass(frozen=True)
+class Examined:
+    """What `judge` made of each row, the mean loss, and the predictions for the rows that may be the worst."""
+
+    judged: Array
+    loss: float
+    predictions: dict[int, Prediction]
 
 
 class SpanTask(ABC):
@@ -122,11 +131,23 @@ class SpanTask(ABC):
     def scorer(self, judged: Array, *, trivial: bool = False) -> Scorer:
         """With `trivial`, for a model that marks nothing."""
 
-    def scores(self, judged: Array, what: str) -> dict[str, float]:
-        scores = metrics.summary(self.scorer(judged), self.scorer(judged, trivial=True), len(judged))
-        if scores[name := self.metric_names[0]] <= scores[f"{name}_baseline"] < 1:
+    @abstractmethod
+    def faults(self, judged: Array) -> Array:
+        """How badly wrong each row is; 0 if it is right."""
+
+    @abstractmethod
+    def case(self, prediction: Prediction) -> Case:
+        """A prediction, for the report."""
+
+    def assess(self, examined: Examined, what: str) -> Assessment:
+        judged = examined.judged
+        found = Assessment.of(self.scorer(judged), self.scorer(judged, trivial=True), len(judged))
+        if found.scores[name := self.metric_names[0]] <= found.scores[f"{name}_baseline"] < 1:
             log.warning(f"On {what}, the model does no better than one that marks nothing. Try more --epochs or rows.")
-        return scores
+        faults = self.faults(judged)
+        rows = worst_rows(faults * np.isin(np.arange(len(faults)), list(examined.predictions)))
+        cases = [{"row": row, **self.case(self.decide(examined.predictions[row]))} for row in rows]
+        return replace(found, wrong=int((faults > 0).sum()), cases=cases)
 
     def wholes(self, texts: Sequence[tuple[str, ...]]) -> Iterator[Whole]:
         for start, end in portions(texts):

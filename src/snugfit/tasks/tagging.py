@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugfit import metrics
+from snugfit.assessment import Case
 from snugfit.data import tags
 from snugfit.data.entities import Tagged
 from snugfit.data.examples import Examples
@@ -78,6 +79,12 @@ class Tagging(SpanTask):
     def judge(self, predictions: Sequence[Prediction], examples: Examples) -> Array:
         found = [[(one["start"], one["end"], one["label"]) for one in row["entities"]] for row in predictions]
         return metrics.count_entities([true for true, _ in examples.targets], found, list(self.types))
+
+    def faults(self, judged: Array) -> Array:
+        return judged.sum(2) @ [-2, 1, 1]
+
+    def case(self, prediction: Prediction) -> Case:
+        return {"found_spans": [[one["start"], one["end"], one["label"]] for one in prediction["entities"]]}
 
     def scorer(self, judged: Array, *, trivial: bool = False) -> Scorer:
         return metrics.entities(judged * np.array([[0], [1], [0]], judged.dtype) if trivial else judged, [*self.types])

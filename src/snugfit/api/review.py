@@ -1,0 +1,105 @@
+"""What a finished run keeps for its report: its worst rows with their texts, and the likely label errors."""
+
+import csv
+import io
+import json
+from dataclasses import asdict
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from snugfit.api.setup import Setup
+from snugfit.assessment import MOST_CASES, Assessment, Case, worst_rows
+from snugfit.batching import Rows
+from snugfit.data.describe import spell_target
+from snugfit.data.store import Array
+from snugfit.data.survey import Survey
+from snugfit.engine.job import Job
+from snugfit.inference.outputs import safe_cell
+from snugfit.runs.folder import DETAILS, LABEL_ERRORS
+from snugfit.runs.steps import StepFile
+
+_SHOWN_CHARACTERS = 1500
+_LISTED_SHARE, _MOST_LISTED = 0.1, 10_000
+
+
+def write(staged: Path, setup: Setup, assessment: Assessment | None, job: Job, steps: StepFile) -> None:
+    data, rows = setup.corpus.data, setup.corpus.eval_rows
+    details: dict[str, Any] = {}
+    if assessment:
+        details["eval"] = split_details(
+            assessment, *((data.evaluation, None) if data.evaluation else (data.training, rows))
+        )
+    if not setup.course.head.has_vocabulary:
+        cases = _likely_label_errors(setup, job, steps)
+        details["label_errors"] = cases[:MOST_CASES]
+        (staged / LABEL_ERRORS).write_text(_as_csv(cases), encoding="utf-8-sig")
+    (staged / DETAILS).write_text(json.dumps(details))
+
+
+def split_details(assessment: Assessment, survey: Survey, rows: Rows | None) -> dict[str, Any]:
+    """`rows` are those of the survey that were scored, if not all. The `key` is the same only for the same rows."""
+    key = sha256(survey.fingerprint["sha256"].encode() + (b"" if rows is None else rows.tobytes())).hexdigest()
+    places = np.array([case["row"] for case in assessment.cases], np.int64)
+    given = _shown(survey, places if rows is None else rows[places])
+    cases = [{**row, **case} for row, case in zip(given, assessment.cases, strict=True)]
+    details = {name: value for name, value in asdict(assessment).items() if name != "scores"}
+    return details | {"cases": cases, "key": key, "rows": survey.size if rows is None else len(rows)}
+
+
+def _likely_label_errors(setup: Setup, job: Job, steps: StepFile) -> list[Case]:
+    """The training rows that the model fitted worst. A model learns what most rows agree on before it learns the
+    exceptions, so a wrong label keeps a high loss for long. Early steps count less, as every loss is high then."""
+    sums, shares = np.zeros((2, len(job.lengths)), np.float32)
+    for step, record in enumerate(steps.read()):
+        if record[0]:
+            rows = setup.order.at(step)
+            sums[rows] += (step + 1) * record[1 : 1 + len(rows)] / job.weights[rows]
+            shares[rows] += step + 1
+    losses, survey = np.divide(sums, shares, out=sums, where=shares > 0), setup.corpus.data.training
+    if (owners := setup.course.owners) is not None:
+        losses = _highest_by_row(losses, owners, setup.corpus.size)
+    listed = min(_MOST_LISTED, max(MOST_CASES, int(_LISTED_SHARE * survey.size)))
+    rows = np.array(worst_rows(losses, listed), np.int64)
+    return [
+        case | {"loss": round(float(loss), 4)} for case, loss in zip(_shown(survey, rows), losses[rows], strict=True)
+    ]
+
+
+def _as_csv(cases: list[Case]) -> str:
+    rows = [(n, c["file"], c["line"], c["loss"], c["expected"], " | ".join(c["texts"])) for n, c in enumerate(cases, 1)]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+        [("rank", "file", "line", "loss", "label", "text"), *(map(safe_cell, row) for row in rows)]
+    )
+    return text.getvalue()
+
+
+def _highest_by_row(losses: Array, owners: Rows, size: int) -> Array:
+    highest = np.zeros(size, losses.dtype)
+    np.maximum.at(highest, owners, losses)
+    return highest
+
+
+def _shown(survey: Survey, rows: Rows) -> list[Case]:
+    """A run folder holds no absolute path, so a file goes by the last part of its name."""
+    cases = []
+    for part in survey.examples(rows):
+        for texts, target, number in zip(part.texts, part.targets.tolist(), part.numbers, strict=True):
+            name, line = survey.origin.place(number)
+            parts = name.replace("\\", "/").split("/")
+            case: Case = {
+                "file": "/".join(parts[-1 - bool(survey.origin.parts) :]),
+                "line": line,
+                "unit": survey.origin.unit,
+            }
+            case |= spell_target(survey.schema, texts, target)
+            cases.append(
+                case | {"texts": [_clipped(text) for text in case["texts"]], "expected": _clipped(case["expected"])}
+            )
+    return cases
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"

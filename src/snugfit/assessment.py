@@ -1,0 +1,35 @@
+"""Scores, with all else that a report shows of the same rows."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from snugfit import metrics
+from snugfit.metrics import Array, Scorer
+
+Case = dict[str, Any]
+"""A row's place among those scored as `row`, what the model gave as `found`, and what else shows why it is wrong."""
+MOST_CASES = 200
+
+
+@dataclass
+class Assessment:
+    """`samples` has each score on each resample. `cases` are the worst of the `wrong` rows, worst first."""
+
+    scores: dict[str, float]
+    samples: dict[str, list[float]]
+    wrong: int = 0
+    cases: list[Case] = field(default_factory=list)
+    charts: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, scorer: Scorer, baseline: Scorer | None, rows: int) -> "Assessment":
+        samples = metrics.resampled(scorer, rows)
+        rounded = {name: values.round(6).tolist() for name, values in samples.items()}
+        return cls(metrics.summary(scorer, baseline, rows, samples), rounded)
+
+
+def worst_rows(faults: Array, most: int = MOST_CASES) -> list[int]:
+    """`faults` is above 0 for a row that is wrong."""
+    return np.argsort(-faults, kind="stable")[: min(most, np.count_nonzero(faults > 0))].tolist()

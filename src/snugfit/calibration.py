@@ -1,0 +1,53 @@
+"""Whether a classifier is right as often as it says, and how to make it so."""
+
+import numpy as np
+
+from snugfit.metrics import Array, log_softmax
+
+FEWEST_ROWS = 100
+"""With fewer, a temperature is mostly noise."""
+_BINS, _CUTS, _FEWEST_ABOVE_A_CUT = 10, 200, 20
+_COLDEST, _HOTTEST, _MOST_ROWS = 0.2, 5.0, 20_000
+
+
+def best_temperature(logits: Array, targets: Array) -> float:
+    """The loss is convex in its inverse, so this halves the range by the slope. One error is assumed beside those
+    that were seen, or rows that are all right would ask for certainty."""
+    every = 1 + len(targets) // _MOST_ROWS
+    logits, targets = logits[::every].astype(np.float64), targets[::every]
+    wanted = logits[np.arange(len(targets)), targets].sum() + logits.mean()
+    wanted -= logits[np.arange(len(targets)), targets].mean()
+    low, high = 1 / _HOTTEST, 1 / _COLDEST
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (middle, high) if (np.exp(log_softmax(middle * logits)) * logits).sum() < wanted else (low, middle)
+    return 1 / low
+
+
+def confidences(logits: Array) -> Array:
+    return np.concatenate(
+        [np.exp(log_softmax(part).max(1)) for part in np.array_split(logits, 1 + logits.size // 2**20)]
+    )
+
+
+def reliability(confidence: Array, right: Array) -> list[list[float]]:
+    """For each tenth of confidence that has rows: their mean confidence, the share that is right, and their number."""
+    bins = np.minimum(confidence * _BINS, _BINS - 1).astype(int)
+    sums, hits, counts = (np.bincount(bins, weights, _BINS) for weights in (confidence, right, None))
+    return [[float(sums[n] / counts[n]), float(hits[n] / counts[n]), int(counts[n])] for n in np.flatnonzero(counts)]
+
+
+def expected_error(bins: list[list[float]]) -> float:
+    return sum(abs(confidence - share) * count for confidence, share, count in bins) / sum(count for *_, count in bins)
+
+
+def precision_curve(confidence: Array, right: Array) -> list[list[float]]:
+    """From the lowest threshold up: the threshold, the precision of the rows that reach it, and their share."""
+    order = np.argsort(-confidence, kind="stable")
+    ranked, hits = np.append(confidence[order], 0), right[order].cumsum()
+    counts = np.unique(np.linspace(min(_FEWEST_ABOVE_A_CUT, len(order)), len(order), _CUTS).astype(int))[::-1]
+    return [
+        [float(ranked[n - 1] + ranked[n]) / 2 * (n < len(order)), float(hits[n - 1] / n), n / len(order)]
+        for n in counts.tolist()
+        if ranked[n - 1] > ranked[n]
+    ]

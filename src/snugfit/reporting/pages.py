@@ -1,0 +1,139 @@
+"""The page for one run, and the page that compares several."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from snugfit import calibration, files
+from snugfit.config import flag
+from snugfit.config.values import show_size
+from snugfit.errors import FolderError
+from snugfit.reporting import charts, verdict
+from snugfit.reporting.charts import Series, chart
+from snugfit.reporting.stored import StoredRun
+
+NAME = "report.html"
+_SIGNATURE = '<meta name="generator" content="snugfit">'
+
+
+def write_page(runs: Sequence[StoredRun], path: Path) -> None:
+    """Never over a file that snugfit did not write."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if _SIGNATURE.encode() not in file.read(400):
+                raise FolderError(
+                    f"{path} is no report of snugfit's, and is not replaced. Move it, or choose another --out."
+                )
+    name, content = ("run.html", _of_run(runs[0])) if len(runs) == 1 else ("comparison.html", _of_several(list(runs)))
+    script = (package_files(__package__) / "templates" / "search.js").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.globals |= {"geometry": charts, "marked": charts.marked}
+    environment.filters["score"] = lambda value: f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    files.write_text(path, environment.get_template(name).render(content, script=script, script_hash=digest))
+
+
+def _of_run(run: StoredRun) -> dict[str, Any]:
+    scores, details = run.metrics.get(run.split or "", {}), run.details.get(run.split or "", {})
+    drawn, labels = details.get("charts", {}), (run.record.schema or {}).get("labels", ())
+    by_label: dict[str, dict[str, float]] = {}
+    for name, value in scores.items():
+        if "/" in name:
+            by_label.setdefault(name.partition("/")[2], {})[name.partition("/")[0]] = value
+    for label, more in drawn.get("by_label", {}).items():
+        by_label.get(label, {}).update(more)
+    return {
+        "run": run,
+        "scores": scores,
+        "details": details,
+        "warnings": verdict.warnings_of(run),
+        "names": {split: _score_names(found) for split, found in run.metrics.items()},
+        "curves": [*filter(None, _curves(run))],
+        "plots": [*filter(None, _plots(drawn))],
+        "errors": {
+            name: calibration.expected_error(drawn[name]) for name in ("calibration", "uncalibrated") if name in drawn
+        },
+        "confusion": charts.confusion(labels, drawn["confusion"]) if "confusion" in drawn else None,
+        "by_label": sorted(by_label.items(), key=lambda item: item[1].get("f1", 0)),
+        "settings": _settings(run),
+    }
+
+
+def _score_names(scores: dict[str, float]) -> list[str]:
+    return [name for name in scores if f"{name}_low" in scores] or list(scores)
+
+
+def _curves(run: StoredRun) -> list[dict[str, Any] | None]:
+    metric = str(run.record.recipe.metric)
+    losses = [Series("training", *run.training_loss()), Series("evaluation", *run.evaluations("loss"), "line dots")]
+    steps = np.flatnonzero(run.memory)
+    stretches = np.array_split(steps, min(150, len(steps))) if len(steps) else []
+    used = [run.memory[stretch].max() / 2**30 for stretch in stretches]
+    memory = [Series("in use after a step", [stretch[-1] + 1 for stretch in stretches], used)]
+    budget = run.record.execution.memory or (run.record.plan or {}).get("budget_bytes")
+    # A budget that is far off would flatten the curve.
+    if budget and used and budget / 2**30 < 4 * max(used):
+        memory.append(Series("budget", [steps[0] + 1, steps[-1] + 1], [budget / 2**30] * 2, "guide"))
+    scored = [Series("evaluation", *run.evaluations(metric), "line dots")] * (metric != "loss")
+    return [
+        chart("Loss", "step", losses, zero=True),
+        chart(f"{metric} during training", "step", scored),
+        chart("Memory in GiB" + (f", of a budget of {show_size(budget)}" if budget else ""), "step", memory, zero=True),
+    ]
+
+
+def _plots(drawn: dict[str, Any]) -> list[dict[str, Any] | None]:
+    names = {"calibration": "the saved model", "uncalibrated": "before calibration"}
+    found = {name: np.array(drawn[key]).T for key, name in names.items() if key in drawn}
+    bins = [Series(name, columns[0], columns[1], "line dots") for name, columns in found.items()]
+    plots = [chart("Share that is right", "confidence", [*bins, Series("perfect", [0, 1], [0, 1], "guide")])]
+    for label, (true, given) in drawn.get("residuals", {}).items():
+        level = Series("exact", [min(true), max(true)], [0, 0], "guide")
+        cloud = Series("a row", true, np.subtract(given, true), "cloud")
+        plots.append(chart(f"Predicted less true value of {label}", "true value", [cloud, level]))
+    return plots
+
+
+def _settings(run: StoredRun) -> dict[str, str]:
+    """A model's folder goes by its last name, since a report is for passing on."""
+    chosen = {name: value for name, value in asdict(run.record.recipe).items() if value is not None}
+    if Path(model := str(chosen.get("model", ""))).is_absolute():
+        chosen["model"] = Path(model).name
+    return {flag(name): ", ".join(value) if isinstance(value, tuple) else str(value) for name, value in chosen.items()}
+
+
+def _of_several(runs: list[StoredRun]) -> dict[str, Any]:
+    split, metric = verdict.shared_split(runs), runs[0].metric
+    names = (
+        [n for n in _score_names(runs[0].metrics[split]) if all(n in run.metrics[split] for run in runs)]
+        if split
+        else []
+    )
+    names.sort(key=lambda name: name != metric)
+    settings = [_settings(run) for run in runs]
+    curves = [
+        chart("Training loss", "step", [Series(run.name, *run.training_loss()) for run in runs], zero=True),
+        chart(f"{metric} during training", "step", [Series(r.name, *r.evaluations(metric), "line dots") for r in runs]),
+    ]
+    return {
+        "runs": runs,
+        "split": split,
+        "differences": {
+            name: [verdict.difference(runs[0], run, str(split), name) for run in runs[1:]] for name in names
+        },
+        "curves": [*filter(None, curves)],
+        "settings": {
+            name: values
+            for name in {name: None for own in settings for name in own}
+            if len({*(values := [own.get(name, "") for own in settings])}) > 1
+        },
+    }

@@ -1,0 +1,69 @@
+"""What a run's folder holds for a report, whether or not the run has finished."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from snugfit.errors import FolderError
+from snugfit.metrics import Array
+from snugfit.runs.folder import RunFolder
+from snugfit.runs.record import Record
+from snugfit.runs.steps import StepFile
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """`metrics` and `details` are empty until the run has finished. `memory` has the bytes in use after each step."""
+
+    name: str
+    record: Record
+    metrics: dict[str, dict[str, float]]
+    details: dict[str, Any]
+    log: list[dict[str, Any]]
+    memory: Array
+
+    @classmethod
+    def open(cls, path: str | PathLike[str]) -> "StoredRun":
+        folder = RunFolder(path)
+        if not (record := folder.record()):
+            raise FolderError(f"{path} holds no run.json. Give the folder that snugfit train wrote.")
+        lines = []
+        # The last line may be half written.
+        with suppress(OSError, ValueError), (folder.path / "log.jsonl").open("rb") as file:
+            for line in file:
+                lines.append({key: value for key, value in json.loads(line).items() if key in ("step", "loss", "eval")})
+        is_done = record.status == "finished"
+        memory = StepFile(folder.path, record.recipe.batch_size or 0).read()[: len(lines), 0]
+        metrics, details = (folder.metrics(), folder.details()) if is_done else ({}, {})
+        return cls(folder.path.resolve().name, record, metrics, details, lines, memory)
+
+    @property
+    def task(self) -> str:
+        return self.record.recipe.task or "module"
+
+    @property
+    def split(self) -> str | None:
+        """The one whose scores are the most honest."""
+        return next((name for name in ("test", "eval") if name in self.metrics), None)
+
+    @property
+    def metric(self) -> str:
+        """The one that chose the weights, if the final scores have it."""
+        scores, chosen = self.metrics.get(self.split or "", {}), str(self.record.recipe.metric)
+        return chosen if chosen in scores or not scores else next(iter(scores))
+
+    def training_loss(self) -> tuple[Array, Array]:
+        """Steps and losses, as the means of at most 150 stretches."""
+        points = np.array([(line["step"], line["loss"]) for line in self.log]).reshape(-1, 2)
+        parts = np.array_split(points, min(150, len(points))) if len(points) else []
+        steps, losses = np.array([part.mean(0) for part in parts]).reshape(-1, 2).T
+        return steps, losses
+
+    def evaluations(self, name: str) -> tuple[Array, Array]:
+        found = [(line["step"], line["eval"][name]) for line in self.log if name in line.get("eval", ())]
+        steps, scores = np.array(found, float).reshape(-1, 2).T
+        return steps, scores
