@@ -93,6 +93,13 @@ def report(runs: list[str], out: str | None = None) -> None:
     print(printable(str(snugfit.report(*runs, out=out))))
 
 
+def serve(**options: Any) -> None:
+    _check(options)
+    from snugfit.api import serve
+
+    serve.serve(**options)
+
+
 def _columns_for(model: "snugfit.Run", prompt: str | None) -> list[str]:
     """What each --input stands for. In chat it is one turn, unless a prompt joins several."""
     if prompt := prompt or model.prompt:

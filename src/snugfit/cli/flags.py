@@ -31,6 +31,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         ("evaluate", _evaluate, "Score a model on a labelled file."),
         ("predict", _predict, "Predict for a file or a text; with neither, chat with a model that writes."),
         ("report", _report, "Write a run's report, also while it goes on; or compare several runs."),
+        ("serve", _serve, "Answer over HTTP, in Hugging Face's and OpenAI's formats."),
     ):
         options: Any = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
         add_flags(commands.add_parser(name, help=text, description=text, **options))
@@ -124,3 +125,11 @@ def _predict(parser: argparse.ArgumentParser) -> None:
 def _report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", help="A run folder. Others are compared with the first.")
     parser.add_argument("--out", metavar="FILE", help="Default: the run's report.html, or comparison.html.")
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=_RUN)
+    parser.add_argument("--port", metavar="N", type=int, help="Default: 8000.")
+    parser.add_argument("--host", metavar="ADDRESS", help="Default: 127.0.0.1, which only this machine can reach.")
+    parser.add_argument("--api-key", metavar="KEY", help="Clients must send it. Default: $SNUGFIT_API_KEY, or none.")
+    _add_settings(parser, Execution, ["device", "memory"])

@@ -18,7 +18,7 @@ from snugfit.data.table import CHUNK, Table
 from snugfit.data.tokens import tokenize
 from snugfit.errors import SettingsError
 from snugfit.inference.loading import PROBE, Room, load
-from snugfit.inference.writer import Prediction, Writer
+from snugfit.inference.writer import Prediction, Watch, Writer
 from snugfit.models.source import ModelSource
 from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary
@@ -69,7 +69,9 @@ class LanguagePredictor:
             self, schema=replace(self.schema, prompt=prompt, text_columns=tuple(prompted_columns(prompt, None)))
         )
 
-    def predict_texts(self, inputs: Sequence[Any], how: Generation | None) -> Iterator[Prediction]:
+    def predict_texts(
+        self, inputs: Sequence[Any], how: Generation | None, watch: Watch | None = None
+    ) -> Iterator[Prediction]:
         """An input is a text, a tuple of them, or a conversation's list of turns."""
         places, schema = [f"input {number}" for number in range(1, len(inputs) + 1)], self.schema
         if isinstance(inputs[0], list) and inputs[0] and isinstance(inputs[0][0], dict):
@@ -82,7 +84,7 @@ class LanguagePredictor:
             counted = schema if schema.prompt else replace(schema, text_columns=())
             texts = [request_of(schema, row) for row in plain_texts(inputs, counted)]
         parts = ((texts[at : at + CHUNK], places[at : at + CHUNK]) for at in range(0, len(texts), CHUNK))
-        return self._predict(schema, parts, how)
+        return self._predict(schema, parts, how, watch)
 
     def predict_table(self, table: Table, text: Columns, how: Generation | None) -> Iterator[Prediction]:
         schema = match_requests(table, self.schema, text, self.source.outline)
@@ -115,9 +117,13 @@ class LanguagePredictor:
         return Writer(task, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
 
     def _predict(
-        self, schema: Schema, parts: Iterable[tuple[list[str], list[str]]], how: Generation | None
+        self,
+        schema: Schema,
+        parts: Iterable[tuple[list[str], list[str]]],
+        how: Generation | None,
+        watch: Watch | None = None,
     ) -> Iterator[Prediction]:
-        writer, rows, truncated = self._writer(schema), 0, 0
+        writer, rows, truncated = replace(self._writer(schema), watch=watch), 0, 0
         for texts, places in parts:
             predictions, cut = writer.write(texts, places, how or Generation(), rows)
             rows, truncated = rows + len(texts), truncated + cut

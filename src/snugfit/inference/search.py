@@ -1,6 +1,6 @@
 """Choosing tokens: greedily, by sampling or by beam search. A row leaves the batch as soon as it is finished."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,12 +15,19 @@ from snugfit.inference.steps import Steps
 
 @dataclass(frozen=True)
 class Request:
-    """`context` is what the decoder has read, and `most` how many tokens it may add. `number` keys its sample."""
+    """`context` is what the decoder has read, and `most` how many tokens it may add. `number` keys its sample.
+
+    `watch` is told the tokens so far after each one, and returns whether to stop. A beam search does not call it.
+    """
 
     context: list[int]
     most: int
     number: int
     rules: Sequence[Any] = ()
+    watch: Callable[[list[int]], bool] | None = None
+
+    def is_done(self, written: list[int], stops: Collection[int]) -> bool:
+        return bool(self.watch and self.watch(written)) or written[-1] in stops or len(written) >= self.most
 
     def ruled(self, written: list[int], scores: Tensor) -> Tensor:
         ids = torch.tensor([self.context + written], device=scores.device)
@@ -64,9 +71,7 @@ def one_by_one(steps: Steps, requests: Sequence[Request], stops: Collection[int]
             tokens = scores.argmax(1)
         for row, token in zip(live, tokens.tolist(), strict=True):
             written[row].append(token)
-        going = [
-            n for n, row in enumerate(live) if written[row][-1] not in stops and len(written[row]) < requests[row].most
-        ]
+        going = [n for n, row in enumerate(live) if not requests[row].is_done(written[row], stops)]
         if not going:
             return written
         parents = torch.tensor(going, device=tokens.device)

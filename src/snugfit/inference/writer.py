@@ -1,10 +1,10 @@
 """A language model at work on many rows: writing, filling masks, and being scored."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +39,18 @@ Prediction = dict[str, Any]
 _ENCODER_PARTS = 8
 
 
+class Progress(NamedTuple):
+    """A row's text so far, with the tokens that were read and written for it."""
+
+    text: str
+    read: int
+    written: int
+
+
+Watch = Callable[[int, Progress], bool]
+"""Takes a row's number and its progress, and returns whether to stop writing for it."""
+
+
 @dataclass(frozen=True)
 class Writer:
     """`most` is the number of tokens to write where a Generation names none."""
@@ -48,6 +60,7 @@ class Writer:
     memory: ModelMemory
     running: Running
     most: int
+    watch: Watch | None = None
 
     def examine(self, parts: Iterable[Examples], how: Generation | None, *, warns: bool = True) -> Findings:
         """With no `how`, nothing is written."""
@@ -146,7 +159,14 @@ class Writer:
         context = [self.task.first] if isinstance(self.task, Seq2Seq) else prompt.tolist()
         most = min(most, (self.task.source.positions or 2**31) - len(context))
         config, device = self.vocabulary.model.generation_config, self.memory.device.torch
-        return search.Request(context, most, int(number), search.rules_of(config, len(context), most, stops, device))
+        watch = self.watch and partial(self._tell, int(number), len(prompt), stops)
+        return search.Request(
+            context, most, int(number), search.rules_of(config, len(context), most, stops, device), watch
+        )
+
+    def _tell(self, number: int, read: int, stops: list[int], ids: list[int]) -> bool:
+        assert self.watch
+        return self.watch(number, Progress(self.task.decode(ids[:-1] if ids[-1] in stops else ids), read, len(ids)))
 
     def _prediction(self, stops: list[int], ids: list[int], request: search.Request) -> Prediction:
         is_forced = len(ids) == request.most and self.vocabulary.model.generation_config.forced_eos_token_id is not None

@@ -1,0 +1,115 @@
+"""The routes, and what guards them."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import Any, TypeVar
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import HTMLResponse, JSONResponse, Response
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from snugfit import __version__
+from snugfit.data import limits
+from snugfit.data.prompts import columns_in
+from snugfit.errors import BudgetError, UserError
+from snugfit.serving import chat_api, inference_api
+from snugfit.serving.batcher import Busy
+from snugfit.serving.inference_api import TooLarge
+from snugfit.serving.service import Service
+
+MOST_BYTES = 2**20
+Body = TypeVar("Body", bound=BaseModel)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_STATUS: dict[type[Exception], int] = {Busy: 429, TooLarge: 413, BudgetError: 413, UserError: 422}
+_PAGE_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+)
+
+
+def make_app(service: Service, api_key: str | None, loopback: str | None) -> FastAPI:
+    """`loopback` is the address that it listens on, if only this machine can reach that."""
+    # FastAPI's own pages for the API load their scripts from the network.
+    app = FastAPI(title="snugfit", version=__version__, docs_url=None, redoc_url=None)
+    guarded: dict[str, Any] = {"dependencies": [Depends(_guard(api_key, loopback))]}
+    page, schema = (files(__package__) / "page.html").read_text(encoding="utf-8"), service.schema
+    for kind in (*_STATUS, HTTPException, ValidationError, ClientDisconnect):
+        app.add_exception_handler(kind, _refusal)
+
+    @app.get("/", include_in_schema=False)
+    async def try_it() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        return {"status": "ok", "task": schema.task, "waiting": service.batcher.waiting}
+
+    @app.get("/v1/models", **guarded)
+    async def models() -> dict[str, Any]:
+        is_one = schema.task == "tagging" or (schema.task == "chat" and not schema.prompt)
+        inputs = columns_in(schema.prompt) if schema.prompt else () if is_one else schema.text_columns
+        model = {"id": service.name, "object": "model", "created": 0, "owned_by": "snugfit"}
+        return {"object": "list", "data": [model | {"task": schema.task, "inputs": inputs or ["text"]}]}
+
+    @app.post("/", include_in_schema=False, **guarded)
+    @app.post("/predict", openapi_extra=_described(inference_api.Prediction), **guarded)
+    async def predict(request: Request) -> Response:
+        return JSONResponse(await inference_api.predict(service, await _body(request, inference_api.Prediction)))
+
+    @app.post("/v1/chat/completions", openapi_extra=_described(chat_api.Chat), **guarded)
+    async def chat(request: Request) -> Response:
+        return await chat_api.complete(service, await _body(request, chat_api.Chat))
+
+    return app
+
+
+def _guard(api_key: str | None, loopback: str | None) -> Callable[..., Awaitable[None]]:
+    bearer = Depends(HTTPBearer(auto_error=False))
+
+    async def guard(request: Request, given: HTTPAuthorizationCredentials | None = bearer) -> None:
+        if api_key and not secrets.compare_digest((given.credentials if given else "").encode(), api_key.encode()):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        # Otherwise any web page could reach the model, by pointing a name of its own at this machine.
+        if loopback and not api_key and request.url.hostname not in (*_LOOPBACK, loopback):
+            raise HTTPException(403, "This server answers only to localhost. Behind a proxy, give it an API key.")
+
+    return guard
+
+
+async def _body(request: Request, kind: type[Body]) -> Body:
+    """It is read as JSON whatever type it claims, and no further than the limit."""
+    raw = bytearray()
+    async for piece in request.stream():
+        if len(raw := raw + piece) > MOST_BYTES:
+            raise TooLarge(f"The body is larger than the limit of {MOST_BYTES:,} bytes. Send less at a time.")
+    body = kind.model_validate_json(raw)
+    if limits.is_too_deep(dict(body)):
+        raise limits.too_deep("The body")
+    return body
+
+
+def _described(kind: type[BaseModel]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": kind.model_json_schema()}}}}
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    status, message, headers = (
+        next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 400),
+        str(error),
+        {},
+    )
+    if isinstance(error, HTTPException):
+        status, message, headers = error.status_code, error.detail, dict(error.headers or {})
+    elif isinstance(error, ValidationError):
+        faults = error.errors()[:3]
+        status = 400 if faults[0]["type"] == "json_invalid" else 422
+        message = "; ".join(f"{'.'.join(map(str, fault['loc'])) or 'The body'}: {fault['msg']}" for fault in faults)
+    headers |= {"Retry-After": "1"} if status == 429 else {}
+    is_chat = request.url.path.startswith("/v1/")
+    return JSONResponse(
+        {"error": {"message": message, "type": "invalid_request_error"} if is_chat else message}, status, headers
+    )

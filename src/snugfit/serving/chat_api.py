@@ -1,0 +1,92 @@
+"""OpenAI's format for chat completions, whole or as a stream."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from snugfit.data.conversations import read_turns
+from snugfit.errors import SettingsError, listing
+from snugfit.serving.inference_api import MOST_NEW_TOKENS, stops_of
+from snugfit.serving.service import Listener, Service
+
+# Any other value of these would change the answer. Fields that would not, such as `user`, are passed over.
+_ONLY = {"n": 1, "frequency_penalty": 0, "presence_penalty": 0, "response_format": {"type": "text"}}
+_ONLY |= dict.fromkeys(["tools", "functions", "logit_bias", "logprobs"])
+
+
+class Chat(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    model: str | None = None
+    max_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
+    max_completion_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
+    temperature: float | None = Field(None, ge=0, le=2, description="Without one, it takes the likeliest tokens.")
+    top_p: float | None = Field(None, gt=0, le=1)
+    seed: int | None = Field(None, ge=0)
+    stop: str | list[str] | None = Field(None, max_length=200)
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+
+
+async def complete(service: Service, asked: Chat) -> Response:
+    extra = asked.model_extra or {}
+    if refused := [name for name, only in _ONLY.items() if extra.get(name) and extra[name] != only]:
+        raise SettingsError(f"This server does not support {listing(refused)}. Leave that out.")
+    options: dict[str, Any] = {"max_new_tokens": asked.max_completion_tokens or asked.max_tokens}
+    options |= {"temperature": asked.temperature, "top_p": asked.top_p, "seed": asked.seed} if asked.temperature else {}
+    loop, pieces = asyncio.get_running_loop(), asyncio.Queue[str | None]()
+    listener = Listener(stops_of([asked.stop] if isinstance(asked.stop, str) else asked.stop or []))
+    if asked.stream:
+        listener.send = lambda text: loop.call_soon_threadsafe(pieces.put_nowait, text)
+    result = service.start([_input(service, asked.messages)], options, [listener])
+    result.add_done_callback(lambda _: pieces.put_nowait(None))
+    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": service.name}
+    # A mistake shows before the first piece, while the status can still say so.
+    if (first := await pieces.get()) is None:
+        [found] = await result
+    if not asked.stream:
+        message = {"role": "assistant", "content": found["text"]}
+        choice = {"index": 0, "message": message, "finish_reason": found["finish_reason"]}
+        return JSONResponse(head | {"object": "chat.completion", "choices": [choice], "usage": _usage(listener)})
+
+    async def events() -> AsyncIterator[str]:
+        try:
+            yield _event(head, {"role": "assistant", "content": ""})
+            piece = first
+            while piece is not None:
+                yield _event(head, {"content": piece})
+                piece = await pieces.get()
+            yield _event(head, {}, (await result)[0]["finish_reason"])
+            if (asked.stream_options or {}).get("include_usage"):
+                yield _event(head | {"choices": [], "usage": _usage(listener)}, {})
+            yield "data: [DONE]\n\n"
+        finally:
+            listener.gone = True
+
+    return StreamingResponse(events(), media_type="text/event-stream")
+
+
+def _input(service: Service, messages: list[dict[str, Any]]) -> Any:
+    """A model that was not trained to chat gets the last message alone."""
+    task, turns = service.schema.task, read_turns(messages, "'messages'")
+    if task == "chat" or (task == "causal-lm" and not service.schema.text_columns):
+        return messages
+    if task not in ("seq2seq", "causal-lm"):
+        raise SettingsError(f"This is a {task} model, which writes no text. Use POST /predict.")
+    return turns[-1]["content"]
+
+
+def _usage(listener: Listener) -> dict[str, int]:
+    read, written = listener.last.read, listener.last.written
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _event(head: dict[str, Any], delta: dict[str, str], reason: str | None = None) -> str:
+    chunk = {"object": "chat.completion.chunk", "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
+    return f"data: {json.dumps(chunk | head)}\n\n"

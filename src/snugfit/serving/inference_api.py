@@ -1,0 +1,113 @@
+"""Hugging Face's format for inference: `{"inputs": ..., "parameters": ...}`, and each task's answer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from snugfit.config.settings import LABEL_TASKS, LANGUAGE_TASKS
+from snugfit.data.conversations import holds_turns
+from snugfit.data.schema import Schema
+from snugfit.errors import DataError, SettingsError, listing
+from snugfit.serving.batcher import MOST_AT_ONCE
+from snugfit.serving.service import Listener, Service
+
+MOST_NEW_TOKENS = 4096
+
+
+class TooLarge(DataError):
+    """A request is past a limit on size."""
+
+
+class Parameters(BaseModel):
+    """`top_k` also limits a classifier's labels. The last four are taken only with the values that hold anyway."""
+
+    model_config = ConfigDict(extra="forbid")
+    top_k: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
+    num_beams: int | None = Field(None, ge=1, le=16)
+    do_sample: bool | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, gt=0, le=1)
+    seed: int | None = Field(None, ge=0)
+    stop: list[str] = Field([], max_length=8)
+    aggregation_strategy: str | None = Field(None, pattern="^(simple|first)$")
+    return_full_text: bool | None = None
+    details: bool | None = None
+    decoder_input_details: bool | None = None
+
+    def generation(self) -> dict[str, Any]:
+        samples = self.do_sample if self.do_sample is not None else bool(self.temperature)
+        temperature = 1.0 if self.temperature is None else self.temperature
+        drawn = {"temperature": temperature, "top_p": self.top_p, "top_k": self.top_k, "seed": self.seed}
+        return {"max_new_tokens": self.max_new_tokens, "beams": self.num_beams} | (
+            drawn if samples and temperature else {}
+        )
+
+
+class Prediction(BaseModel):
+    inputs: Any = Field(
+        description="A text, an object with a text for each of the model's columns, or a list of these."
+    )
+    parameters: dict[str, Any] | None = Field(
+        None, json_schema_extra={"properties": Parameters.model_json_schema()["properties"]}
+    )
+    stream: bool = False
+
+
+async def predict(service: Service, asked: Prediction) -> Any:
+    given, schema = dict(asked.parameters or {}), service.schema
+    nested = given.pop("generate_parameters", {})
+    options = Parameters.model_validate(given | nested if isinstance(nested, dict) else nested)
+    if asked.stream or options.return_full_text or options.details or options.decoder_input_details:
+        raise SettingsError("This route gives only the new text, whole. For a stream, use /v1/chat/completions.")
+    is_one = not isinstance(asked.inputs, list) or (schema.task in LANGUAGE_TASKS and holds_turns(asked.inputs[:1]))
+    inputs = [_input(one, schema) for one in ([asked.inputs] if is_one else asked.inputs)]
+    if len(inputs) > MOST_AT_ONCE:
+        raise TooLarge(f"A request may have up to {MOST_AT_ONCE} inputs, not {len(inputs):,}. Send several.")
+    if len({type(one) for one in inputs}) != 1:
+        raise DataError("'inputs' is empty, or mixes inputs of different kinds. Give at least one, all alike.")
+    if schema.task in LANGUAGE_TASKS and schema.task != "masked-lm":
+        found = await service.start(inputs, options.generation(), [Listener(stops_of(options.stop)) for _ in inputs])
+        names = ["generated_text", *["summary_text", "translation_text"] * (schema.task == "seq2seq")]
+        return [dict.fromkeys(names, row["text"]) | {"finish_reason": row["finish_reason"]} for row in found]
+    answers = [_answer(row, schema, options.top_k) for row in await service.start(inputs)]
+    return answers[0] if is_one and schema.task not in LABEL_TASKS else answers
+
+
+def stops_of(given: list[str]) -> list[str]:
+    if any(len(stop) > 200 for stop in given):
+        raise SettingsError("A stop string may have up to 200 characters. Give a shorter one.")
+    return [stop for stop in given if stop]
+
+
+def _input(given: Any, schema: Schema) -> Any:
+    if isinstance(given, Mapping):
+        options = (schema.text_columns, ("question", "context"), ("text", "text_pair"), ("text",))
+        names = next((names for names in options if names and all(name in given for name in names)), ())
+        given = [given[name] for name in names] if len(names) != 1 else given[names[0]]
+    if isinstance(given, str) or (schema.task in LANGUAGE_TASKS and isinstance(given, list) and holds_turns(given[:1])):
+        return given
+    if isinstance(given, list) and given and all(isinstance(text, str) for text in given):
+        return tuple(given)
+    columns = listing(schema.text_columns or ["text"])
+    raise DataError(f"Each of 'inputs' must be a text, or an object with a text under each of {columns}.")
+
+
+def _answer(row: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
+    if schema.task == "tagging":
+        names = {"label": "entity_group", "text": "word"}
+        return [{names.get(name, name): value for name, value in entity.items()} for entity in row["entities"]]
+    if schema.task == "extractive-qa":
+        return {"answer": row["answer"], "score": row["score"], "start": row["start"] or 0, "end": row["end"] or 0}
+    if schema.task == "masked-lm":
+        masks = [[{"token_str": one["token"], "score": one["score"]} for one in mask[:top_k]] for mask in row["masks"]]
+        return masks[0] if len(masks) == 1 else masks
+    if schema.task == "regression":
+        values = row.get("values") or {schema.labels[0]: row["value"]}
+        return [{"label": label, "score": value} for label, value in values.items()]
+    ranked = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:top_k]
+    return [
+        {"label": label, "score": score} | ({"chosen": label in row["labels"]} if "labels" in row else {})
+        for label, score in ranked
+    ]

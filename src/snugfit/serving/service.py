@@ -1,0 +1,79 @@
+"""A predictor behind a queue."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from snugfit.config import Generation
+from snugfit.inference.language_predictor import LanguagePredictor
+from snugfit.inference.predictor import Predictor
+from snugfit.inference.writer import Progress
+from snugfit.serving.batcher import Batcher, Work
+
+
+@dataclass
+class Listener:
+    """Follows one answer as it is written. It ends the answer at a stop string, or once the client has `gone`."""
+
+    stops: Sequence[str] = ()
+    send: Callable[[str], object] | None = None
+    gone: bool = False
+    last: Progress = field(default_factory=lambda: Progress("", 0, 0))
+    sent: int = 0
+
+    def hear(self, progress: Progress) -> bool:
+        """Return whether to stop. What may be the start of a stop string or of a character is held back."""
+        self.last, text = progress, self.before_stop(progress.text)
+        held = max((n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n])), default=0)
+        self.flush(text[: len(text) - held].rstrip("\ufffd"))
+        return self.gone or len(text) < len(progress.text)
+
+    def flush(self, text: str) -> None:
+        if self.send and len(text) > self.sent:
+            self.send(text[self.sent :])
+            self.sent = len(text)
+
+    def before_stop(self, text: str) -> str:
+        return text[: min((text.index(stop) for stop in self.stops if stop in text), default=len(text))]
+
+
+class Service:
+    def __init__(self, predictor: Predictor, name: str) -> None:
+        self.predictor = predictor
+        self.schema = predictor.schema
+        self.name = name
+        self.batcher = Batcher(self._run)
+
+    def start(
+        self, inputs: Sequence[Any], options: dict[str, Any] | None = None, listeners: Sequence[Listener] = ()
+    ) -> "asyncio.Future[list[Any]]":
+        """`options` are fields of `Generation`; with them, there is a listener for each input."""
+        given = {name: value for name, value in (options or {}).items() if value is not None}
+        how = Generation(**given) if options is not None else None
+        # A sample depends on its place in the batch, so one with a seed runs alone.
+        alone = object() if how and how.temperature and "seed" in given else None
+        work = Work(inputs, (how, alone, *_shape(inputs[0])), (how, alone, listeners))
+        self.batcher.submit(work)
+        return asyncio.wrap_future(work.result)
+
+    def _run(self, batch: list[Work]) -> list[Any]:
+        inputs, (how, alone, _) = [one for work in batch for one in work.inputs], batch[0].extra
+        if not isinstance(self.predictor, LanguagePredictor) or how is None:
+            return list(self.predictor.predict_texts(inputs, None))
+        listeners = [listener for work in batch for listener in work.extra[2]]
+        how = how if alone else replace(how, seed=secrets.randbits(48))
+        found = self.predictor.predict_texts(inputs, how, lambda row, progress: listeners[row].hear(progress))
+        return [_ended(prediction, listener) for prediction, listener in zip(found, listeners, strict=True)]
+
+
+def _shape(given: Any) -> tuple[type, int]:
+    """A predictor takes texts, tuples of one length, or conversations; but not a mixture."""
+    return type(given), len(given) if isinstance(given, tuple) else 0
+
+
+def _ended(prediction: dict[str, Any], listener: Listener) -> dict[str, Any]:
+    text = listener.before_stop(prediction["text"])
+    listener.flush(text)
+    return prediction | {"text": text} | ({"finish_reason": "stop"} if text != prediction["text"] else {})
