@@ -104,6 +104,8 @@ SAVINGS = {
     "columns.json": json.dumps({name: [row[name] for row in DICTS] for name in DICTS[0]}),
     "pandas.json": json.dumps({name: dict(enumerate(row[name] for row in DICTS)) for name in DICTS[0]}),
     "pandas-index.json": json.dumps(dict(enumerate(DICTS))),
+    "pandas-values.json": json.dumps(ROWS),
+    "late-backslash.csv": as_csv(TABLE[:2]) + "\n" * 2**18 + as_csv(ROWS[1:], doublequote=False, escapechar="\\"),
     "pandas-split.json": json.dumps({"columns": TABLE[0], "data": ROWS}),
     "nested.jsonl": as_lines({"review": {"text": t, "stars": {"id": 1}}, "meta": {"label": y}} for t, y in ROWS),
     "label-studio.json": json.dumps([*STUDIO, {"id": 9, "data": {"review": "Not done"}, "annotations": []}]),
@@ -247,6 +249,7 @@ TAGGED = {
         + [(f"Sentence: {n}" * (not at), w, "NN", t) for n, s in enumerate(SENTENCES) for at, (w, t) in enumerate(s)]
     ),
     "lists.jsonl": as_lines({"id": 1, "tokens": words, "pos_tags": words, "ner_tags": tags} for words, tags in LISTS),
+    "words.jsonl": as_lines({"sentence_id": n, "words": w, "labels": t} for n, s in enumerate(SENTENCES) for w, t in s),
     "lists.csv": as_csv([("tokens", "tags"), *LISTS]),
     "numpy.csv": as_csv([("tokens", "tags"), *([f"[{' '.join(map(repr, c))}]" for c in row] for row in LISTS)]),
     "joined.csv": as_csv([("sentence", "word_labels"), *((" ".join(words), ",".join(tags)) for words, tags in LISTS)]),
@@ -331,6 +334,15 @@ QUESTIONS = {
     ),
     "moved.jsonl": as_lines(
         {"question": q, "context": c, "answers": [{"text": a, "answer_start": 3}]} for q, c, a in ASKED
+    ),
+    "flat.csv": as_csv(
+        [("question", "context", "answers.text", "answers.answer_start"), *((q, c, [a], [17]) for q, c, a in ASKED)]
+    ),
+    "articles.json": json.dumps(
+        [
+            {"paragraphs": [{"context": c, "qas": [{"question": q, "answers": [{"text": a, "answer_start": 17}]}]}]}
+            for q, c, a in ASKED
+        ]
     ),
     "pandas.csv": as_csv(
         [("context", "question", "answers")]

@@ -44,6 +44,11 @@ def test_task_and_labels_are_inferred(cells, task, labels):
     assert (schema.task, schema.labels, schema.text_columns) == (task, labels, ("words",))
 
 
+def test_spaces_join_labels_only_if_the_words_are_labels_too():
+    assert understand({"label": ["a", "b", "a b"]}, task="multi-label")[0].labels == ("a", "b")
+    assert understand({"label": ["good", "very good"]}, task="multi-label")[0].labels == ("good", "very good")
+
+
 def test_columns_are_found_by_what_they_hold():
     days = [f"2026-01-0{n} 10:00" for n in range(1, 7)]
     schema, _ = understand({"n": list(range(6)), "when": days, "kind": list("ababab"), "user_id": [1, 1, 2, 2, 3, 3]})

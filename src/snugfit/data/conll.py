@@ -122,8 +122,9 @@ def _sentences(words: Iterable[Word], names: Sequence[str], name: str) -> Iterat
 
 def in_sentences(table: Table) -> Table:
     """If each row is a word. A sentence ends at a blank row, or where a column that numbers them changes."""
-    rows = [cells for _, cells in islice(table.scan(), _LOOKED_AT)]
-    columns = [[str(cells[name]) for cells in rows] for name in table.columns]
+    # A word is short, so the start of a cell tells enough.
+    rows = [{name: str(cells[name][:100]) for name in table.columns} for _, cells in islice(table.scan(), _LOOKED_AT)]
+    columns = [[cells[name] for cells in rows] for name in table.columns]
     tagged = _tag_column(dict(enumerate(columns))) if rows else None
     if tagged is None or not _are_words(columns[tagged]):
         return table

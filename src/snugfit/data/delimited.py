@@ -120,20 +120,35 @@ def _quoting(dialect: _Dialect) -> _Dialect:
             and (usual < 1 or _shows_single_quotes(variant))
         ):
             return variant
-    if dialect.separator not in ("\t", _NO_SEPARATOR) or not any('"' in line for line in dialect.file.lines()):
+    if dialect.separator not in ("\t", _NO_SEPARATOR):
+        # The first quote with a backslash may come late in the file.
+        escaped = replace(dialect, escaped=True)
+        is_escaped = _holds(dialect, '\\"') and _rows(dialect) is None and _rows(escaped) is not None
+        return escaped if is_escaped else dialect
+    if not _holds(dialect, '"'):
         return dialect
     # Many tab-separated files do not escape their quotes. Then CSV quoting fails, or swallows whole lines.
     plain = replace(dialect, quote=None)
     widths = Counter(len(cells) for _, cells in plain.records())
-    try:
-        quoted_rows = sum(1 for _ in dialect.records())
-    except DataError:
+    if (quoted_rows := _rows(dialect)) is None:
         return plain
     swallows_rows = dialect.separator == "\t" and len(widths) == 1 and quoted_rows < widths.total()
     quotes_all = (
         dialect.file.head.startswith('"') and dialect.file.head.count('"\t"') >= len(dialect.file.first_lines) / 2
     )
     return plain if swallows_rows and not quotes_all else dialect
+
+
+def _holds(dialect: _Dialect, text: str) -> bool:
+    return any(text in line for line in dialect.file.lines())
+
+
+def _rows(dialect: _Dialect) -> int | None:
+    """None if the file cannot be read this way."""
+    try:
+        return sum(1 for _ in dialect.records())
+    except DataError:
+        return None
 
 
 def _shows_single_quotes(dialect: _Dialect) -> bool:

@@ -84,6 +84,8 @@ def assumptions(survey: Survey, recipe: Recipe) -> Iterator[Finding]:
         notes.append(
             f"the whole numbers in {column!r} are taken as scores. If they are classes, give --task classification"
         )
+    if not recipe.task and schema.task == "classification" and labels.are_joined_by_spaces(schema.labels):
+        notes.append(f"each cell of {column!r} is taken as one label. If spaces join several, give --task multi-label")
     if schema.task == "multi-label" and are_numbers and len(schema.label_columns) == 1:
         notes.append(f"the numbers in {column!r} are taken as lists of labels. --label-names FILE would name them")
     yield from (Finding("assumption", "note", f"{name}: {note}.", name) for note in notes)

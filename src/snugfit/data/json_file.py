@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from itertools import count
 from typing import IO, Any
 
 from snugfit.data import layouts, limits
+from snugfit.data.grid import Record, grid_table
 from snugfit.data.records import from_records, read_object
-from snugfit.data.table import Number, Table
+from snugfit.data.table import Number, Origin, Table, to_text
 from snugfit.data.text_file import TextFile
 from snugfit.errors import DataError
 
@@ -24,9 +25,9 @@ def is_json(file: TextFile) -> bool:
     return bool(file.file.suffixes & {".json", *_LINES} or re.match(r'\s*(\{"|\{\s*\n\s*"|\[\s*\{\s*")', file.head))
 
 
-def read_json(file: TextFile) -> Table:
+def read_json(file: TextFile, header: bool | None, expected: Collection[str]) -> Table:
     if re.match(r"\s*\[\s*[\[{\]]", file.head):
-        return from_records(file.name, partial(_values, file, in_list=True))
+        return _read_list(file, header, expected)
     with file.reading() as text:
         filled = (line for line in iter(partial(text.readline, limits.ROW), "") if line.strip())
         first, second = next(filled, ""), next(filled, "")
@@ -40,6 +41,24 @@ def read_json(file: TextFile) -> Table:
         return from_records(file.name, partial(_values, file, in_list=False))
     rows = layouts.rows_in(document, file.name, file.file.part) if isinstance(document, Mapping) else document
     return read_object(rows if isinstance(rows, Mapping | list) else [rows], file.name)
+
+
+def _read_list(file: TextFile, header: bool | None, expected: Collection[str]) -> Table:
+    """Of objects, of SQuAD's articles, or of rows of cells."""
+    items = partial(_values, file, in_list=True)
+    first = next(items(), (0, None))[1]
+    if layouts.is_squad({"data": [first]}):
+        return read_object({"data": [article for _, article in items()]}, file.name)
+    if not isinstance(first, list) or any(isinstance(cell, dict | list) for cell in first):
+        return from_records(file.name, items)
+
+    def records() -> Iterator[Record]:
+        for number, row in items():
+            if limits.is_too_deep(row):
+                raise limits.too_deep(f"{file.name}, row {number}")
+            yield number, [*map(to_text, row if isinstance(row, list) else [row])]
+
+    return grid_table(Origin(file.name), records, header, expected, "Give every row the same cells.")
 
 
 def _lines(file: TextFile) -> Iterator[tuple[int, Any]]:

@@ -55,7 +55,15 @@ def find_separator(cells: Sequence[Cell]) -> str | None:
 
 def any_separator(cells: Sequence[Cell]) -> str | None:
     """For a column that is known to hold several labels a row."""
-    return find_separator(cells) or next((mark for mark in "|;," if any(mark in cell for cell in cells)), None)
+    marks = (mark for mark in "|;," if any(mark in cell for cell in cells))
+    return find_separator(cells) or next(marks, " " if are_joined_by_spaces(cells) else None)
+
+
+def are_joined_by_spaces(cells: Iterable[Cell]) -> bool:
+    """Most words of the longer labels are labels themselves, which `very good` beside `good` does not make."""
+    distinct = {cell.strip() for cell in cells if isinstance(cell, str)}
+    words = {word for label in distinct if " " in label for word in label.split()}
+    return len(words & distinct) > 0.8 * len(words)
 
 
 def looks_multiple(cells: Sequence[Cell]) -> bool:

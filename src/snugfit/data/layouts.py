@@ -65,7 +65,11 @@ def _from_pandas(document: Mapping[str, Any]) -> list[Any] | None:
         return [dict(zip(map(str, names), row, strict=False)) for row in rows]
     if len(values) < 2 or not all(isinstance(value, Mapping) and value for value in values):
         return None
-    if all(value.keys() == values[0].keys() for value in values) and all(map(str.isdecimal, values[0])):
+    # Where the columns have numbers too, there are more rows than columns.
+    is_by_column = all(map(str.isdecimal, values[0])) and (
+        len(values[0]) > len(values) or not all(map(str.isdecimal, document))
+    )
+    if is_by_column and all(value.keys() == values[0].keys() for value in values):
         return [{column: document[column][row] for column in document} for row in values[0]]
     return [{"id": key, **row} for key, row in document.items()] if values[0].keys() & values[1].keys() else None
 

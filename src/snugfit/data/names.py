@@ -38,8 +38,8 @@ TAG_NAMES = (
 )
 QUESTION_NAMES = ("question", "query")
 PASSAGE_NAMES = ("context", "passage", "paragraph", "document", "article", "text")
-ANSWER_NAMES = ("answers", "answer", "answer_text")
-ANSWER_START_NAMES = ("answer_start", "answer_starts", "start")
+ANSWER_NAMES = ("answers", "answer", "answer_text", "answers.text")
+ANSWER_START_NAMES = ("answer_start", "answer_starts", "answers.answer_start", "start")
 KNOWN_NAMES = frozenset((*TEXT_NAMES, *LABEL_NAMES, "tokens", "token", "ner_tags", "spans", "context"))
 """In the first row, these show that it is a header."""
 

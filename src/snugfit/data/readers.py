@@ -29,7 +29,7 @@ def read_table(
     elif found := files_of(source):
         table = joined([_read_file(file, header, expected, encoding) for file in found], source)
     else:
-        table = read_object(source)
+        table = in_sentences(read_object(source))
     if next(table.scan(), None) is None:
         raise DataError(f"{table.name} is empty: it has no rows of data. Check that it is the one that you meant.")
     return table
@@ -82,12 +82,12 @@ def _read_file(file: File, header: bool | None, expected: Collection[str], encod
         with file.path.open("rb") as raw:
             start = raw.read(8)
         if start.startswith(columnar.MAGIC):
-            return from_records(file.name, lambda: enumerate(columnar.columnar_rows(file), 1))
+            return in_sentences(from_records(file.name, lambda: enumerate(columnar.columnar_rows(file), 1)))
         if start.startswith(workbook.MAGIC):
             return in_sentences(workbook.read_workbook(file, header, expected))
         text = TextFile.at(file, encoding)
         if is_json(text):
-            return read_json(text)
+            return in_sentences(read_json(text, header, expected))
         if file.part is not None:
             raise DataError(f"{file.path} has no sheets or splits. Leave out #{file.part}.")
         return read_fasttext(text) or read_conll(text) or in_sentences(read_delimited(text, header, expected))

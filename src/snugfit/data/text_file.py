@@ -36,7 +36,8 @@ _LEGACY = (
 _ODD = re.compile(
     r"[a-z][À-ÞŠŒŽŸ]|[a-zA-Z][¡-³µ¶¸-¿×÷†‡‰ˆ˜ƒ„‚‹›][a-z]|[^\x00-\x7f\xa0“”‘’«»–—…]{3}"  # noqa: RUF001
 )
-_HEAD = 2**18
+_HEAD, _DETECTED_FROM = 2**18, 2**16
+_ASCII = bytes(range(128))
 
 
 @dataclass(frozen=True)
@@ -130,12 +131,15 @@ def _is_utf8(file: IO[bytes], name: str) -> bool:
 def _legacy_encoding(file: IO[bytes], name: str) -> str:
     file.seek(0)
     sample, first_bad, bad, good = bytearray(), 0, 0, 0
-    for number, line in enumerate(iter(partial(file.readline, limits.ROW), b""), 1):
+    lines = (line for part in iter(partial(file.readline, limits.ROW), b"") for line in part.splitlines(keepends=True))
+    for number, line in enumerate(lines, 1):
         try:
             good += not line.decode().isascii()
         except UnicodeDecodeError:
             first_bad, bad = first_bad or number, bad + 1
-            sample += line[max(0, re.search(rb"[\x80-\xff]", line).start() - 200) :][:2000] * (len(sample) < 2**16)  # type: ignore[union-attr]
+            if len(sample) < _DETECTED_FROM:
+                # From a little before its first byte that is not ASCII.
+                sample += line[max(0, len(line) - len(line.lstrip(_ASCII)) - 200) :][:2000]
     # A line of a legacy encoding is seldom valid UTF-8 by chance.
     if good > bad / 20:
         raise DataError(f"{name}, line {first_bad}, is not UTF-8 like the rest of the file. Retype or remove it.")
