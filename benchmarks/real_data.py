@@ -23,7 +23,6 @@ COMMANDS = {
     "goemotions": "train goemotions/train.tsv --eval goemotions/dev.tsv --test goemotions/test.tsv "
     f"--label-names goemotions/labels.txt {SMALL}",
     "squad2": "train squad/dev-v2.0-slice.json --epochs 1 --model distilbert/distilbert-base-cased-distilled-squad",
-    "xquad-zh": "train xquad/xquad.zh.json --model sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
 
 

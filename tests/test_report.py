@@ -118,7 +118,9 @@ def test_flipped_labels_lead_the_list_also_after_a_resume(train, tmp_path):
     with pytest.raises(ZeroDivisionError):
         train(data, "failed", callbacks=[lambda step: 1 / (step.step - 40)], **settings)
     resumed = listed(train(data, "failed", resume=True, **settings))
-    assert [float(row["loss"]) for row in resumed] == pytest.approx([float(row["loss"]) for row in found], abs=1e-3)
+    assert [float(row["relative_loss"]) for row in resumed] == pytest.approx(
+        [float(row["relative_loss"]) for row in found], abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("temperature", [0.5, 2.5])

@@ -48,6 +48,7 @@ def test_a_mapped_store_trains_like_memory_and_a_second_run_reads_nothing(
     monkeypatch.setattr(readers, "_read_file", pytest.fail)
     again = train(path, "again", **settings)
     assert capsys.readouterr().err.count("from the cache") == 2
+    train(path, "again", resume=True, **settings)
     for run in (mapped, again):
         assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(expected.path), rel=1e-4)
         assert tiny.log_of(run.path)[-1]["eval"] == pytest.approx(tiny.log_of(expected.path)[-1]["eval"], rel=1e-4)
@@ -59,6 +60,7 @@ def test_a_changed_file_is_read_again_and_warnings_come_from_the_cache_too(tmp_p
     first = snugfit.check(path)
     assert snugfit.check(path) == first
     assert "Windows-1252" in first.findings[0].message
+    assert list(snugfit.check(path, text="label", label="text").labels) == ["un café", "un thé"]
     path.write_bytes(path.read_bytes().replace(b",b", b",c"))
     assert list(snugfit.check(path).labels) == ["a", "c"]
 

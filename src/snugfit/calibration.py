@@ -7,13 +7,13 @@ from snugfit.metrics import Array, log_softmax
 FEWEST_ROWS = 100
 """With fewer, a temperature is mostly noise."""
 _BINS, _CUTS, _FEWEST_ABOVE_A_CUT = 10, 200, 20
-_COLDEST, _HOTTEST, _MOST_ROWS = 0.2, 5.0, 20_000
+_COLDEST, _HOTTEST, _MOST_LOGITS = 0.2, 5.0, 2**20
 
 
 def best_temperature(logits: Array, targets: Array) -> float:
     """The loss is convex in its inverse, so this halves the range by the slope. One error is assumed beside those
     that were seen, or rows that are all right would ask for certainty."""
-    every = 1 + len(targets) // _MOST_ROWS
+    every = 1 + min(logits.size // _MOST_LOGITS, len(targets) // (2 * FEWEST_ROWS))
     logits, targets = logits[::every].astype(np.float64), targets[::every]
     wanted = logits[np.arange(len(targets)), targets].sum() + logits.mean()
     wanted -= logits[np.arange(len(targets)), targets].mean()

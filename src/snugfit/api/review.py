@@ -22,6 +22,8 @@ from snugfit.runs.folder import DETAILS, LABEL_ERRORS
 from snugfit.runs.steps import StepFile
 
 _SHOWN_CHARACTERS = 1500
+# Once the rows are learnt by heart, what is left of their losses is noise.
+_LEAST_USUAL_LOSS = 0.05
 _LISTED_SHARE, _MOST_LISTED = 0.1, 10_000
 
 
@@ -51,27 +53,34 @@ def split_details(assessment: Assessment, survey: Survey, rows: Rows | None) -> 
 
 def _likely_label_errors(setup: Setup, job: Job, steps: StepFile) -> list[Case]:
     """The training rows that the model fitted worst. A model learns what most rows agree on before it learns the
-    exceptions, so a wrong label keeps a high loss for long. Early steps count less, as every loss is high then."""
+    exceptions, so a wrong label keeps a high loss for long. Each loss is taken against the usual one at its step."""
     sums, shares = np.zeros((2, len(job.lengths)), np.float32)
+    usual = None
     for step, record in enumerate(steps.read()):
         if record[0]:
             rows = setup.order.at(step)
-            sums[rows] += (step + 1) * record[1 : 1 + len(rows)] / job.weights[rows]
-            shares[rows] += step + 1
+            own = record[1 : 1 + len(rows)] / job.weights[rows]
+            usual = own.mean() if usual is None else 0.9 * usual + 0.1 * own.mean()
+            sums[rows] += own / max(usual, _LEAST_USUAL_LOSS)
+            shares[rows] += 1
     losses, survey = np.divide(sums, shares, out=sums, where=shares > 0), setup.corpus.data.training
     if (owners := setup.course.owners) is not None:
         losses = _highest_by_row(losses, owners, setup.corpus.size)
     listed = min(_MOST_LISTED, max(MOST_CASES, int(_LISTED_SHARE * survey.size)))
     rows = np.array(worst_rows(losses, listed), np.int64)
     return [
-        case | {"loss": round(float(loss), 4)} for case, loss in zip(_shown(survey, rows), losses[rows], strict=True)
+        case | {"relative_loss": round(float(loss), 4)}
+        for case, loss in zip(_shown(survey, rows), losses[rows], strict=True)
     ]
 
 
 def _as_csv(cases: list[Case]) -> str:
-    rows = [(n, c["file"], c["line"], c["loss"], c["expected"], " | ".join(c["texts"])) for n, c in enumerate(cases, 1)]
+    rows = [
+        (n, c["file"], c["line"], c["relative_loss"], c["expected"], " | ".join(c["texts"]))
+        for n, c in enumerate(cases, 1)
+    ]
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-        [("rank", "file", "line", "loss", "label", "text"), *(map(safe_cell, row) for row in rows)]
+        [("rank", "file", "line", "relative_loss", "label", "text"), *(map(safe_cell, row) for row in rows)]
     )
     return text.getvalue()
 

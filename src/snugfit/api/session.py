@@ -108,7 +108,7 @@ class Session:
 
     @property
     def step_file(self) -> StepFile:
-        return StepFile(self.folder.path, self.loop.order.batch_size)
+        return StepFile(self.folder.path)
 
     def run(
         self, callbacks: Sequence[Callback], quiet: bool, model_bytes: int, before: Callable[[], dict[str, Any]] = dict
@@ -179,7 +179,9 @@ class Session:
         self.folder.write_record(self.record)
         self.folder.checkpoints.mkdir(exist_ok=True)
         self.folder.cut_log(loop.state.step - bool(loop.state.unlogged))
-        self.step_file.cut(loop.state.step - bool(loop.state.unlogged))
+        self.step_file.cut(
+            loop.state.step - bool(loop.state.unlogged), min(loop.order.batch_size, len(loop.order.rows))
+        )
         self._saved_at = time.monotonic()
 
     def _after(self, step: Step, callbacks: Sequence[Callback]) -> None:

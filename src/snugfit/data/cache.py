@@ -45,15 +45,20 @@ def no_room(error: OSError) -> DataError:
     )
 
 
-def cached(key: object, make: Callable[[Writer], dict[str, Any]]) -> tuple[Stored, bool]:
-    """What `make` writes and returns, and whether that was found in the cache. Nothing is kept for the key None."""
+def cached(
+    key: object, make: Callable[[Writer], dict[str, Any]], serves: Callable[[dict[str, Any]], bool] = lambda facts: True
+) -> tuple[Stored, bool]:
+    """What `make` writes and returns, and whether that was found in the cache. Nothing is kept for the key None.
+
+    An entry is made again unless it `serves`.
+    """
     entry = folder() / hashlib.sha256(json.dumps([key, _VERSION], default=str).encode()).hexdigest()
     if key is not None:
         with suppress(OSError, ValueError):
-            stored = Stored.open(entry)
-            with suppress(OSError):
-                os.utime(entry)
-            return stored, True
+            if serves((stored := Stored.open(entry)).facts):
+                with suppress(OSError):
+                    os.utime(entry)
+                return stored, True
     with ExitStack() as stack:
         writer = Writer(cache(lambda: Path(stack.enter_context(scratch()))))
         try:

@@ -1,5 +1,6 @@
 """All of a run's data, read and checked. `train`, `plan` and `check` start here."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -28,7 +29,8 @@ from snugfit.data.table import Row, Table, as_text
 from snugfit.errors import SettingsError
 
 log = logging.getLogger(__name__)
-_READING = ("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by")
+_READING = ("label_names", "header", "encoding", "sample", "split_by")
+_INFERRING = ("model", "task", "text", "label", "prompt", "max_target_length")
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,16 @@ def take_in(
 def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> Survey:
     """Only a large file's survey is kept."""
     content = identity(data, label_file(data, recipe.label))
-    settings = [getattr(recipe, name) for name in (*_READING, "max_target_length")]
+    settings, asked = (json.dumps([getattr(recipe, name) for name in names]) for names in (_READING, _INFERRING))
     key = [content, settings, recipe.sample and recipe.seed] if content else None
-    stored, found = cached(key, lambda writer: _read(data, recipe, outline, writer))
+
+    def serves(facts: dict[str, Any]) -> bool:
+        """A resume names what the first run inferred."""
+        schema = Schema.from_json(facts["schema"])
+        inferred = schema.task, schema.text_columns, schema.label_columns, schema.prompt
+        return facts["asked"] == asked or inferred == (recipe.task, recipe.text, recipe.label or (), recipe.prompt)
+
+    stored, found = cached(key, lambda writer: _read(data, recipe, outline, writer) | {"asked": asked}, serves)
     if found:
         log.info("Rows:    from the cache")
     survey = Survey.of(stored)

@@ -165,13 +165,15 @@ def as_given(cell: Cell) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    value = value.value if isinstance(value, Nested) else value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str):
+        if isinstance(value, Number):
+            return int(value) if len(value) < 18 and value.isdecimal() else json.loads(value)
+        return _plain(value.value) if isinstance(value, Nested) else to_text(value)
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, Number):
-        return json.loads(value)
     return value if value is None or isinstance(value, int | float) else to_text(value)
 
 

@@ -142,7 +142,10 @@ def _legacy_encoding(file: IO[bytes], name: str) -> str:
                 sample += line[max(0, len(line) - len(line.lstrip(_ASCII)) - 200) :][:2000]
     # A line of a legacy encoding is seldom valid UTF-8 by chance.
     if good > bad / 20:
-        raise DataError(f"{name}, line {first_bad}, is not UTF-8 like the rest of the file. Retype or remove it.")
+        raise DataError(
+            f"{name}, line {first_bad}, is not UTF-8 like the rest of the file. Retype or remove it; "
+            "or, if the whole file has another encoding, name that with --encoding."
+        )
     encoding = "cp1252" if _is_western(bytes(sample)) else _detected(bytes(sample), name)
     words = re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", sample.decode(encoding, "ignore"))
     log.warning(

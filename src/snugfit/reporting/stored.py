@@ -37,7 +37,7 @@ class StoredRun:
             for line in file:
                 lines.append({key: value for key, value in json.loads(line).items() if key in ("step", "loss", "eval")})
         is_done = record.status == "finished"
-        memory = StepFile(folder.path, record.recipe.batch_size or 0).read()[: len(lines), 0]
+        memory = StepFile(folder.path).read()[: len(lines), 0]
         metrics, details = (folder.metrics(), folder.details()) if is_done else ({}, {})
         return cls(folder.path.resolve().name, record, metrics, details, lines, memory)
 
