@@ -5,6 +5,7 @@ import mmap
 import random
 import signal
 
+import numpy as np
 import pytest
 import torch
 
@@ -52,6 +53,14 @@ def test_a_mapped_store_trains_like_memory_and_a_second_run_reads_nothing(
     for run in (mapped, again):
         assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(expected.path), rel=1e-4)
         assert tiny.log_of(run.path)[-1]["eval"] == pytest.approx(tiny.log_of(expected.path)[-1]["eval"], rel=1e-4)
+
+
+def test_scattered_rows_of_a_large_store_come_back_in_order():
+    values = np.arange(3 * 2**20).reshape(-1, 3)
+    mapped = cache.cached(None, lambda writer: writer.append({"values": values}) or {})[0].arrays["values"]
+    places = np.random.default_rng(0).integers(len(values), size=100)
+    assert isinstance(mapped.base, mmap.mmap)
+    assert np.array_equal(store.gather(mapped, places), values[places])
 
 
 def test_a_changed_file_is_read_again_and_warnings_come_from_the_cache_too(tmp_path, everything_is_large):

@@ -7,7 +7,7 @@ from snugfit.metrics import Array, log_softmax
 FEWEST_ROWS = 100
 """With fewer, a temperature is mostly noise."""
 _BINS, _CUTS, _FEWEST_ABOVE_A_CUT = 10, 200, 20
-_COLDEST, _HOTTEST, _MOST_LOGITS = 0.2, 5.0, 2**20
+_COLDEST, _HOTTEST, _MOST_LOGITS = 0.2, 5.0, 2**19
 
 
 def best_temperature(logits: Array, targets: Array) -> float:
@@ -24,9 +24,9 @@ def best_temperature(logits: Array, targets: Array) -> float:
     return 1 / low
 
 
-def confidences(logits: Array) -> Array:
+def confidences(logits: Array, factor: float = 1) -> Array:
     return np.concatenate(
-        [np.exp(log_softmax(part).max(1)) for part in np.array_split(logits, 1 + logits.size // 2**20)]
+        [np.exp(log_softmax(factor * part).max(1)) for part in np.array_split(logits, 1 + logits.size // 2**18)]
     )
 
 

@@ -9,7 +9,7 @@ from snugfit.assessment import Assessment
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
-from snugfit.data.store import Arrays, blocks
+from snugfit.data.store import Arrays, blocks, gather
 from snugfit.data.tokens import Tokens, report_truncated, tokenize
 from snugfit.engine.job import Job
 from snugfit.engine.loop import Evaluation, Result, on_outputs
@@ -63,17 +63,17 @@ class LabelCourse(Course):
 
     def evaluation(self, memory: ModelMemory, fit: Fit, rows: Rows) -> Evaluation:
         def score(logits: Array) -> Scores:
-            targets = self.targets[rows]
+            targets = gather(self.targets, rows)
             self.task.tune(logits, targets)
             return self.task.quick_scores(logits, targets)
 
         return on_outputs(rows, score)
 
     def assess(self, result: Result) -> Assessment:
-        targets = self.targets[self.eval_rows]
+        targets = gather(self.targets, self.eval_rows)
         self.task.tune(result.outputs, targets)
-        logits = self.task.calibrate(result.outputs, targets, self.recipe.calibrate)
-        return self.task.assess(logits, targets, "the evaluation data")
+        self.task.calibrate(result.outputs, targets, self.recipe.calibrate)
+        return self.task.assess(result.outputs, targets, "the evaluation data")
 
     def hand_back(self, model: Model) -> None:
         self.task.hand_back(output_layer(model))

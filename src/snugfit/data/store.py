@@ -16,6 +16,7 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 HELD_BYTES = 4 * 2**20
 """Smaller arrays are read into memory."""
+_STRETCHES = 4
 _INDEX = "index.json"
 
 
@@ -94,17 +95,32 @@ def _read(path: Path, kind: str, shape: list[int]) -> Array:
 
 def release(*arrays: Array) -> None:
     """Let go of the pages that were read. They stay in the system's cache, but no longer count against a budget."""
-    for array in arrays:
-        base = array.base
-        while isinstance(base, np.ndarray):
-            base = base.base
-        if isinstance(base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            base.madvise(mmap.MADV_DONTNEED)
+    for mapping in filter(None, map(_mapping, arrays)):
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _mapping(array: Array) -> mmap.mmap | None:
+    base: Any = array.base
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base if isinstance(base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") else None
+
+
+def gather(array: Array, places: Array) -> Array:
+    """`array[places]`. Touching a byte can map 2 MiB around it, so this lets go after a few such stretches."""
+    if _mapping(array) is None:
+        return array[places]
+    moves = np.flatnonzero(np.diff(places * array.strides[0] >> 21)) + 1
+    parts = []
+    for part in np.split(places, moves[_STRETCHES - 1 :: _STRETCHES]):
+        parts.append(array[part])
+        release(array)
+    return np.concatenate(parts)
 
 
 def blocks(array: Array, rows: Array | None = None) -> Iterator[Array]:
     """An array, or these rows of it, a little at a time."""
     size = max(1, 2**19 // max(1, array[:1].size))
     for start in range(0, len(array if rows is None else rows), size):
-        yield array[start : start + size] if rows is None else array[rows[start : start + size]]
+        yield array[start : start + size] if rows is None else gather(array, rows[start : start + size])
         release(array)

@@ -16,7 +16,7 @@ from snugfit.data.dates import Clock
 from snugfit.data.examples import Examples, Fingerprint, good_rows, objects
 from snugfit.data.findings import BadRow, Finding, Notes
 from snugfit.data.schema import Schema
-from snugfit.data.store import Array, Arrays, Stored, Writer, release
+from snugfit.data.store import Array, Arrays, Stored, Writer, gather, release
 from snugfit.data.table import CHUNK, CHUNK_CHARACTERS, Origin, Row, Table, as_text
 from snugfit.messages import Counting
 
@@ -83,13 +83,13 @@ class Survey:
 
     def _read(self, rows: Array, starts: list[int], ends: list[int]) -> Examples:
         raw, parts = self.arrays["rows"].data, []
-        for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
-            parts.append(bytes(raw[start:end]))
-            if place % 128 == 127:  # Each scattered row maps its neighbours too.
+        for start, end, before in zip(starts, ends, [0, *starts], strict=False):
+            if start >> 21 != before >> 21:  # See `store.gather`.
                 release(self.arrays["rows"])
+            parts.append(bytes(raw[start:end]))
         read = json.loads(b"[%s]" % b",".join(parts))
         is_labelled = self.schema.task in LABEL_TASKS
-        targets = self.arrays["classes"][rows] if is_labelled else objects([target for _, target in read])
+        targets = gather(self.arrays["classes"], rows) if is_labelled else objects([target for _, target in read])
         examples = Examples(
             [tuple(row[0]) for row in read], targets, self.arrays["numbers"][rows].tolist(), self.origin
         )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.data.store import blocks, release
+from snugfit.data.store import blocks, gather, release
 from snugfit.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -93,9 +93,7 @@ class Tokens:
         lengths = whole if limits is None else np.minimum(whole, limits)
         places = np.repeat(self.starts[rows], lengths) + _positions(lengths)
         places[lengths.cumsum() - 1] += whole - lengths
-        taken = Tokens(self.ids[places], self.types[places], lengths)
-        release(self.ids, self.types)
-        return taken
+        return Tokens(gather(self.ids, places), gather(self.types, places), lengths)
 
 
 def _positions(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -98,9 +98,12 @@ class Passes:
     def outputs(self, rows: Rows) -> tuple[Array, Array]:
         """Each row's loss and output, in the order given, without dropout."""
         # Until they are joined, a row's results take a few hundred bytes.
-        parts = [self._outputs(rows[start : start + _ROWS_AT_ONCE]) for start in range(0, len(rows), _ROWS_AT_ONCE)]
-        losses, outputs = zip(*parts, strict=True)
-        return np.concatenate(losses), np.concatenate(outputs)
+        first = self._outputs(rows[:_ROWS_AT_ONCE])
+        losses, outputs = (np.empty((len(rows), *part.shape[1:]), part.dtype) for part in first)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            places = slice(start, start + _ROWS_AT_ONCE)
+            losses[places], outputs[places] = self._outputs(rows[places]) if start else first
+        return losses, outputs
 
     def _outputs(self, rows: Rows) -> tuple[Array, Array]:
         def work(places: Rows, rung: Rung) -> Iterable[tuple[Any, Any]]:

@@ -41,9 +41,8 @@ class Task(ABC):
     def tune(self, logits: Array, targets: Array) -> None:  # noqa: B027
         """Learn from the evaluation rows how to turn logits into answers."""
 
-    def calibrate(self, logits: Array, targets: Array, rescales: bool) -> Array:
-        """Learn from the final evaluation how sure to be. Return the logits that `hand_back` will make it give."""
-        return logits
+    def calibrate(self, logits: Array, targets: Array, rescales: bool) -> None:  # noqa: B027
+        """Learn from the final evaluation how sure to be. The logits become those that `hand_back` makes it give."""
 
     def take_over(self, output: nn.Linear, trained: bool) -> None:  # noqa: B027
         """Ready the output layer for training. `trained` says that it already predicts these labels."""

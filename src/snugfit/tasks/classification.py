@@ -50,13 +50,12 @@ class Classification(Task):
     def scorer(self, targets: Array, answers: Array) -> Scorer:
         return metrics.classification(targets, answers, self.labels)
 
-    def calibrate(self, logits: Array, targets: Array, rescales: bool) -> Array:
+    def calibrate(self, logits: Array, targets: Array, rescales: bool) -> None:
         if rescales and len(targets) >= calibration.FEWEST_ROWS:
             self.fitted["temperature"] = calibration.best_temperature(logits, targets)
-            logits = logits / self.fitted["temperature"]
+            logits /= self.fitted["temperature"]
         right = self.answers(logits) == targets
         self.fitted["precision_curve"] = calibration.precision_curve(calibration.confidences(logits), right)
-        return logits
 
     def hand_back(self, output: nn.Linear) -> None:
         """The temperature goes into the weights, so that a stock pipeline is calibrated too."""
@@ -110,7 +109,6 @@ class Classification(Task):
                 self.labels, *(np.bincount(part, None, size) for part in (targets[right], targets, answers))
             ),
             **{
-                name: calibration.reliability(calibration.confidences(logits * by), right)
-                for name, by in scales.items()
+                name: calibration.reliability(calibration.confidences(logits, by), right) for name, by in scales.items()
             },
         }

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.batching import PLAIN, Cost, Effort, Rows
-from snugfit.data.store import release
+from snugfit.data.store import gather
 from snugfit.data.tokens import Tokens
 from snugfit.keys import Draw
 from snugfit.metrics import Array
@@ -34,7 +34,6 @@ class TextJob:
         logits = self.network(self.tokens.take(rows), draw, effort.recompute).float()
         if self.targets is None:
             return logits.new_zeros(len(rows)), logits
-        targets = torch.from_numpy(self.targets[rows])
-        release(self.targets)
+        targets = torch.from_numpy(gather(self.targets, rows))
         targets = targets.to(logits.device, torch.long if targets.dim() == 1 else torch.float)
         return self.task.losses(logits, targets), logits
