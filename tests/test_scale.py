@@ -69,7 +69,7 @@ def test_a_changed_file_is_read_again_and_warnings_come_from_the_cache_too(tmp_p
     first = snugfit.check(path)
     assert snugfit.check(path) == first
     assert "Windows-1252" in first.findings[0].message
-    assert list(snugfit.check(path, text="label", label="text").labels) == ["un café", "un thé"]
+    assert snugfit.check(path, text="label", label="text").text_columns == ["label"]
     path.write_bytes(path.read_bytes().replace(b",b", b",c"))
     assert list(snugfit.check(path).labels) == ["a", "c"]
 

@@ -133,8 +133,7 @@ def _held_out(survey: Survey, recipe: Recipe, share: float) -> Rows:
         raise DataError(
             f"Every row has the same {recipe.split_by!r}, so --split-by cannot part them. Name another column."
         )
-    if not recipe.split_by and len(rows) < share * survey.size / 2 - 1:
-        rows = split.hold_out(strata, share, recipe.seed)[1]
+    if not len(rows) and len(rows := split.hold_out(strata, share, recipe.seed)[1]):
         log.warning(
             f"{survey.origin.name} has too few different texts to keep each on one side of the split, so the "
             "evaluation overlaps with the training data. For true scores, give --eval a file of other texts."
