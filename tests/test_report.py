@@ -95,6 +95,12 @@ def test_the_report_needs_no_torch_and_spares_a_file_of_the_users(runs, tmp_path
     assert (tmp_path / "mine.html").read_text() == "mine"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse the name")
+def test_a_file_name_that_is_no_valid_text_loses_nothing(train, tmp_path):
+    run = train(tiny.write_csv(tmp_path / "caf\udce9.csv", tiny.rows()), max_steps=1, quiet=True)
+    assert listed(run)[0]["file"] == "caf\ufffd.csv"
+
+
 def test_a_report_can_be_made_while_the_run_goes_on(train, tmp_path):
     pages = []
     train(callbacks=[lambda step: pages.append(snugfit.report(tmp_path / "run").read_text())], max_steps=3)

@@ -82,6 +82,7 @@ def test_label_names_name_numbered_labels(tmp_path, cells, targets):
     ("columns", "recipe", "message"),
     [
         ({"a": list("xyxy"), "b": list("ppqq")}, {}, "could be 'a', 'b'. Name one with --label"),
+        ({"shop.category": list("xyxy"), "b": list("ppqq")}, {}, "could be 'shop.category', 'b'"),
         ({"label": ["a", None, "b"]}, {}, "row 2: the label .* is empty or NaN"),
         ({"label": [1.5, 2.5, 0.1, float("nan")]}, {}, "row 4: the label .* is empty or NaN"),
         ({"label": ["a", "b", "NaN"]}, {}, "row 3: the label .* is empty or NaN"),

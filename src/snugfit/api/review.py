@@ -16,6 +16,7 @@ from snugfit.batching import Rows
 from snugfit.data.describe import spell_target
 from snugfit.data.store import Array
 from snugfit.data.survey import Survey
+from snugfit.data.table import to_text
 from snugfit.engine.job import Job
 from snugfit.inference.outputs import safe_cell
 from snugfit.runs.folder import DETAILS, LABEL_ERRORS
@@ -97,7 +98,7 @@ def _shown(survey: Survey, rows: Rows) -> list[Case]:
     for part in survey.examples(rows):
         for texts, target, number in zip(part.texts, part.targets.tolist(), part.numbers, strict=True):
             name, line = survey.origin.place(number)
-            parts = name.replace("\\", "/").split("/")
+            parts = to_text(name).replace("\\", "/").split("/")
             case: Case = {
                 "file": "/".join(parts[-1 - bool(survey.origin.parts) :]),
                 "line": line,

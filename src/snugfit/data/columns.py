@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from snugfit.data.labels import bit, looks_multiple
-from snugfit.data.names import LABEL_NAMES, TEXT_NAMES, is_identifier, leaf
+from snugfit.data.names import LABEL_NAMES, TEXT_NAMES, is_identifier
 from snugfit.data.table import Cell, Table, as_number, as_text
 from snugfit.errors import DataError, listing
 
@@ -27,10 +27,10 @@ def choose_columns(
 def text_columns(table: Table, cells: Cells) -> list[str]:
     if plain := [name for name in cells if name.lower() == "text"]:
         return plain[:1]
-    if len(plain := [name for name in cells if name in table.fields and leaf(name) == "text"]) == 1:
+    if len(plain := [name for name in cells if _leaf(table, name) == "text"]) == 1:
         return plain
     worded = [name for name in cells if not is_numeric(cells[name]) and not is_identifier(name)]
-    prose = [name for name in worded if leaf(name) in TEXT_NAMES or is_prose(cells[name])]
+    prose = [name for name in worded if _leaf(table, name) in TEXT_NAMES or is_prose(cells[name])]
     if all(name.lower() in TEXT_NAMES for name in prose):
         prose.sort(key=lambda name: TEXT_NAMES.index(name.lower()))
     if prose or len(worded) == 1:
@@ -44,7 +44,7 @@ def text_columns(table: Table, cells: Cells) -> list[str]:
 def _label_columns(table: Table, cells: Cells) -> list[str]:
     by_name = {name.lower(): name for name in cells}
     known = [by_name[name] for name in LABEL_NAMES if name in by_name]
-    known = known or [name for name in cells if leaf(name) in LABEL_NAMES]
+    known = known or [name for name in cells if _leaf(table, name) in LABEL_NAMES]
     if known and (len(known) == 1 or known[0].lower() in ("label", "labels", "target")):
         if not (all(map(_is_bit, cells[known[0]])) and len(_flag_columns(cells)) > 2):
             return known[:1]
@@ -61,6 +61,11 @@ def _label_columns(table: Table, cells: Cells) -> list[str]:
         f"Cannot tell which column of {table.name} holds the label. {doubt}. Name one with --label. "
         "For text with no labels, give --task masked-lm or causal-lm."
     )
+
+
+def _leaf(table: Table, name: str) -> str:
+    """The field `review.text` holds what a column `text` would. A dot in a column's own name means nothing."""
+    return (name.rpartition(".")[2] if name in table.fields else name).lower()
 
 
 def _is_bit(cell: Cell) -> bool:

@@ -44,10 +44,5 @@ KNOWN_NAMES = frozenset((*TEXT_NAMES, *LABEL_NAMES, "tokens", "token", "ner_tags
 """In the first row, these show that it is a header."""
 
 
-def leaf(column: str) -> str:
-    """`review.text` holds what `text` would."""
-    return column.lower().rpartition(".")[2]
-
-
 def is_identifier(column: str) -> bool:
     return bool(re.search(r"(^|[^a-z])(id|idx|index|uuid|url|unnamed)($|[^a-z])", column.lower()))

@@ -39,7 +39,8 @@ def write_page(runs: Sequence[StoredRun], path: Path) -> None:
     environment.globals |= {"geometry": charts, "marked": charts.marked}
     environment.filters["score"] = lambda value: f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    files.write_text(path, environment.get_template(name).render(content, script=script, script_hash=digest))
+    page = environment.get_template(name).render(content, script=script, script_hash=digest)
+    files.write_text(path, page.encode(errors="replace").decode())  # A file's name need not be valid text.
 
 
 def _of_run(run: StoredRun) -> dict[str, Any]:
