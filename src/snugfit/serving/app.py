@@ -12,10 +12,10 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from snugfit import __version__
 from snugfit.data import limits
 from snugfit.data.prompts import columns_in
 from snugfit.errors import BudgetError, UserError
+from snugfit.runs.record import library_versions
 from snugfit.serving import chat_api, inference_api
 from snugfit.serving.batcher import Busy
 from snugfit.serving.inference_api import TooLarge
@@ -33,7 +33,7 @@ _PAGE_POLICY = (
 def make_app(service: Service, api_key: str | None, loopback: str | None) -> FastAPI:
     """`loopback` is the address that it listens on, if only this machine can reach that."""
     # FastAPI's own pages for the API load their scripts from the network.
-    app = FastAPI(title="snugfit", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="snugfit", version=library_versions()["snugfit"], docs_url=None, redoc_url=None)
     guarded: dict[str, Any] = {"dependencies": [Depends(_guard(api_key, loopback))]}
     page, schema = (files(__package__) / "page.html").read_text(encoding="utf-8"), service.schema
     for kind in (*_STATUS, HTTPException, ValidationError, ClientDisconnect):
