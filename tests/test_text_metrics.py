@@ -32,7 +32,8 @@ def test_the_squad_scorer_gives_the_official_figures(shared):
 
 def test_a_question_with_no_answer_wants_none():
     findings = Findings(
-        [], ["unanswerable", "Paris", "Unanswerable", "the big Seine!"], [(), (), ("Rome",), ("Seine", "x")]
+        outputs=["unanswerable", "Paris", "Unanswerable", "the big Seine!"],
+        references=[(), (), ("Rome",), ("Seine", "x")],
     )
     assert findings.scores("squad") == pytest.approx({"exact_match": 1 / 4, "f1": (1 + 2 / 3) / 4})
 
