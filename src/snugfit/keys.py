@@ -36,6 +36,11 @@ def permutation(count: int, *key: int) -> NDArray[np.int64]:
     return np.argsort(ranks, kind="stable")
 
 
+def sample(count: int, most: int, *key: int) -> NDArray[np.int64]:
+    """Up to `most` of the numbers under `count`, in order."""
+    return np.sort(permutation(count, *key)[:most])
+
+
 @dataclass(frozen=True)
 class Draw:
     """The coordinates of a micro-batch's randomness. A row's slot is its place in the whole step."""

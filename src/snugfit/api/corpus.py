@@ -69,9 +69,7 @@ class Corpus:
         """Those that are evaluated during training."""
         if not 0 < recipe.eval_cap < len(self.eval_rows):
             return self.eval_rows
-        return self.eval_rows[
-            np.sort(keys.permutation(len(self.eval_rows), recipe.seed, keys.WATCHED)[: recipe.eval_cap])
-        ]
+        return self.eval_rows[keys.sample(len(self.eval_rows), recipe.eval_cap, recipe.seed, keys.WATCHED)]
 
     def in_file(self, rows: Rows) -> Rows:
         """The places of training rows before any --sample."""

@@ -29,7 +29,7 @@ def preview(survey: Survey, source: ModelSource, recipe: Recipe) -> tuple[dict[s
     check_recipe(recipe, task)
     source.require(head_of(task), task)
     view = (_Spans if task in SPAN_TASKS else _Language if task in LANGUAGE_TASKS else _Labels)(survey, source, recipe)
-    rows = np.sort(keys.permutation(survey.size, recipe.seed, keys.SAMPLE)[:_MOST_ROWS])
+    rows = keys.sample(survey.size, _MOST_ROWS, recipe.seed, keys.SAMPLE)
     lengths, cuts = zip(*map(view.measure, survey.examples(rows)), strict=True)
     classes = survey.arrays["classes"][rows[:1000]].reshape(len(rows[:1000]), -1)
     # The first row that has something to mark.

@@ -178,10 +178,9 @@ class Session:
             loop.checkpoints.tidy(0)
         self.folder.write_record(self.record)
         self.folder.checkpoints.mkdir(exist_ok=True)
-        self.folder.cut_log(loop.state.step - bool(loop.state.unlogged))
-        self.step_file.cut(
-            loop.state.step - bool(loop.state.unlogged), min(loop.order.batch_size, len(loop.order.rows))
-        )
+        logged = loop.state.step - bool(loop.state.unlogged)
+        self.folder.cut_log(logged)
+        self.step_file.cut(logged, min(loop.order.batch_size, len(loop.order.rows)))
         self._saved_at = time.monotonic()
 
     def _after(self, step: Step, callbacks: Sequence[Callback]) -> None:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from snugfit import keys
 from snugfit.config import Recipe
 from snugfit.config.settings import LABEL_TASKS, SPAN_TASKS
@@ -95,7 +93,7 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
         del sample
         if recipe.sample and recipe.sample < rows:
             said.append(Finding("sample", "note", f"--sample uses {recipe.sample:,} of {rows:,} rows.", table.name))
-            picked = np.sort(keys.permutation(rows, recipe.seed, keys.SAMPLE)[: recipe.sample])
+            picked = keys.sample(rows, recipe.sample, recipe.seed, keys.SAMPLE)
             writer.append({"picked": picked})
             table, rows = _only(table, set(picked.tolist())), recipe.sample
         facts = write_survey(table, schema, writer, grouping, rows)

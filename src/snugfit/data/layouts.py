@@ -78,9 +78,6 @@ def spread(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
     """Self-Instruct lists an instruction's examples under `instances`, and WMT its languages under `translation`."""
     for number, given in records:
         record = as_row(given)
-        if isinstance(record, dict) and "instances" not in record and "translation" not in record:
-            yield number, record
-            continue
         listed = record.get("instances") if isinstance(record, Mapping) and "instruction" in record else None
         if isinstance(listed, list) and listed and all(isinstance(one, Mapping) and "output" in one for one in listed):
             yield from ((number, {**record, **instance}) for instance in listed)

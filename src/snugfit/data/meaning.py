@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from snugfit.config import Recipe
-from snugfit.config.settings import LANGUAGE_TASKS
+from snugfit.config.settings import LANGUAGE_TASKS, SPAN_TASKS
 from snugfit.data.columns import Cells
 from snugfit.data.language import Outline, language_schema, prompted_columns
 from snugfit.data.schema import Sample, Schema, infer_schema
@@ -26,7 +26,7 @@ def understand(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[
     with suppress(DataError):
         schema = _infer(table, outer, sample, recipe, outline)
         # A model that writes may be taught to write an object.
-        takes_objects = schema.task in (*LANGUAGE_TASKS, "tagging", "extractive-qa")
+        takes_objects = schema.task in LANGUAGE_TASKS + SPAN_TASKS
         if not objects & {*schema.text_columns, *(() if takes_objects else schema.label_columns)}:
             return schema
     return _infer(table, {name: cells[name] for name in cells if name not in objects}, sample, recipe, outline)

@@ -138,13 +138,9 @@ def class_names(schema: Schema) -> Sequence[str]:
     """What `classes` counts."""
     if schema.task == "extractive-qa" or schema.kind == "squad":
         return QUESTION_KINDS
-    return (
-        ()
-        if schema.task == "regression"
-        else tags.types_of(schema.labels)
-        if schema.task == "tagging"
-        else schema.labels
-    )
+    if schema.task == "tagging":
+        return tags.types_of(schema.labels)
+    return () if schema.task == "regression" else schema.labels
 
 
 def _plain(text: str) -> str:

@@ -166,9 +166,12 @@ class Writer:
 
     def _tell(self, number: int, read: int, stops: list[int], ids: list[int]) -> bool:
         assert self.watch
-        return self.watch(number, Progress(self.task.decode(ids[:-1] if ids[-1] in stops else ids), read, len(ids)))
+        return self.watch(number, Progress(self._text(stops, ids), read, len(ids)))
+
+    def _text(self, stops: list[int], ids: list[int]) -> str:
+        return self.task.decode(ids[:-1] if ids[-1] in stops else ids)
 
     def _prediction(self, stops: list[int], ids: list[int], request: search.Request) -> Prediction:
         is_forced = len(ids) == request.most and self.vocabulary.model.generation_config.forced_eos_token_id is not None
-        text = self.task.decode(ids[:-1] if ids[-1] in stops else ids)
+        text = self._text(stops, ids)
         return {"text": text, "finish_reason": "stop" if ids[-1] in stops and not is_forced else "length"}
