@@ -18,10 +18,12 @@ from snugfit.errors import (
 
 if TYPE_CHECKING:
     from snugfit.api.checking import Check, check
+    from snugfit.api.export import Export, export
     from snugfit.api.fitting import Fitted, fit
     from snugfit.api.planning import plan
     from snugfit.api.reports import report
     from snugfit.api.run import Run, load
+    from snugfit.api.sweep import Sweep, sweep
     from snugfit.api.training import train
     from snugfit.data.findings import Finding
     from snugfit.engine.state import Step
@@ -33,6 +35,7 @@ __all__ = [
     "Check",
     "DataError",
     "Execution",
+    "Export",
     "Finding",
     "Fitted",
     "FolderError",
@@ -45,21 +48,26 @@ __all__ = [
     "SnugfitError",
     "Step",
     "Stopped",
+    "Sweep",
     "TrainingError",
     "UserError",
     "check",
+    "export",
     "fit",
     "load",
     "plan",
     "report",
+    "sweep",
     "train",
 ]
 _LAZY = {
     "api.checking": ("Check", "check"),
+    "api.export": ("Export", "export"),
     "api.fitting": ("Fitted", "fit"),
     "api.planning": ("plan",),
     "api.reports": ("report",),
     "api.run": ("Run", "load"),
+    "api.sweep": ("Sweep", "sweep"),
     "api.training": ("train",),
     "data.findings": ("Finding",),
     "engine.state": ("Step",),

@@ -1,5 +1,6 @@
 """Scores, with all else that a report shows of the same rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,16 @@ from snugfit.metrics import Array, Scorer
 Case = dict[str, Any]
 """A row's place among those scored as `row`, what the model gave as `found`, and what else shows why it is wrong."""
 MOST_CASES = 200
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Each row's right answer and the model's, as docs/sweep.md lists them. `probabilities` are of `labels`."""
+
+    expected: Any
+    predicted: Any
+    probabilities: Array | None = None
+    labels: Sequence[str] = ()
 
 
 @dataclass

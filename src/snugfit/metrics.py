@@ -61,6 +61,32 @@ def regression(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
     return score
 
 
+def auc(truth: Array, chances: Array) -> Scorer:
+    """The mean over the labels that some rows have and some lack, each against the rest."""
+    ties = [np.unique(column, return_inverse=True)[1] for column in chances.T]
+
+    def score(weights: Array) -> dict[str, float]:
+        areas, total = [], weights.sum()
+        for has_label, tie_groups in zip(truth.T, ties, strict=True):
+            if 0 < (some := weights @ has_label) < total:
+                below = (weights * has_label) @ _ranks(tie_groups, weights) - some**2 / 2
+                areas.append(below / (some * (total - some)))
+        return {"auc": float(np.mean(areas)) if areas else 0.5}
+
+    return score
+
+
+def kappa(truth: Array, predicted: Array) -> Scorer:
+    """Cohen's, with quadratic weights."""
+
+    def score(weights: Array) -> dict[str, float]:
+        centre = np.average(truth, weights=weights)
+        a, b = truth - centre, predicted - centre
+        return {"kappa": _ratio(2 * weights @ (a * b), weights @ (a * a + b * b))}
+
+    return score
+
+
 def count_entities(truth: Sequence[Iterable[Any]], found: Sequence[Iterable[Any]], types: Sequence[str]) -> Array:
     """For each row, its right, true and predicted entities of each type. An entity is a start, an end and a type."""
     places = {kind: place for place, kind in enumerate(types)}
@@ -118,6 +144,12 @@ def summary(
         low, high = np.quantile(values, [0.025, 0.975]).tolist()
         scores |= {f"{name}_low": low, f"{name}_high": high} | ({f"{name}_baseline": trivial[name]} if trivial else {})
     return scores
+
+
+def names_in(scores: dict[str, float]) -> list[str]:
+    """Those of a summary's scores that cover all labels, without their intervals and baselines."""
+    others = {f"{name}_{kind}" for name in scores for kind in ("low", "high", "baseline", "before")}
+    return [name for name in scores if "/" not in name and name not in others]
 
 
 def _f1(hits: Array, marked: Array, labels: Sequence[str]) -> tuple[float, dict[str, float]]:

@@ -38,12 +38,13 @@ def load_libraries(kind: str) -> int:
 
 
 def tokens(losses: Array, hits: Array, counts: Array) -> Scorer:
-    """Each array has a row's sum over its targets."""
+    """Each array has a row's sum over its targets. `hits` are NaN where a runtime cannot tell."""
 
     def score(weights: Array) -> dict[str, float]:
         total = max(1.0, weights @ counts)
         loss = float(weights @ losses / total)
-        return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "token_accuracy": float(weights @ hits / total)}
+        accuracy = {} if np.isnan(hits[0]) else {"token_accuracy": float(weights @ hits / total)}
+        return {"loss": loss, "perplexity": math.exp(min(loss, 700)), **accuracy}
 
     return score
 

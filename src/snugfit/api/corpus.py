@@ -24,7 +24,7 @@ from snugfit.data.schema import Schema
 from snugfit.data.sources import Source
 from snugfit.data.store import blocks, release
 from snugfit.data.survey import Survey
-from snugfit.errors import DataError, FolderError, listing
+from snugfit.errors import DataError, FolderError, SettingsError, listing
 from snugfit.models.source import ModelSource
 from snugfit.runs.record import unpack_rows
 
@@ -69,7 +69,7 @@ class Corpus:
         """Those that are evaluated during training."""
         if not 0 < recipe.eval_cap < len(self.eval_rows):
             return self.eval_rows
-        return self.eval_rows[keys.sample(len(self.eval_rows), recipe.eval_cap, recipe.seed, keys.WATCHED)]
+        return self.eval_rows[keys.sample(len(self.eval_rows), recipe.eval_cap, recipe.data_seed, keys.WATCHED)]
 
     def in_file(self, rows: Rows) -> Rows:
         """The places of training rows before any --sample."""
@@ -97,6 +97,8 @@ def read_corpus(data: Source, evaluation: Source, test: Source, start: Start, mo
         eval_rows = np.arange(training.size, training.size + held.size)
     elif start.previous:
         eval_rows = unpack_rows(start.previous.held_out)
+    elif recipe.fold:
+        eval_rows = _fold(training, recipe)
     else:
         eval_rows = _held_out(training, recipe, spare / found.drawn if found.drawn else recipe.eval_size)
     is_trained = np.ones(training.size, bool)
@@ -125,18 +127,31 @@ def _held_out(survey: Survey, recipe: Recipe, share: float) -> Rows:
         return np.empty(0, np.int64)
     strata = split.strata_of(survey.arrays["classes"])
     rows = (
-        split.hold_out_latest(groups, share) if survey.dated else split.hold_out(strata, share, recipe.seed, groups)[1]
+        split.hold_out_latest(groups, share)
+        if survey.dated
+        else split.hold_out(strata, share, recipe.data_seed, groups)[1]
     )
     if recipe.split_by and not len(rows) and not len(rows := split.hold_out_group(groups, share)):
         raise DataError(
             f"Every row has the same {recipe.split_by!r}, so --split-by cannot part them. Name another column."
         )
-    if not len(rows) and len(rows := split.hold_out(strata, share, recipe.seed)[1]):
+    if not len(rows) and len(rows := split.hold_out(strata, share, recipe.data_seed)[1]):
         log.warning(
             f"{survey.origin.name} has too few different texts to keep each on one side of the split, so the "
             "evaluation overlaps with the training data. For true scores, give --eval a file of other texts."
         )
     return rows
+
+
+def _fold(survey: Survey, recipe: Recipe) -> Rows:
+    number, count = map(int, str(recipe.fold).split("/"))
+    if survey.dated:
+        raise SettingsError(f"Folds would train on rows later than those they score. Leave out {recipe.split_by!r}.")
+    groups = survey.arrays.get("groups", survey.arrays["texts"])
+    folds = split.folds_of(split.strata_of(survey.arrays["classes"]), count, recipe.data_seed, groups)
+    if (found := len(np.unique(folds))) < count:
+        raise DataError(f"{survey.origin.name} has {found} different texts or groups. Give no more folds than that.")
+    return np.flatnonzero(folds == number - 1)
 
 
 def _require_same_columns(start: Start, schema: Schema) -> None:

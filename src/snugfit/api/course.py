@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.api.corpus import Corpus
-from snugfit.assessment import Assessment
+from snugfit.assessment import Answers, Assessment
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.cache import cached, tokenizer_key
@@ -131,6 +131,10 @@ class Course(ABC):
     @abstractmethod
     def assess(self, result: Result) -> Assessment:
         """From the evaluation of all the evaluation rows."""
+
+    @abstractmethod
+    def answers(self, result: Result, rows: Rows) -> Answers:
+        """From the evaluation of these rows."""
 
     @property
     def writes(self) -> bool:

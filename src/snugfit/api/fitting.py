@@ -39,12 +39,13 @@ from snugfit.runs.folder import RunFolder
 from snugfit.runtime.device import Device
 from snugfit.runtime.shelf import shelf_for
 from snugfit.tasks.module_job import Collate, Loss, ModuleJob
+from snugfit.tracking import tracking
 
 log = logging.getLogger(__name__)
 _FOR_TEXT_ONLY = {
     *("model", "task", "text", "label", "label_names", "header", "eval_size", "max_length", "metric"),
     *("label_smoothing", "class_weights", "speedups", "recompute", "prompt", "max_target_length", "mask_share"),
-    *("encoding", "sample", "split_by", "keep", "stride", "eval_cap", "calibrate"),
+    *("encoding", "sample", "split_by", "keep", "stride", "eval_cap", "calibrate", "fold", "split_seed"),
     *("lora", "lora_rank", "lora_alpha", "lora_targets", "base_precision", "freeze"),
 }
 _SETTINGS = [name for name in RECIPE + EXECUTION if name not in _FOR_TEXT_ONLY]
@@ -97,6 +98,7 @@ def fit(
         folder = RunFolder(out or stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(folder.claimed())
         start = begin(folder, given, resume, None, overwrite)
+        trackers = stack.enter_context(tracking(start.execution.track))
         device = Device.choose(start.execution.device)
         if stream is not None:
             start, training = _shuffled(stream, start)
@@ -104,8 +106,9 @@ def fit(
         job = ModuleJob(module, joined, loss, collate or torch_data.default_collate, device.torch)
         if session := _session(folder, start, job, training, device, stack):
             session.durable = out is not None
-            if session.run(callbacks, quiet, sum(weight.nbytes for weight in module.parameters())):
+            if session.run(callbacks, quiet, sum(weight.nbytes for weight in module.parameters()), trackers):
                 session.finish(partial(_save, module if session.durable else None), warnings)
+                trackers.log_scores(folder.metrics())
             if session.durable:
                 refresh_report(folder.path)
         record = folder.record()

@@ -5,7 +5,7 @@ from typing import Any
 
 from snugfit.api.corpus import Corpus
 from snugfit.api.course import Course, Scores
-from snugfit.assessment import Assessment
+from snugfit.assessment import Answers, Assessment
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
@@ -74,6 +74,9 @@ class LabelCourse(Course):
         self.task.tune(result.outputs, targets)
         self.task.calibrate(result.outputs, targets, self.recipe.calibrate)
         return self.task.assess(result.outputs, targets, "the evaluation data")
+
+    def answers(self, result: Result, rows: Rows) -> Answers:
+        return self.task.spelt(result.outputs, gather(self.targets, rows))
 
     def hand_back(self, model: Model) -> None:
         self.task.hand_back(output_layer(model))

@@ -10,7 +10,7 @@ import numpy as np
 from snugfit import text_metrics
 from snugfit.api.corpus import Corpus
 from snugfit.api.course import Course, Scores
-from snugfit.assessment import Assessment
+from snugfit.assessment import Answers, Assessment
 from snugfit.batching import Rows
 from snugfit.config import Generation, Recipe
 from snugfit.data.examples import Examples
@@ -101,7 +101,8 @@ class LanguageCourse(Course):
 
     @property
     def writes(self) -> bool:
-        return self.corpus.schema.task == "seq2seq" or self.recipe.metric in self.task.text_metric_names
+        scores_text = self.corpus.schema.kind and self.recipe.metric not in (None, *text_metrics.TOKEN_NAMES)
+        return self.corpus.schema.task == "seq2seq" or bool(scores_text)
 
     @property
     def most(self) -> int:
@@ -167,6 +168,9 @@ class LanguageCourse(Course):
 
     def assess(self, result: Result) -> Assessment:
         return result.outputs.assess(self.corpus.schema.kind)
+
+    def answers(self, result: Result, rows: Rows) -> Answers:
+        return result.outputs.spelt()
 
     def finish(self, model: Model) -> dict[str, Any]:
         storage = {"4bit": "bf16"}.get(self.recipe.base_precision, self.recipe.base_precision)

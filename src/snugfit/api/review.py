@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.api import held_out
 from snugfit.api.setup import Setup
 from snugfit.assessment import MOST_CASES, Assessment, Case, worst_rows
 from snugfit.batching import Rows
@@ -32,9 +33,8 @@ def write(staged: Path, setup: Setup, assessment: Assessment | None, job: Job, s
     data, rows = setup.corpus.data, setup.corpus.eval_rows
     details: dict[str, Any] = {}
     if assessment:
-        details["eval"] = split_details(
-            assessment, *((data.evaluation, None) if data.evaluation else (data.training, rows))
-        )
+        survey, held = (data.evaluation, None) if data.evaluation else (data.training, rows)
+        details = {"eval": split_details(assessment, survey, held), "held_out": held_out.to_json(survey, held)}
     if not setup.course.head.has_vocabulary:
         cases = _likely_label_errors(setup, job, steps)
         details["label_errors"] = cases[:MOST_CASES]

@@ -1,26 +1,30 @@
 """`snugfit.load`, and the Run that it and `train` return."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from snugfit.api.push import push
 from snugfit.config import Execution, Generation, Recipe
-from snugfit.config.given import generation_of
+from snugfit.config.given import generation_of, named_metric
 from snugfit.config.settings import LABEL_TASKS
 from snugfit.config.values import columns, share
 from snugfit.data.conversations import holds_turns
 from snugfit.data.matching import open_table
+from snugfit.data.schema import Schema
 from snugfit.data.sources import Source, label_file
-from snugfit.data.table import as_given
+from snugfit.data.table import Table, as_given
 from snugfit.errors import FolderError, SettingsError
+from snugfit.extra_metrics import NAMES, ExtraMetric, extra_metric
 from snugfit.inference.label_predictor import LabelPredictor
-from snugfit.inference.predictor import Predictor, open_predictor
+from snugfit.inference.predictor import Predictor, assess, open_predictor
 from snugfit.messages import showing_messages
 from snugfit.runs.folder import RunFolder
+from snugfit.sweeping import ledger
 from snugfit.tasks.classification import Classification
 
 log = logging.getLogger(__name__)
@@ -32,8 +36,12 @@ class Run:
 
     def __init__(self, path: str | PathLike[str], device: str | None = None, memory: int | str | None = None) -> None:
         self.path = Path(path).expanduser()
+        if (self.path / ledger.NAME).is_file():
+            self.path /= ledger.BEST
+            if not self.path.is_dir():
+                raise FolderError(f"The sweep in {path} has no best run. Give the folder of one of its runs.")
         self._execution = Execution(device=device, memory=memory)  # type: ignore[arg-type]
-        self._folder = RunFolder(path)
+        self._folder = RunFolder(self.path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -102,24 +110,47 @@ class Run:
         with showing_messages(quiet):
             predictor = self._for(prompt, min_precision)
             table = open_table(data, predictor.schema, header, _encoding(encoding))
-            predictions = predictor.predict_table(table, _columns(text), generation_of(generation))
-            for prediction, (_, cells) in zip(predictions, table.scan(), strict=True):
-                given = {
-                    name: cells[name] if self.task in LABEL_TASKS else as_given(cells[name]) for name in table.columns
-                }
-                yield {**prediction, "input": given}
+            yield from self._beside_rows(predictor, table, _columns(text), generation_of(generation))
+
+    def _beside_rows(
+        self, predictor: Predictor, table: Table, text: tuple[str, ...] | None, how: Generation | None
+    ) -> Iterator[dict[str, Any]]:
+        for prediction, (_, cells) in zip(predictor.predict_table(table, text, how), table.scan(), strict=True):
+            given = {name: cells[name] if self.task in LABEL_TASKS else as_given(cells[name]) for name in table.columns}
+            yield {**prediction, "input": given}
 
     def evaluate(
         self, data: Source, *, text: Columns = None, label: Columns = None, header: bool | None = None,
-        prompt: str | None = None, generate: bool = False, encoding: str | None = None, **generation: Any,
+        prompt: str | None = None, generate: bool = False, encoding: str | None = None,
+        metric: str | Callable[..., float] | None = None, **generation: Any,
     ) -> dict[str, float]:  # fmt: skip
-        """Scores on a labelled table, with their intervals. With `generate`, a decoder's own answers are scored too."""
+        """Scores on a labelled table, with their intervals. With `generate`, a decoder's own answers are scored too.
+
+        `metric` adds "auc", "kappa" or your own function.
+        """
         with showing_messages(quiet=False):
             predictor = self._predictor.with_prompt(prompt)
             how = generation_of(generation) or (Generation() if generate else None)
             labels = label_file(data, _columns(label))
             table = open_table(data, predictor.schema, header, _encoding(encoding), scored=True, labels=labels)
-            return predictor.assess(table, _columns(text), None if labels else _columns(label), how).scores
+            schema = predictor.match(table, _columns(text), None if labels else _columns(label))
+            return assess(predictor, table, schema, how, self._extra_metric(metric, schema)).scores
+
+    def push(self, repo: str, *, public: bool = False) -> str:
+        """Upload the model and its card to the Hugging Face Hub, and return the address. No data goes with it."""
+        model = self._folder.current("model")
+        return push(model if model.is_dir() else self.path, repo, public)
+
+    def _extra_metric(self, given: object, schema: Schema) -> ExtraMetric | None:
+        """By default the run's own, unless that is a function."""
+        record = self._folder.record()
+        if given is None:
+            return extra_metric(record.recipe.metric, None, schema) if record else None
+        name, own = named_metric(given)
+        if not (extra := extra_metric(name, own, schema, record.recipe if record else None)):
+            known = ", ".join([*NAMES.get(schema.task, ()), "FILE.py:FUNCTION"])
+            raise SettingsError(f"--metric adds a score to the usual ones. For {schema.task}, give one of: {known}.")
+        return extra
 
     def _for(self, prompt: str | None, min_precision: float | None) -> Predictor:
         predictor = self._predictor.with_prompt(prompt)
@@ -154,6 +185,8 @@ class Run:
                     f"The run in {self.path} has no model yet. Finish it: repeat its command with --resume."
                 )
             log.warning(f"The run in {self.path} is not finished; this is the model from before it.")
+        elif self._folder.record() and not model.is_dir():
+            raise FolderError(f"The run in {self.path} has no model/. Of a sweep's trials, only the best keeps it.")
         return open_predictor(str(model) if model.is_dir() else self.path.as_posix(), self._execution)
 
 

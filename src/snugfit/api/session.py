@@ -33,6 +33,7 @@ from snugfit.runs.steps import StepFile
 from snugfit.runtime import host
 from snugfit.runtime.device import Device, is_out_of_memory
 from snugfit.runtime.stopper import Stopper, StopRequested
+from snugfit.tracking import Tracking
 
 log = logging.getLogger(__name__)
 _LOGGED = ("step", "epoch", "loss", "lr", "grad_norm", "rows", "seconds")
@@ -66,7 +67,7 @@ def new_record(start: Start, recipe: Recipe, fit: Fit, *, keyed: bool, **content
     if start.recipe.precision not in (None, recipe.precision):
         record.replaced = {"precision": start.recipe.precision}
     if previous:
-        record.before, record.replaced = previous.before, previous.replaced
+        record.before, record.replaced, record.tracked_as = previous.before, previous.replaced, previous.tracked_as
         record.lower_level(previous.level)
         if _arithmetic(record) != _arithmetic(previous):
             record.lower_level("equivalent")
@@ -111,19 +112,20 @@ class Session:
         return StepFile(self.folder.path)
 
     def run(
-        self, callbacks: Sequence[Callback], quiet: bool, model_bytes: int, before: Callable[[], dict[str, Any]] = dict
-    ) -> bool:
+        self, callbacks: Sequence[Callback], quiet: bool, model_bytes: int, trackers: Tracking,
+        before: Callable[[], dict[str, Any]] = dict,
+    ) -> bool:  # fmt: skip
         """Return whether training reached its end, and not the time limit. `before` scores the untrained model."""
         loop, stopper = self.loop, self.loop.passes.stopper
         with stopper.listening():
-            self._open(model_bytes)
+            self._open(model_bytes, trackers)
             try:
                 if not loop.state.step and not self.record.before and (scores := before()):
                     self.record.before = scores
                     self.folder.write_record(self.record)
                 with closing(Progress(loop.state.step, self.record.steps, loop.passes.device.used, quiet)) as progress:
                     for step in loop.steps():
-                        self._after(step, [progress.show, *callbacks])
+                        self._after(step, [progress.show, trackers, *callbacks])
                         if stopper.out_of_time and not loop.done:
                             raise StopRequested
                 stopper.check()
@@ -149,14 +151,15 @@ class Session:
             with Stopper().listening(), self.folder.staging() as staged:
                 self._write_log()
                 (staged / "model").mkdir()
+                record.warnings = warnings
                 files.write_json(staged / "metrics.json", save(staged, self.loop.finish()))
-                record.status, record.steps, record.warnings = "finished", state.step, warnings
+                record.status, record.steps = "finished", state.step
                 files.write_json(staged / "run.json", record.to_json())
         except OSError as error:
             raise TrainingError(f"Cannot save the model: {error}. Free some disk space. {self._way_on()}") from None
         self.loop.checkpoints.tidy(1)
 
-    def _open(self, model_bytes: int) -> None:
+    def _open(self, model_bytes: int, trackers: Tracking) -> None:
         """The first changes to the folder. Everything that can refuse the run comes before them."""
         loop, module, found = self.loop, self.loop.passes.job.module, self.start.checkpoint
         weights = sum(tensor.nbytes for tensor in trained_tensors(module).values())
@@ -168,6 +171,7 @@ class Session:
         )
         self.folder.require_space(needed + 2 * best)
         loop.checkpoints.try_save()
+        trackers.start(self.folder.path, self.record, loop.state.step)
         loop.passes.allocate(loop.updater)
         if found:
             loop.checkpoints.restore(found, module, loop.updater)

@@ -18,6 +18,8 @@ from snugfit.batching import Order, Rows
 from snugfit.config import Recipe
 from snugfit.data.store import blocks
 from snugfit.errors import BudgetError, ModelError, SettingsError, listing
+from snugfit.extra_metrics import NAMES, ExtraMetric, extra_metric
+from snugfit.metrics import LOWER_IS_BETTER
 from snugfit.models.adapters import adapt
 from snugfit.models.shape import Shape
 from snugfit.models.source import Head, ModelSource
@@ -48,6 +50,7 @@ class Setup:
     steps: int
     memory: ModelMemory
     budget: int
+    extra_metric: ExtraMetric | None
 
     @property
     def corpus(self) -> Corpus:
@@ -148,6 +151,7 @@ def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = Non
     """`model` stands in for the recipe's, in a later stage."""
     schema, recipe = corpus.schema, start.recipe
     check_device(recipe, device)
+    extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
     name = recipe.model or defaults.model_for(schema.task, device)
     source = ModelSource.open(model or name)
     head = head_of(schema.task)
@@ -168,7 +172,7 @@ def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = Non
     course = (LabelCourse if head is Head.LABELS else LanguageCourse if head.has_vocabulary else SpanCourse)(
         corpus, source, recipe
     )
-    recipe = replace(defaults.with_length(course.recipe, len(course.train_rows)), metric=_metric(recipe, course))
+    recipe = replace(defaults.with_length(course.recipe, len(course.train_rows)), metric=_metric(recipe, course, extra))
     census = course.census()
     _check_tokens(source, census, shape)
     speedups = start.execution.speedups
@@ -192,13 +196,18 @@ def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = Non
         chunked=speedups,
     )
     budget = start.execution.memory or device.default_budget()
-    return Setup(start, course, recipe, order, defaults.total_steps(recipe, order), memory, budget)
+    return Setup(start, course, recipe, order, defaults.total_steps(recipe, order), memory, budget, extra)
 
 
-def _metric(recipe: Recipe, course: Course) -> str:
-    known = course.metric_names
-    if recipe.metric not in (None, *known):
-        raise SettingsError(f"{recipe.task} has no metric {recipe.metric!r}. Give one of {listing(known, 12)}.")
+def _metric(recipe: Recipe, course: Course, extra: ExtraMetric | None) -> str:
+    known = (*course.metric_names, *NAMES.get(str(recipe.task), ()))
+    if extra and extra.function and extra.name in (*known, *LOWER_IS_BETTER):
+        raise SettingsError(f"snugfit has a metric {extra.name!r} of its own. Give your function another name.")
+    if not extra and recipe.metric not in (None, *known):
+        raise SettingsError(
+            f"{recipe.task} has no metric {recipe.metric!r}. Give one of {listing(known, 14)}; "
+            "or a function of your own, as FILE.py:NAME, and again on each resume."
+        )
     if not len(course.eval_rows):
         if recipe.patience or recipe.eval_every:
             raise SettingsError("--patience and --eval-every need evaluation rows. Give --eval, or raise --eval-size.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from snugfit.api.corpus import Corpus
 from snugfit.api.course import Course
-from snugfit.assessment import Assessment
+from snugfit.assessment import Answers, Assessment
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
@@ -70,7 +70,9 @@ class SpanCourse(Course):
             job = passes.job
             assert isinstance(job, SpanJob)
             marker = Marker(self.task, job.module, job.network, job.cost, lambda *_: nullcontext(passes), warns=False)
-            found = marker.examine(self.corpus.examples(rows))
+            found = marker.examine(
+                self.corpus.examples(rows), keeps=self.recipe.metric not in (None, *self.metric_names)
+            )
             self.task.tune(found.judged)
             scores = self.task.scorer(found.judged)(np.ones(len(rows)))
             return Result({name: scores[name] for name in self.task.metric_names} | {"loss": found.loss}, found)
@@ -80,6 +82,9 @@ class SpanCourse(Course):
     def assess(self, result: Result) -> Assessment:
         self.task.tune(result.outputs.judged)
         return self.task.assess(result.outputs, "the evaluation data")
+
+    def answers(self, result: Result, rows: Rows) -> Answers:
+        return self.task.spelt(result.outputs)
 
     def finish(self, model: Model) -> dict[str, Any]:
         model.float()

@@ -31,11 +31,12 @@ class Start:
     previous: Record | None = None
     checkpoint: Found | None = None
     keeps_rung: bool = False
+    own_metric: object = None
     began: float = field(default_factory=time.monotonic)
 
     @classmethod
     def fresh(cls, given: Given) -> "Start":
-        return cls(Recipe(**given.recipe), Execution(**given.execution))
+        return cls(Recipe(**given.recipe), Execution(**given.execution), own_metric=given.own_metric)
 
     @property
     def first_step(self) -> int:
@@ -121,7 +122,7 @@ def _going_on(given: Given, previous: Record, checkpoint: Found | None) -> Start
         execution["device"] = None
     same = all(execution[name] == before[name] for name in ("device", "memory", "speedups"))
     same &= all(given.execution.get(name, before[name]) == before[name] for name in _RUNG)
-    return Start(Recipe(**stored | asked), Execution(**execution), previous, checkpoint, keeps_rung=same)
+    return Start(Recipe(**stored | asked), Execution(**execution), previous, checkpoint, same, given.own_metric)
 
 
 def _may_be_same_model(name: str | None, previous: Record, checkpoint: Found | None) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import snugfit
 from snugfit.cli.chat import chat
+from snugfit.cli.flags import grammar
 from snugfit.cli.tables import score_table
 from snugfit.config.given import EXECUTION, GENERATION, RECIPE, Given, generation_of
 from snugfit.config.settings import LANGUAGE_TASKS
@@ -98,6 +99,38 @@ def serve(**options: Any) -> None:
     from snugfit.api import serve
 
     serve.serve(**options)
+
+
+def export(as_json: bool = False, **options: Any) -> None:
+    made = snugfit.export(**options)
+    print(json.dumps(asdict(made), default=str) if as_json else printable(str(made)))
+
+
+def sweep(as_json: bool = False, **options: Any) -> None:
+    _check(options)
+    done = snugfit.sweep(**options)
+    facts = vars(done) | {"best": done.best and done.best.path}
+    print(json.dumps(facts, default=str) if as_json else printable(str(done)))
+    if done.best and not as_json:
+        print("\n" + score_table(done.best.metrics))
+    if not done.finished:
+        print("The time is up. Run the same command with --resume to go on.", file=sys.stderr)
+    elif done.best and not options.get("quiet"):
+        _say_where(done.best)
+
+
+def push(run: str, repo: str, public: bool = False) -> None:
+    print(printable(snugfit.Run(run).push(repo, public=public)))
+
+
+def completion(shell: str) -> None:
+    import shtab
+
+    parser, commands = grammar()
+    for action in (action for command in commands.values() for action in command._actions):
+        if action.metavar in ("DATA", "FILE", "RUN", "DIR"):
+            action.complete = shtab.DIRECTORY if action.metavar in ("RUN", "DIR") else shtab.FILE
+    print(shtab.complete(parser, shell))
 
 
 def _columns_for(model: "snugfit.Run", prompt: str | None) -> list[str]:

@@ -11,15 +11,15 @@ from snugfit.config.settings import Execution, Generation, Recipe, flag, help_te
 from snugfit.errors import SettingsError, did_you_mean
 
 _DATA = "Files of any usual format, a folder for each class, a Hugging Face data set, or - for standard input."
-_RUN = "A run folder, a Hugging Face model folder or a hub name."
+_RUN = "A run folder, an export, a Hugging Face model folder or a hub name."
 _FOR_DATA = (
     *("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by", "seed"),
     *("max_length", "max_target_length", "keep", "stride"),
 )
 
 
-def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
-    """Only the options that were given."""
+def grammar() -> tuple[argparse.ArgumentParser, Any]:
+    """The parser, and that of each command."""
     parser = argparse.ArgumentParser("snugfit", description="Fine-tuning that fits and finishes.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -32,12 +32,22 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         ("predict", _predict, "Predict for a file or a text; with neither, chat with a model that writes."),
         ("report", _report, "Write a run's report, also while it goes on; or compare several runs."),
         ("serve", _serve, "Answer over HTTP, in Hugging Face's and OpenAI's formats."),
+        ("export", _export, "Write a model for ONNX Runtime or CTranslate2, and check it against the original."),
+        ("sweep", _sweep, "Search for the best settings, or repeat a run over seeds and folds."),
+        ("push", _push, "Upload a model and its card to the Hugging Face Hub."),
+        ("completion", _completion, "Print a script that completes these commands in a shell."),
     ):
         options: Any = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
         add_flags(commands.add_parser(name, help=text, description=text, **options))
+    return parser, commands.choices
+
+
+def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """Only the options that were given."""
+    parser, commands = grammar()
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
-        known = commands.choices[given.command]._option_string_actions
+        known = commands[given.command]._option_string_actions
         hint = did_you_mean(unknown[0].partition("=")[0], known)
         raise SettingsError(f"Unknown option {unknown[0]!r}.{hint} See: snugfit {given.command} --help")
     return vars(given)
@@ -77,9 +87,9 @@ def _check(parser: argparse.ArgumentParser) -> None:
     _add_settings(parser.add_argument_group("as in train"), Recipe, _FOR_DATA)
 
 
-def _add_run(parser: argparse.ArgumentParser) -> None:
+def _add_run(parser: argparse.ArgumentParser, out: str = "The run folder. Default: runs/ and the data's name.") -> None:
     parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
-    parser.add_argument("--out", metavar="DIR", help="The run folder. Default: runs/ and the data's name.")
+    parser.add_argument("--out", metavar="DIR", help=out)
     parser.add_argument("--eval", metavar="FILE", help="Rows that choose the best weights. Default: held out of DATA.")
     parser.add_argument("--test", metavar="FILE", help="Rows that are scored once, at the end.")
     parser.add_argument("--config", metavar="FILE", help="Settings in YAML, JSON or TOML. Flags win over it.")
@@ -106,6 +116,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
     _add_json(parser)
     _add_settings(parser, Recipe, ["text", "label", "header", "encoding", "prompt"])
+    parser.add_argument("--metric", metavar="NAME", help="Add a score: auc, kappa or FILE.py:FUNCTION.")
     parser.add_argument("--generate", action="store_true", help="Also score the answers that a chat model writes.")
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory"])
@@ -133,3 +144,34 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", metavar="ADDRESS", help="Default: 127.0.0.1, which only this machine can reach.")
     parser.add_argument("--api-key", metavar="KEY", help="Clients must send it. Default: $SNUGFIT_API_KEY, or none.")
     _add_settings(parser, Execution, ["device", "memory"])
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=_RUN)
+    parser.add_argument("--out", metavar="DIR", required=True, help="The folder for the export.")
+    parser.add_argument("--int8", action="store_true", help="Weights in 8 bits: smaller and faster, but not exact.")
+    parser.add_argument("--data", metavar="FILE", help="Labelled rows to check on. Default: the run's held-out ones.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the export in --out.")
+    _add_json(parser)
+
+
+def _sweep(parser: argparse.ArgumentParser) -> None:
+    example = "Such as lr=1e-5..1e-3 or model=A,B; repeat for several. Default: lr, batch size, epochs and warm-up."
+    parser.add_argument("--search", metavar="NAME=VALUES", action="append", help=example)
+    parser.add_argument("--trials", metavar="N", help="Default: 12, or as many as --time allows.")
+    parser.add_argument("--time", metavar="TIME", help="Stop after this long, such as 2h.")
+    parser.add_argument("--seeds", metavar="N", help="Repeat the best or the given settings with so many seeds.")
+    parser.add_argument("--folds", metavar="K", help="Repeat them on K folds, and write out-of-fold predictions.")
+    parser.add_argument("--resume", action="store_true", help="Go on with the sweep in --out, if there is one.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the sweep in --out.")
+    _add_run(parser, "The sweep's folder. Default: runs/, the data's name and -sweep.")
+
+
+def _push(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="A run folder or an export.")
+    parser.add_argument("repo", metavar="NAME", help="Such as your-name/reviews.")
+    parser.add_argument("--public", action="store_true", help="Let anyone see a new repository. Default: private.")
+
+
+def _completion(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shell", choices=["bash", "zsh", "tcsh"], help="The shell that it is for.")

@@ -31,21 +31,32 @@ _TRAINER_NAMES = {
 
 @dataclass(frozen=True)
 class Given:
-    """Checked values, by the kind that they belong to."""
+    """Checked values, by the kind that they belong to. `own_metric` is the user's function, or where to find it."""
 
     recipe: dict[str, Any]
     execution: dict[str, Any]
+    own_metric: object = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], allowed: Collection[str] = RECIPE + EXECUTION) -> "Given":
         _require_known(settings, allowed)
+        name, own = named_metric(settings.get("metric"))
+        settings = {**settings, "metric": name}
 
         def checked(kind: type, names: Collection[str]) -> dict[str, Any]:
             chosen = {name: value for name, value in settings.items() if name in names and value is not None}
             parsed = kind(**chosen)
             return {name: getattr(parsed, name) for name in chosen}
 
-        return cls(checked(Recipe, RECIPE), checked(Execution, EXECUTION))
+        return cls(checked(Recipe, RECIPE), checked(Execution, EXECUTION), own)
+
+
+def named_metric(given: Any) -> tuple[Any, object]:
+    """Its name, and what was given if that is the user's own. A run stores only the name, so it can run no code."""
+    if callable(given):
+        name = getattr(getattr(given, "func", given), "__name__", "")
+        return name if name.isidentifier() else "own_metric", given
+    return (given.rpartition(":")[2], given) if isinstance(given, str) and ":" in given else (given, None)
 
 
 def generation_of(settings: Mapping[str, Any]) -> Generation | None:

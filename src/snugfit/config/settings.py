@@ -12,6 +12,7 @@ LANGUAGE_TASKS = ("seq2seq", "chat", "causal-lm", "masked-lm")
 SPAN_TASKS = ("tagging", "extractive-qa")
 TASKS = LABEL_TASKS + SPAN_TASKS + LANGUAGE_TASKS
 OPTIMIZERS = ("adamw", "adafactor", "sgd", "adamw-8bit", "galore")
+TRACKERS = ("tensorboard", "mlflow", "wandb")
 
 
 def flag(name: str) -> str:
@@ -76,6 +77,8 @@ class Recipe(_Settings):
     split_by: str | None = _setting(
         None, values.column, "COLUMN", "Keep rows with one value here on one side; if dates, hold out the latest."
     )
+    fold: str | None = _setting(None, values.fold, "N/K", "Hold out fold N of K, in place of --eval-size.")
+    split_seed: int | None = _setting(None, values.whole(0), "N", "Decides the split and any sample. Default: --seed.")
     epochs: float | None = _setting(
         None, values.number(0, above=True), "N", "Passes over the data. Default: 3; up to 20 for few labels."
     )
@@ -142,11 +145,18 @@ class Recipe(_Settings):
         2000, values.whole(0), "N", "Most rows in an evaluation during training; 0 for all. The final one has all."
     )
     metric: str | None = _setting(
-        None, values.name, "NAME", "The score that decides which weights are best. Default: the task's first."
+        None,
+        values.name,
+        "NAME",
+        "The score that picks the best weights: one of the task's, auc, kappa or FILE.py:FUNCTION. Default: its first.",
     )
     keep_best: bool = _switch(True, "Keep the weights of the best evaluation, not the last ones.")
     calibrate: bool = _switch(True, "Rescale a classifier's probabilities to fit 100 or more evaluation rows.")
     patience: int | None = _setting(None, values.whole(1), "N", "Stop after this many evaluations with no gain.")
+
+    @property
+    def data_seed(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +176,9 @@ class Execution(_Settings):
     )
     keep_checkpoints: int = _setting(2, values.whole(1), "N", "Checkpoints kept while a run goes on.")
     stop_after: float | None = _setting(None, values.duration, "TIME", "Save and exit after this long, such as 11h.")
+    track: tuple[str, ...] | None = _setting(
+        None, values.some_of(*TRACKERS), "NAMES", f"Also log to these, with commas between: {', '.join(TRACKERS)}."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -66,7 +66,7 @@ def switch(value: Any) -> bool:
 def name(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError("a name or a path")
-    return str(value)
+    return str(os.fspath(value))
 
 
 def text(value: Any) -> str:
@@ -82,6 +82,22 @@ def names(value: Any) -> tuple[str, ...]:
     ):
         raise ValueError("names, with commas between them")
     return tuple(item.strip() for item in given)
+
+
+def some_of(*choices: str) -> Callable[[Any], tuple[str, ...]]:
+    def parse(value: Any) -> tuple[str, ...]:
+        if not set(names(value)) <= set(choices):
+            raise ValueError(f"one or more of {', '.join(choices)}")
+        return tuple(dict.fromkeys(names(value)))
+
+    return parse
+
+
+def fold(value: Any) -> str:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", str(value))
+    if not (match and 1 <= int(match[1]) <= int(match[2]) > 1):
+        raise ValueError("a fold's number and the number of folds, such as 2/5")
+    return f"{int(match[1])}/{int(match[2])}"
 
 
 def device(value: Any) -> str:

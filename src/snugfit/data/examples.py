@@ -41,7 +41,10 @@ class Examples:
 
     @property
     def places(self) -> list[str]:
-        return [self.origin.where(number) for number in self.numbers] if self.origin else []
+        return [self.origin.where(number) for number in self.numbers] if self.origin else ["a row"] * len(self.texts)
+
+    def first(self, count: int) -> "Examples":
+        return Examples(self.texts[:count], self.targets[:count], self.numbers[:count], self.origin)
 
     def fingerprint(self, schema: Schema) -> dict[str, Any]:
         fingerprint = Fingerprint(schema)

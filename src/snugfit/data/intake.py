@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from snugfit.data.sources import Source, identity, label_file, settled
 from snugfit.data.spool import Spool
 from snugfit.data.store import Writer
 from snugfit.data.survey import Grouping, Survey, write_survey
-from snugfit.data.table import Row, Table, as_text
+from snugfit.data.table import Table, as_text
 from snugfit.errors import SettingsError
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,8 @@ def take_in(
     """`most` is the number of rows to draw from an iterable that has no length."""
     if recipe.split_by and evaluation is not None:
         raise SettingsError("--split-by splits one file, and --eval gives another. Give one of the two.")
+    if recipe.fold and evaluation is not None:
+        raise SettingsError("Folds are cut from one file, and --eval gives another. Leave out --eval.")
     data = settled(data, most)
     training = _training(data, recipe, outline)
     findings, surveys, table = [*training.findings], list[Survey | None](), None
@@ -67,7 +69,7 @@ def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> S
     """Only a large file's survey is kept."""
     content = identity(data, label_file(data, recipe.label))
     settings, asked = (json.dumps([getattr(recipe, name) for name in names]) for names in (_READING, _INFERRING))
-    key = [content, settings, recipe.sample and recipe.seed] if content else None
+    key = [content, settings, recipe.sample and recipe.data_seed] if content else None
 
     def serves(facts: dict[str, Any]) -> bool:
         """A resume names what the first run inferred."""
@@ -93,9 +95,9 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
         del sample
         if recipe.sample and recipe.sample < rows:
             said.append(Finding("sample", "note", f"--sample uses {recipe.sample:,} of {rows:,} rows.", table.name))
-            picked = keys.sample(rows, recipe.sample, recipe.seed, keys.SAMPLE)
+            picked = keys.sample(rows, recipe.sample, recipe.data_seed, keys.SAMPLE)
             writer.append({"picked": picked})
-            table, rows = _only(table, set(picked.tolist())), recipe.sample
+            table, rows = table.only(picked), recipe.sample
         facts = write_survey(table, schema, writer, grouping, rows)
     return facts | {"findings": [*map(asdict, said), *facts["findings"]]}
 
@@ -107,11 +109,8 @@ def _grouping(table: Table, sample: Sample, recipe: Recipe) -> Grouping | None:
     return Grouping(column, clock_for(column, [*map(as_text, sample.cells[column])], table.name))
 
 
-def _only(table: Table, places: set[int]) -> Table:
-    def scan() -> Iterator[Row]:
-        return (row for place, row in enumerate(table.scan()) if place in places)
-
-    return replace(table, scan=scan)
+def surveyed(table: Table, schema: Schema) -> Survey:
+    return Survey.of(cached(None, lambda writer: write_survey(table, schema, writer))[0])
 
 
 def _other(source: Source, schema: Schema, recipe: Recipe) -> tuple[Table, Survey]:
@@ -123,5 +122,5 @@ def _other(source: Source, schema: Schema, recipe: Recipe) -> tuple[Table, Surve
             schema = match_spans(table, schema, None, None)
         else:
             schema = match_pairs(table, schema, None, None, Outline())
-        survey = Survey.of(cached(None, lambda writer: write_survey(table, schema, writer))[0])
+        survey = surveyed(table, schema)
     return table, replace(survey, findings=said + survey.findings)

@@ -35,6 +35,11 @@ class Schema:
     prompt: str | None = None
     kind: str | None = None
 
+    @property
+    def has_answers(self) -> bool:
+        """Plain text has none."""
+        return bool(self.labels or self.label_columns or self.kind)
+
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
         values: dict[str, Any] = {key: tuple(item) if isinstance(item, list) else item for key, item in stored.items()}

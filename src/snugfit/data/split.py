@@ -1,5 +1,6 @@
 """The split of one file into training and evaluation rows."""
 
+import heapq
 from itertools import pairwise
 
 import numpy as np
@@ -51,6 +52,18 @@ def hold_out(strata: ArrayLike, share: float, seed: int, groups: Array | None = 
         owed = min(owed - sizes[taken].sum(), sizes[members].mean() / 2)
     held = held[leaders]
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def folds_of(strata: Array, count: int, seed: int, groups: Array) -> Rows:
+    """Each row's fold, from 0. Stratum by stratum, each group joins the fold that has fewest rows."""
+    leaders = first_alike(groups)
+    sizes, folds = np.bincount(leaders, minlength=len(strata)), np.empty(len(strata), np.int64)
+    smallest = [(0, fold) for fold in range(count)]
+    for members in _by_stratum(strata, keys.permutation(len(strata), seed, keys.SPLIT), sizes > 0):
+        for leader in members[np.argsort(-sizes[members], kind="stable")].tolist():
+            rows, folds[leader] = smallest[0]
+            heapq.heapreplace(smallest, (rows + int(sizes[leader]), smallest[0][1]))
+    return folds[leaders]
 
 
 def _by_stratum(strata: Array, order: Rows, leads: Array) -> list[Rows]:

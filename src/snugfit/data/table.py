@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -80,6 +80,11 @@ class Table(Origin):
             return self.columns[int(wanted) - 1]
         alike = [column for column in self.columns if column.lower() == wanted.strip().lower()]
         return alike[0] if len(alike) == 1 else None
+
+    def only(self, places: Iterable[int]) -> "Table":
+        """The rows at these places, counted from 0."""
+        wanted = set(map(int, places))
+        return replace(self, scan=lambda: (row for place, row in enumerate(self.scan()) if place in wanted))
 
     def require(self, wanted: str, option: str) -> str:
         if (column := self.column(wanted)) is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from snugfit import text_metrics
-from snugfit.assessment import Assessment, worst_rows
+from snugfit.assessment import Answers, Assessment, worst_rows
 from snugfit.data.pairs import UNANSWERABLE
 from snugfit.data.words import is_spaceless
 from snugfit.metrics import Array, Scorer
@@ -39,6 +39,9 @@ class Findings:
             found.cases = [{"row": row, "loss": float(faults[row])} for row in worst_rows(faults)]
         found.wrong = int((faults > 0).sum())
         return found
+
+    def spelt(self) -> Answers:
+        return Answers([*map(list, self.references)], self._answers())
 
     def _answers(self) -> list[str]:
         has_no_answer = not all(self.references)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.assessment import Assessment
+from snugfit.assessment import Answers, Assessment
 from snugfit.config import Execution, Generation
-from snugfit.data.examples import Texts, chunks, stream_examples, texts_of
+from snugfit.data.examples import Examples, Texts, chunks, texts_of
 from snugfit.data.matching import Columns, match_schema, match_texts, plain_texts
 from snugfit.data.schema import Schema
 from snugfit.data.table import CHUNK, Table
@@ -57,17 +57,26 @@ class LabelPredictor:
         names = match_texts(table, self.schema, text)
         return self._predict((texts_of(rows, names) for rows in chunks(table)), how)
 
-    def assess(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> Assessment:
+    def predict_examples(self, schema: Schema, parts: Iterable[Examples]) -> Iterator[dict[str, Any]]:
+        return self._predict((examples.texts for examples in parts), None)
+
+    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
+        return match_schema(table, self.schema, text, label)
+
+    def assess(
+        self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
+    ) -> tuple[Assessment, Answers | None]:
+        """With `keeps`, the answers come too."""
         refuse_writing(self.schema.task, how)
-        schema, targets = match_schema(table, self.schema, text, label), []
+        seen = []
 
         def texts() -> Iterator[Texts]:
-            for examples in stream_examples(table, schema):
-                targets.append(examples.targets)
+            for examples in parts:
+                seen.append(examples.targets)
                 yield examples.texts
 
-        logits = np.concatenate(list(self._logits(texts())))
-        return self.task.assess(logits, np.concatenate(targets), table.name)
+        logits, targets = np.concatenate(list(self._logits(texts()))), np.concatenate(seen)
+        return self.task.assess(logits, targets, what), self.task.spelt(logits, targets) if keeps else None
 
     def _predict(self, parts: Iterable[Texts], how: Generation | None) -> Iterator[dict[str, Any]]:
         refuse_writing(self.schema.task, how)

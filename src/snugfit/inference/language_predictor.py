@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from snugfit import text_metrics
-from snugfit.assessment import Assessment
+from snugfit.assessment import Answers, Assessment
 from snugfit.config import Execution, Generation
 from snugfit.data.conversations import Conversation, read_turns
-from snugfit.data.examples import chunks, stream_examples
+from snugfit.data.examples import Examples, chunks
 from snugfit.data.language import prompted_columns
 from snugfit.data.matching import Columns, match_pairs, match_requests, plain_texts
 from snugfit.data.pairs import PairReader, request_of
@@ -17,7 +17,9 @@ from snugfit.data.sequences import Sequences, probe_of
 from snugfit.data.table import CHUNK, Table
 from snugfit.data.tokens import tokenize
 from snugfit.errors import SettingsError
+from snugfit.inference.ctranslate_writer import CTranslateWriter
 from snugfit.inference.loading import PROBE, Room, load
+from snugfit.inference.runtimes import CTranslateModel
 from snugfit.inference.writer import Prediction, Watch, Writer
 from snugfit.models.source import ModelSource
 from snugfit.speedups.networks import Packed
@@ -56,7 +58,7 @@ class LanguagePredictor:
         tokens = tokenize(source.tokenizer, PROBE, limits.max_length)[0]
         probe = probe_of(Sequences(tokens, tokens, tokens if schema.task == "seq2seq" else None))
         vocabulary = choose_vocabulary(
-            model, kind.head, probe, room.memory.device.torch, execution.speedups, training=False
+            model, kind.head, probe, room.memory.device.torch, room.execution.speedups, training=False
         )
         family = room.memory.family if isinstance(vocabulary.network, Packed) else None
         room = replace(room, memory=replace(room.memory, family=family, chunked=vocabulary.chunked))
@@ -92,19 +94,25 @@ class LanguagePredictor:
         parts = (([*map(reader.request, rows)], [table.where(number) for number, _ in rows]) for rows in chunks(table))
         return self._predict(schema, parts, how)
 
-    def assess(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> Assessment:
-        schema = match_pairs(table, self.schema, text, label, self.source.outline)
-        how = how or (Generation() if schema.task == "seq2seq" else None)
+    def predict_examples(self, schema: Schema, parts: Iterable[Examples]) -> Iterator[Prediction]:
+        return self._predict(schema, (([text for (text,) in part.texts], part.places) for part in parts), None)
+
+    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
+        return match_pairs(table, self.schema, text, label, self.source.outline)
+
+    def assess(
+        self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
+    ) -> tuple[Assessment, Answers | None]:
+        how = how or (Generation() if schema.task == "seq2seq" or keeps else None)
         if how and not schema.kind:
-            raise SettingsError(
-                f"{table.name} has no references to compare writing with. Leave out the options for that."
-            )
+            raise SettingsError(f"{what} has no references to compare writing with. Leave out the options for that.")
         predictor = self
         if how:
             memory = self.room.memory
             grown = memory.base + text_metrics.load_libraries(str(schema.kind))
             predictor = replace(self, room=replace(self.room, memory=replace(memory, base=grown)))
-        return predictor._writer(schema).examine(stream_examples(table, schema), how).assess(schema.kind)
+        findings = predictor._writer(schema).examine(parts, how)
+        return findings.assess(schema.kind), findings.spelt() if keeps else None
 
     def _for_conversations(self) -> Schema:
         if self.schema.task != "chat" and (self.schema.text_columns or self.schema.task == "seq2seq"):
@@ -114,7 +122,8 @@ class LanguagePredictor:
     def _writer(self, schema: Schema) -> Writer:
         usual = _NEW_TOKENS_OF_AN_ANSWER if schema.kind == "squad" else _USUAL_NEW_TOKENS
         task = LANGUAGE_TASKS[schema.task](self.source, schema, self.limits)
-        return Writer(task, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
+        kind = CTranslateWriter if isinstance(self.vocabulary.model, CTranslateModel) else Writer
+        return kind(task, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
 
     def _predict(
         self,

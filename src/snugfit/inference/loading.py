@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from snugfit.config import Execution
@@ -12,11 +13,13 @@ from snugfit.data.tokens import tokenize
 from snugfit.engine.job import Job
 from snugfit.engine.passes import Passes
 from snugfit.errors import SettingsError
+from snugfit.inference.runtimes import load_export
 from snugfit.models import narrow
 from snugfit.models.shape import Shape
-from snugfit.models.source import Head, Model, ModelSource
+from snugfit.models.source import EXPORT, Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import Fit, fit_inference
+from snugfit.runs import manifest
 from snugfit.runtime import host
 from snugfit.runtime.device import Device, changing_shapes
 from snugfit.speedups.families import family_of
@@ -62,6 +65,8 @@ def load(
     source: ModelSource, head: Head, stored: dict[str, Any], execution: Execution, base: int | None
 ) -> tuple[Model, Room]:
     """`stored` is the manifest. `base` is the memory that the process held before any model, if measured earlier."""
+    if source.is_export:
+        return _load_export(source, head, execution)
     device = Device.choose(execution.device)
     precision = stored["precision"] if stored.get("precision") == device.default_precision() else "fp32"
     storage = stored.get("storage", "fp32")
@@ -87,6 +92,19 @@ def load(
     else:
         _move_all_but_the_table(model, device)
     return model, room
+
+
+def _load_export(source: ModelSource, head: Head, execution: Execution) -> tuple[Model, Room]:
+    manifest.read(source.folder, EXPORT)
+    if execution.device not in (None, "cpu"):
+        raise SettingsError("snugfit runs an export on the CPU. Leave out --device, or give the run that it is from.")
+    device, size = Device("cpu"), sum(path.stat().st_size for path in source.folder.glob("model.*"))
+    # A runtime reads the file, and then lays the weights out in its own way.
+    shape = replace(Shape.of(source.skeleton(head, source.config.num_labels), head), weights=size // 2, table=0)
+    memory = ModelMemory(shape, None, 0, device, "fp32", device.used(), torch.float32, chunked=False)
+    room = Room(memory, replace(execution, memory=execution.memory or device.default_budget(), speedups=False))
+    room.fit(1)
+    return load_export(source, head), room
 
 
 def tuned_network(source: ModelSource, model: Model, head: Head, room: Room, max_length: int) -> tuple[Network, Room]:

@@ -36,18 +36,22 @@ class Marker:
         for _, predictions, _ in self._read(parts):
             yield from map(self.task.decide, predictions)
 
-    def examine(self, parts: Iterable[Examples]) -> Examined:
+    def examine(self, parts: Iterable[Examples], *, keeps: bool = False) -> Examined:
+        """With `keeps`, every row's target and prediction stay in memory."""
         judged: list[Array] = []
+        targets: list[Any] = []
         totals, kept, first = np.zeros(2), dict[int, tuple[float, Prediction]](), 0
         for examples, predictions, sums in self._read(parts):
             judged.append(self.task.judge(predictions, examples))
             faults = self.task.faults(judged[-1]).tolist()
             kept |= dict(enumerate(zip(faults, predictions, strict=True), first))
-            # More than a report shows, since a threshold that is tuned later changes which are the worst.
-            kept = dict(nlargest(10 * MOST_CASES, kept.items(), key=lambda item: item[1][0]))
+            if keeps:
+                targets += examples.targets.tolist()
+            else:  # More than a report shows, since a threshold that is tuned later changes which are the worst.
+                kept = dict(nlargest(10 * MOST_CASES, kept.items(), key=lambda item: item[1][0]))
             totals, first = totals + sums, first + len(predictions)
         loss = float(totals[0] / max(totals[1], 1))
-        return Examined(np.concatenate(judged), loss, {row: prediction for row, (_, prediction) in kept.items()})
+        return Examined(np.concatenate(judged), loss, {row: found for row, (_, found) in kept.items()}, targets)
 
     def _read(self, parts: Iterable[Examples]) -> Iterator[tuple[Examples, list[Prediction], tuple[float, float]]]:
         counting, cut = Counting("Read"), 0

@@ -43,8 +43,10 @@ def _write_table(predictions: Predictions, file: TextIO, separator: str) -> None
     writer = csv.writer(file, delimiter=separator)
     for number, prediction in enumerate(predictions):
         answers = prediction.get("values") or prediction
-        columns = [*prediction["input"].items()]
-        columns += [(f"predicted_{name}", value) for name, value in answers.items() if not isinstance(value, dict)]
+        places = {name: prediction[name] for name in ("row", "fold") if name in prediction}
+        plain = {name: value for name, value in answers.items() if not isinstance(value, dict)}
+        plain = plain if "values" in prediction else {name: plain[name] for name in plain if name not in places}
+        columns = [*places.items(), *prediction["input"].items(), *((f"predicted_{n}", v) for n, v in plain.items())]
         if not number:
             writer.writerow(safe_cell(name) for name, _ in columns)
         writer.writerow(safe_cell(value) for _, value in columns)

@@ -7,10 +7,10 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from snugfit.assessment import Assessment
+from snugfit.assessment import Answers, Assessment
 from snugfit.config import Execution, Generation
 from snugfit.data.entities import untagged
-from snugfit.data.examples import Examples, chunks, stream_examples, texts_of
+from snugfit.data.examples import Examples, chunks, texts_of
 from snugfit.data.matching import Columns, match_span_texts, match_spans, plain_texts
 from snugfit.data.schema import Schema
 from snugfit.data.table import Table, in_chunks, to_cell
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 class SpanPredictor:
     """`is_own` says that snugfit trained the model."""
 
+    source: ModelSource
     schema: Schema
     marker: Marker
     is_own: bool
@@ -41,7 +42,7 @@ class SpanPredictor:
         task = kind(source.tokenizer, schema.labels, max_length, stored.get("stride"), stored.get("fitted", {}))
         model, room = load(source, kind.head, stored, execution, base)
         network, room = tuned_network(source, model, kind.head, room, max_length)
-        return cls(schema, Marker(task, model, network, room.memory.cost, room.running), bool(stored))
+        return cls(source, schema, Marker(task, model, network, room.memory.cost, room.running), bool(stored))
 
     def with_prompt(self, prompt: str | None) -> "SpanPredictor":
         refuse_writing(self.schema.task, prompt)
@@ -64,18 +65,25 @@ class SpanPredictor:
             parts = (Examples.of([(texts, ()) for texts in texts_of(rows, names)]) for rows in chunks(table))
         return self._predict(parts, how)
 
-    def assess(self, table: Table, text: Columns, label: Columns, how: Generation | None) -> Assessment:
+    def predict_examples(self, schema: Schema, parts: Iterable[Examples]) -> Iterator[Prediction]:
+        return self._predict(parts, None)
+
+    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
+        return match_spans(table, self.schema, text, label)
+
+    def assess(
+        self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
+    ) -> tuple[Assessment, Answers | None]:
         refuse_writing(self.schema.task, how)
-        schema, task = match_spans(table, self.schema, text, label), self.marker.task
-        found = self.marker.examine(stream_examples(table, schema))
+        task, found = self.marker.task, self.marker.examine(parts, keeps=keeps)
         if schema.task == "extractive-qa" and "threshold" not in task.fitted and not found.judged[:, 2].all():
             if self.is_own:
-                log.warning(f"{table.name} has unanswerable questions, and the model was trained to answer every one.")
+                log.warning(f"{what} has unanswerable questions, and the model was trained to answer every one.")
             else:
                 log.info("The model has no tuned threshold, so it gives no answer where its margin is under 0.")
                 task = copy(task)
                 task.fitted = {"threshold": 0.0}
-        return task.assess(found, table.name)
+        return task.assess(found, what), task.spelt(found) if keeps else None
 
     def _predict(self, parts: Iterable[Examples], how: Generation | None) -> Iterator[Prediction]:
         refuse_writing(self.schema.task, how)

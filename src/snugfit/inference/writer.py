@@ -108,25 +108,31 @@ class Writer:
         tally = Counting("Written for", rows=first)
 
         def work(rows: Rows, rung: Rung) -> Iterable[tuple[Prediction, Any]]:
-            batch, sums = prompts.take(rows), np.empty((len(rows), 0))
-            steps: Steps
-            if isinstance(self.task, Seq2Seq):
-                states = self._encode(batch, rung)
-                if measured:
-                    sums = self._measure_read(job, replace(measured.take(rows), read=states), rung)
-                steps = Seq2SeqSteps(model, in_rows(states, batch)[0], batch.padded(0)[1], self.task.first)
-            else:
-                steps = DecoderSteps(model, batch, self.memory.device.torch)
+            batch = prompts.take(rows)
             asked = [self._request(ids, most, first + row, stops) for ids, row in zip(batch.rows(), rows, strict=True)]
-            if how.beams > 1:
-                written = search.beam_search(steps, asked, stops, how.beams, model.generation_config)
-            else:
-                written = search.one_by_one(steps, asked, stops, how)
+            written, sums = self._continue(batch, asked, how, measured and measured.take(rows), rung)
             tally.add(len(rows))
             return zip(map(partial(self._prediction, stops), written, asked), sums, strict=True)
 
         with self.running(job, costs.max() + job.cost.of_longest(job.lengths), True) as passes:
             return passes.each(costs, Cost(padded=1), work)
+
+    def _continue(
+        self, prompts: Tokens, asked: Sequence[search.Request], how: Generation, measured: Sequences | None, rung: Rung
+    ) -> tuple[list[list[int]], Array]:
+        """One batch's tokens, and its sums if it is measured."""
+        model, sums = self.vocabulary.model, np.empty((len(asked), 0))
+        steps: Steps
+        if isinstance(self.task, Seq2Seq):
+            states = self._encode(prompts, rung)
+            if measured:
+                sums = self._measure_read(replace(measured, read=states), rung)
+            steps = Seq2SeqSteps(model, in_rows(states, prompts)[0], prompts.padded(0)[1], self.task.first)
+        else:
+            steps = DecoderSteps(model, prompts, self.memory.device.torch)
+        if how.beams > 1:
+            return search.beam_search(steps, asked, self.task.stops(model), how.beams, model.generation_config), sums
+        return search.one_by_one(steps, asked, self.task.stops(model), how), sums
 
     def _encode(self, prompts: Tokens, rung: Rung) -> Tensor:
         rows: dict[int, Tensor] = {}
@@ -135,8 +141,9 @@ class Writer:
             rows |= zip(part.tolist(), states, strict=True)
         return torch.cat([rows[row] for row in sorted(rows)])
 
-    def _measure_read(self, job: LanguageJob, batch: Sequences, rung: Rung) -> Array:
+    def _measure_read(self, batch: Sequences, rung: Rung) -> Array:
         assert batch.source
+        job = self._job(batch)
         sums, states = np.empty((len(batch.lengths), 3)), batch.read.split(batch.source.lengths.tolist())
         for part in cut(batch.lengths, job.cost, rung.forward_tokens / 2):
             rows = replace(batch.take(part), read=torch.cat([states[row] for row in part]))

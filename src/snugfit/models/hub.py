@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import logging as library_logging
 
 from snugfit.errors import ModelError
@@ -26,6 +27,21 @@ def quietly() -> Iterator[None]:
         library_logging.set_verbosity(level)
         if bars:
             library_logging.enable_progress_bar()
+
+
+def load_config(name: str, **options: Any) -> Any:
+    """A model that snugfit pushed has one more file, which comes with the config."""
+    config = AutoConfig.from_pretrained(name, **options)
+    if not options.get("local_files_only"):
+        with suppress(Exception):
+            hf_hub_download(name, "snugfit.json")
+    return config
+
+
+def folder_of(name: str) -> Path:
+    """Where the files of a model that has been opened are."""
+    cached = None if Path(name).exists() else try_to_load_from_cache(name, "config.json")
+    return Path(cached).parent if isinstance(cached, str) else Path(name)
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:

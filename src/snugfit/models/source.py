@@ -11,15 +11,15 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
 from snugfit.data.language import Outline
 from snugfit.errors import ModelError, SettingsError, listing
 from snugfit.models import narrow
-from snugfit.models.hub import fetch, load_tokenizer, quietly
+from snugfit.models.hub import fetch, folder_of, load_config, load_tokenizer, quietly
 
 log = logging.getLogger(__name__)
+EXPORT = "export.json"
 Model = Any
 """A transformers model. Its class, and so its attributes, depend on the checkpoint."""
 
@@ -71,12 +71,25 @@ class ModelSource:
         if folder.exists() and not (folder / "config.json").is_file():
             raise ModelError(f"{folder} has no config.json. Give the folder that save_pretrained wrote, or a hub name.")
         name = str(folder) if folder.exists() else name
-        config, tokenizer = fetch(name, AutoConfig.from_pretrained), fetch(name, load_tokenizer)
+        config, tokenizer = fetch(name, load_config), fetch(name, load_tokenizer)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_token_id
         return cls(name, config, tokenizer)
+
+    @property
+    def folder(self) -> Path:
+        return folder_of(self.name)
+
+    @property
+    def is_export(self) -> bool:
+        return (self.folder / EXPORT).is_file()
+
+    @property
+    def weight_bytes(self) -> int:
+        paths = [*self.folder.glob("*.safetensors")] or self.folder.glob("pytorch_model*.bin")
+        return sum(path.stat().st_size for path in paths)
 
     @property
     def stored_as(self) -> torch.dtype | None:
@@ -126,6 +139,8 @@ class ModelSource:
         return wanted or min(limit, usual)
 
     def require(self, head: Head, task: str) -> None:
+        if self.is_export:
+            raise ModelError(f"{self.name} is an export, which cannot be trained. Give the run that it was made from.")
         form, example = _NEEDS.get(head, (self.form, ""))
         if form != self.form:
             other = {"decoder": "chat or causal-lm", "encoder-decoder": "seq2seq"}.get(self.form, "masked-lm")
@@ -172,13 +187,18 @@ class ModelSource:
     def load_classifier(
         self, labels: Sequence[str], problem_type: str | None, precision: str, head: Head = Head.LABELS
     ) -> tuple[Model, set[str], bool]:
-        """Also return whether its output layer was trained on these very labels. If not, that is new."""
+        """Also return whether its output layer was trained on these labels, or on some. If not, that is new."""
         config = copy.deepcopy(self.config)
-        same_labels = [config.id2label[place] for place in sorted(config.id2label)] == list(labels)
-        same_labels |= head is Head.ANSWERS
-        config.id2label = dict(enumerate(labels))
-        config.label2id = {label: place for place, label in enumerate(labels)}
-        config.problem_type = problem_type
+        known = [config.id2label[place] for place in sorted(config.id2label)]
+        same_labels = known == list(labels) or head is Head.ANSWERS
+        is_alike = self.was_saved_as(head.value.removeprefix("AutoModel")) and problem_type != "regression"
+        shared = set(known) & set(labels) - {"O"} if is_alike and config.problem_type in (None, problem_type) else ()
+        if shared and not same_labels:
+            model, missing = self._load(head, config, precision)
+            _relabel(model, known, labels, problem_type)
+            log.info(f"Labels:  {len(set(known) & set(labels))} of {len(labels)} start from what {self.name} knows")
+            return model, missing, True
+        _name_labels(config, labels, problem_type)
         model, missing = self._load(head, config, precision)
         self._warn_of(
             {name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name}
@@ -208,6 +228,22 @@ class ModelSource:
         if precision != "fp32":
             narrow.widen_the_rest(model)
         return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+
+
+def _name_labels(config: Any, labels: Sequence[str], problem_type: str | None) -> None:
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: place for place, label in enumerate(labels)}
+    config.problem_type = problem_type
+
+
+def _relabel(model: Model, known: Sequence[str], labels: Sequence[str], problem_type: str | None) -> None:
+    """A label that the model knows keeps its output. A new one starts as the mean of the old ones."""
+    layer, places = output_layer(model), {label: place for place, label in enumerate(known)}
+    for name, old in [*layer.named_parameters()]:
+        rows = [old[places[label]] if label in places else old.mean(0) for label in labels]
+        setattr(layer, name, nn.Parameter(torch.stack(rows).detach()))
+    layer.out_features = model.num_labels = len(labels)
+    _name_labels(model.config, labels, problem_type)
 
 
 def output_layer(model: Model) -> nn.Linear:

@@ -11,13 +11,14 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from snugfit import calibration, files
+from snugfit import calibration, files, metrics
 from snugfit.config import flag
 from snugfit.config.values import show_size
 from snugfit.errors import FolderError
 from snugfit.reporting import charts, verdict
 from snugfit.reporting.charts import Series, chart
 from snugfit.reporting.stored import StoredRun
+from snugfit.runs.record import Record
 
 NAME = "report.html"
 _SIGNATURE = '<meta name="generator" content="snugfit">'
@@ -57,7 +58,7 @@ def _of_run(run: StoredRun) -> dict[str, Any]:
         "scores": scores,
         "details": details,
         "warnings": verdict.warnings_of(run),
-        "names": {split: _score_names(found) for split, found in run.metrics.items()},
+        "names": {split: metrics.names_in(found) for split, found in run.metrics.items()},
         "curves": [*filter(None, _curves(run))],
         "plots": [*filter(None, _plots(drawn))],
         "errors": {
@@ -65,12 +66,8 @@ def _of_run(run: StoredRun) -> dict[str, Any]:
         },
         "confusion": charts.confusion(labels, drawn["confusion"]) if "confusion" in drawn else None,
         "by_label": sorted(by_label.items(), key=lambda item: item[1].get("f1", 0)),
-        "settings": _settings(run),
+        "settings": settings_of(run.record),
     }
-
-
-def _score_names(scores: dict[str, float]) -> list[str]:
-    return [name for name in scores if f"{name}_low" in scores] or list(scores)
 
 
 def _curves(run: StoredRun) -> list[dict[str, Any] | None]:
@@ -104,9 +101,9 @@ def _plots(drawn: dict[str, Any]) -> list[dict[str, Any] | None]:
     return plots
 
 
-def _settings(run: StoredRun) -> dict[str, str]:
-    """A model's folder goes by its last name, since a report is for passing on."""
-    chosen = {name: value for name, value in asdict(run.record.recipe).items() if value is not None}
+def settings_of(record: Record) -> dict[str, str]:
+    """A model's folder goes by its last name, since reports and cards are for passing on."""
+    chosen = {name: value for name, value in asdict(record.recipe).items() if value is not None}
     if Path(model := str(chosen.get("model", ""))).is_absolute():
         chosen["model"] = Path(model).name
     return {flag(name): ", ".join(value) if isinstance(value, tuple) else str(value) for name, value in chosen.items()}
@@ -115,12 +112,12 @@ def _settings(run: StoredRun) -> dict[str, str]:
 def _of_several(runs: list[StoredRun]) -> dict[str, Any]:
     split, metric = verdict.shared_split(runs), runs[0].metric
     names = (
-        [n for n in _score_names(runs[0].metrics[split]) if all(n in run.metrics[split] for run in runs)]
+        [n for n in metrics.names_in(runs[0].metrics[split]) if all(n in run.metrics[split] for run in runs)]
         if split
         else []
     )
     names.sort(key=lambda name: name != metric)
-    settings = [_settings(run) for run in runs]
+    settings = [settings_of(run.record) for run in runs]
     curves = [
         chart("Training loss", "step", [Series(run.name, *run.training_loss()) for run in runs], zero=True),
         chart(f"{metric} during training", "step", [Series(r.name, *r.evaluations(metric), "line dots") for r in runs]),

@@ -27,7 +27,11 @@ def warnings_of(run: StoredRun) -> list[str]:
             f"Overfitting: the evaluation loss rose from {losses.min():.3g} at step {steps[losses.argmin()]:,.0f} to "
             f"{losses[-1]:.3g} at step {steps[-1]:,.0f}. Fewer epochs or more rows may do as well or better."
         )
-    return found + [_FOLDERS.sub("", warning) for warning in run.record.warnings]
+    return [*found, *map(without_folders, run.record.warnings)]
+
+
+def without_folders(warning: str) -> str:
+    return _FOLDERS.sub("", warning)
 
 
 def _is_surely_better(scores: dict[str, float], metric: str, other: float) -> bool:

@@ -169,7 +169,8 @@ class RunFolder:
         """Take away what snugfit wrote in a folder. The user's own files in it join what replaces it."""
         old, ready = self.path / entry, self.path / _READY
         if old.exists():
-            written = (manifest.read(old) or {}).get("files", ())
+            # A card that the user has changed gets no new one, and stays.
+            written = {*(manifest.read(old) or {}).get("files", ())} - {"README.md"}
             for path in old.iterdir():
                 if path.name not in written and not (ready / entry / path.name).exists():
                     (ready / entry).mkdir(exist_ok=True)

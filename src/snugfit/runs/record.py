@@ -13,7 +13,7 @@ from snugfit import keys
 from snugfit.config import Execution, Recipe
 from snugfit.errors import FolderError
 
-FORMAT = 3
+FORMAT = 4
 LEVELS = ("identical", "equivalent", "statistical")
 
 
@@ -56,6 +56,7 @@ class Record:
     held_out: str = ""
     before: dict[str, dict[str, float]] = field(default_factory=dict)
     replaced: dict[str, Any] = field(default_factory=dict)
+    tracked_as: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], name: object) -> "Record":

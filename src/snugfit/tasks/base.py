@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, nn
 
-from snugfit.assessment import Assessment, Case, worst_rows
+from snugfit.assessment import Answers, Assessment, Case, worst_rows
 from snugfit.config import Recipe
 from snugfit.errors import SettingsError, did_you_mean, listing
 from snugfit.metrics import Array, Scorer
@@ -53,6 +53,10 @@ class Task(ABC):
     @abstractmethod
     def answers(self, logits: Array) -> Array:
         """In the form of the targets."""
+
+    @abstractmethod
+    def spelt(self, logits: Array, targets: Array) -> Answers:
+        """The answers in the user's terms."""
 
     @abstractmethod
     def trivial_answer(self, targets: Array) -> Array:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit import calibration, metrics
-from snugfit.assessment import Case
+from snugfit.assessment import Answers, Case
 from snugfit.config import Recipe
 from snugfit.errors import SettingsError
 from snugfit.metrics import Array, Scorer
@@ -43,6 +43,10 @@ class Classification(Task):
 
     def answers(self, logits: Array) -> Array:
         return logits.argmax(1)
+
+    def spelt(self, logits: Array, targets: Array) -> Answers:
+        names = np.array(self.labels, object)
+        return Answers(names[targets], names[self.answers(logits)], np.exp(metrics.log_softmax(logits)), self.labels)
 
     def trivial_answer(self, targets: Array) -> Array:
         return np.array(np.bincount(targets).argmax())

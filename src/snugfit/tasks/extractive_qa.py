@@ -138,6 +138,9 @@ class ExtractiveQa(SpanTask):
         spans = [[prediction["start"], prediction["end"], ""]] if prediction["answer"] else []
         return {"found": prediction["answer"], "found_spans": spans}
 
+    def pair(self, target: Sequence[Answer], prediction: Prediction) -> tuple[list[str], str]:
+        return [text for _, text in target], prediction["answer"]
+
     def scorer(self, judged: Array, *, trivial: bool = False) -> Scorer:
         answerable = judged[:, 2] > 0
         threshold = np.inf if trivial else self.fitted.get("threshold", -np.inf)

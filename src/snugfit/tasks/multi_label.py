@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit import metrics
-from snugfit.assessment import Case
+from snugfit.assessment import Answers, Case
 from snugfit.config import Recipe
 from snugfit.metrics import Array, Scorer
 from snugfit.tasks.base import Task, by_label
@@ -58,6 +58,9 @@ class MultiLabel(Task):
 
     def answers(self, logits: Array) -> Array:
         return _sigmoid(logits) >= self.fitted.get("thresholds", 0.5)
+
+    def spelt(self, logits: Array, targets: Array) -> Answers:
+        return Answers(targets, self.answers(logits), _sigmoid(logits), self.labels)
 
     def trivial_answer(self, targets: Array) -> Array:
         return np.arange(len(self.labels)) == targets.sum(0).argmax()

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from snugfit import metrics
-from snugfit.assessment import Case
+from snugfit.assessment import Answers, Case
 from snugfit.config import Recipe
 from snugfit.errors import DataError, SettingsError
 from snugfit.metrics import Array, Scorer
@@ -53,6 +53,10 @@ class Regression(Task):
 
     def answers(self, logits: Array) -> Array:
         return logits * self._deviation + self._mean
+
+    def spelt(self, logits: Array, targets: Array) -> Answers:
+        columns = slice(None) if len(self.labels) > 1 else 0
+        return Answers(targets[:, columns], self.answers(logits)[:, columns])
 
     def trivial_answer(self, targets: Array) -> Array:
         return targets.mean(0)

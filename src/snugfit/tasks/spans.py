@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.assessment import Assessment, Case, worst_rows
+from snugfit.assessment import Answers, Assessment, Case, worst_rows
 from snugfit.batching import PLAIN, Cost, Effort, Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
@@ -66,11 +66,15 @@ class Whole:
 
 @dataclass(frozen=True)
 class Examined:
-    """What `judge` made of each row, the mean loss, and the predictions for the rows that may be the worst."""
+    """What `judge` made of each row, the mean loss, and the predictions for the rows that may be the worst.
+
+    Where it has the rows' `targets`, it has every prediction too.
+    """
 
     judged: Array
     loss: float
     predictions: dict[int, Prediction]
+    targets: list[Any]
 
 
 class SpanTask(ABC):
@@ -138,6 +142,14 @@ class SpanTask(ABC):
     @abstractmethod
     def case(self, prediction: Prediction) -> Case:
         """A prediction, for the report."""
+
+    @abstractmethod
+    def pair(self, target: Any, prediction: Prediction) -> tuple[Any, Any]:
+        """A row's right answer and the model's, in the user's terms."""
+
+    def spelt(self, examined: Examined) -> Answers:
+        pairs = [self.pair(target, self.decide(examined.predictions[n])) for n, target in enumerate(examined.targets)]
+        return Answers([expected for expected, _ in pairs], [predicted for _, predicted in pairs])
 
     def assess(self, examined: Examined, what: str) -> Assessment:
         judged = examined.judged

@@ -86,6 +86,9 @@ class Tagging(SpanTask):
     def case(self, prediction: Prediction) -> Case:
         return {"found_spans": [[one["start"], one["end"], one["label"]] for one in prediction["entities"]]}
 
+    def pair(self, target: Tagged, prediction: Prediction) -> tuple[Any, Any]:
+        return [*map(tuple, target[0])], [*map(tuple, self.case(prediction)["found_spans"])]
+
     def scorer(self, judged: Array, *, trivial: bool = False) -> Scorer:
         return metrics.entities(judged * np.array([[0], [1], [0]], judged.dtype) if trivial else judged, [*self.types])
 

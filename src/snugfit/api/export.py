@@ -1,0 +1,162 @@
+"""`snugfit.export`: a model for ONNX Runtime or CTranslate2, checked against the original."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from importlib.resources import files as package_files
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from snugfit import files
+from snugfit.api import held_out
+from snugfit.api.run import Run
+from snugfit.config import Execution
+from snugfit.config.values import show_size
+from snugfit.data.conversations import Conversation
+from snugfit.data.examples import Examples
+from snugfit.data.schema import Schema
+from snugfit.data.sources import Source
+from snugfit.errors import FolderError, ModelError, listing
+from snugfit.exporting import to_ctranslate, to_onnx
+from snugfit.exporting.trial import Trial
+from snugfit.inference import runtimes
+from snugfit.inference.predictor import Predictor, open_predictor
+from snugfit.messages import showing_messages
+from snugfit.metrics import LOWER_IS_BETTER
+from snugfit.models.saving import writing
+from snugfit.models.source import EXPORT, ModelSource
+from snugfit.runs import manifest
+from snugfit.runs.folder import RunFolder
+from snugfit.tasks import head_of
+
+log = logging.getLogger(__name__)
+# Rounding turns a rare near-tie, and a writer then goes its own way. More than that is a fault of the conversion.
+_LEAST_FP32_AGREEMENT, _LOSS_TOLERANCE = 0.9, 0.01
+_NOTABLE_FALL = 0.01
+
+
+@dataclass(frozen=True)
+class Export:
+    """Each pair has the original's figure and then the export's, on this machine's CPU. `agreement` is the share of
+    `rows` on which the two give the same answer."""
+
+    path: Path
+    runtime: str
+    int8: bool
+    rows: int
+    agreement: float
+    bytes: tuple[int, int]
+    rows_a_second: tuple[float, float]
+    scores: dict[str, tuple[float, float]]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        (size, new_size), (speed, new_speed) = self.bytes, self.rows_a_second
+        rows = [
+            ("", "original", f"{self.runtime}{' int8' * self.int8}", "change"),
+            ("size", show_size(size), show_size(new_size), f"x{new_size / size:.2f}"),
+            ("speed, rows/s", f"{speed:,.1f}", f"{new_speed:,.1f}", f"x{new_speed / speed:.2f}"),
+            *((name, f"{old:.4f}", f"{new:.4f}", f"{new - old:+z.4f}") for name, (old, new) in self.scores.items()),
+        ]
+        table = "\n".join(f"{name:<18}{old:>10}{new:>18}{change:>10}" for name, old, new, change in rows)
+        return f"{table}\nThe two give the same answer for {round(self.agreement * self.rows):,} of {self.rows:,} rows."
+
+
+def export(
+    run: str | PathLike[str], out: str | PathLike[str], *, int8: bool = False, data: Source = None,
+    overwrite: bool = False, quiet: bool = False,
+) -> Export:  # fmt: skip
+    """Write the model to the folder `out`, which `load` opens. It is checked on `data`, or on the run's own rows."""
+    folder = Path(out).expanduser()
+    with showing_messages(quiet):
+        _refuse_to_replace(folder, overwrite)
+        run = Run(run, "cpu").path
+        original = Run(run, "cpu")._predictor
+        source, head = original.source, head_of(original.schema.task)
+        if source.is_export:
+            raise ModelError(f"{run} is an export already. Give the run that it was made from.")
+        rows = held_out.read(data, original) if data is not None else held_out.stored(RunFolder(run))
+        if not rows:
+            log.warning(f"{run} keeps no held-out rows, so only the answers are compared. For scores, give --data.")
+        schema, examples = rows or _stand_ins(original)
+        before = Trial.of(original, schema, examples, labelled=bool(rows))
+        del original
+        runtime, writer = ("ctranslate2", to_ctranslate) if runtimes.writes(head) else ("onnx", to_onnx)
+        log.info(f"Converting for {runtime} ...")
+        with _staged(folder) as staged:
+            writer.write(source, head, staged, int8)
+            _add_the_rest(source, staged)
+            after = Trial.of(open_predictor(str(staged), Execution()), schema, examples, labelled=bool(rows))
+            sizes = source.weight_bytes, sum(path.stat().st_size for path in staged.glob("model.*"))
+            scores = {name: (old, after.scores[name]) for name, old in before.scores.items() if name in after.scores}
+            speeds = before.rows_a_second, after.rows_a_second
+            made = Export(folder, runtime, int8, len(after.predictions), before.agreement(after), sizes, speeds, scores)
+            _judge(made)
+            manifest.write(staged, EXPORT, **{name: value for name, value in asdict(made).items() if name != "path"})
+    return made
+
+
+def _stand_ins(predictor: Predictor) -> tuple[Schema, Examples]:
+    schema = predictor.schema
+    lines = (package_files("snugfit") / "examples" / "support.csv").read_text(encoding="utf-8").splitlines()[1:33]
+    if schema.task == "chat":
+        lines = [Conversation([{"role": "user", "content": line}]).to_text() for line in lines]
+    count = 2 if schema.task == "extractive-qa" else max(1, len(schema.text_columns)) if schema.labels else 1
+    return schema, Examples.of([((line,) * count, ((), None) if schema.task == "tagging" else ()) for line in lines])
+
+
+def _add_the_rest(source: ModelSource, staged: Path) -> None:
+    with writing():
+        source.tokenizer.save_pretrained(staged)
+        if not (staged / "config.json").exists():
+            source.config.save_pretrained(staged)
+    if stored := manifest.read(source.folder):
+        kept: dict[str, Any] = {key: value for key, value in stored.items() if key not in ("format_version", "files")}
+        manifest.write(staged, **kept | {"precision": "fp32", "storage": "fp32"})
+    manifest.write(staged, EXPORT)
+
+
+def _judge(made: Export) -> None:
+    old, new = made.scores.get("loss", (0.0, 0.0))
+    is_off = abs(new - old) > _LOSS_TOLERANCE * max(1, old) if "loss" in made.scores else False
+    if not made.int8 and (is_off or ("loss" not in made.scores and made.agreement < _LEAST_FP32_AGREEMENT)):
+        raise ModelError(
+            f"{made.runtime} does not compute this model as transformers does, so nothing is saved.\n{made}"
+        )
+    for name, (old, new) in [*made.scores.items()][:1]:
+        if ((new - old) / max(old, 1e-9) / 3 if name in LOWER_IS_BETTER else old - new) > _NOTABLE_FALL:
+            log.warning(f"The export's {name} is {new:.4f}, against {old:.4f}. If that matters, leave out --int8.")
+
+
+def _refuse_to_replace(folder: Path, overwrite: bool) -> None:
+    if folder.is_file():
+        raise FolderError(f"{folder} is a file. Give --out the name of a folder.")
+    entries = RunFolder(folder).entries() if folder.is_dir() else []
+    if entries and not (overwrite and (folder / EXPORT).is_file()):
+        advice = "Add --overwrite to replace that export, or choose" if EXPORT in entries else "Choose"
+        raise FolderError(f"{folder} is not empty: it holds {listing(entries, 4)}. {advice} another --out.")
+
+
+@contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    """The files move in only once they have passed, in place of those of an earlier export."""
+    staged = files.aside_of(folder.resolve())
+    try:
+        files.remove(staged)
+        staged.mkdir(parents=True)
+        yield staged
+        folder.mkdir(exist_ok=True)
+        earlier = (manifest.read(folder, EXPORT) or {}).get("files", ())
+        for path in [path for path in folder.iterdir() if path.name in earlier and path.name != EXPORT]:
+            files.remove(path)
+        for path in sorted(staged.iterdir(), key=lambda path: path.name != EXPORT):
+            files.publish(path, folder / path.name)
+    except OSError as error:
+        raise FolderError(f"Cannot write {folder}: {error}. Free some space, or choose another --out.") from None
+    finally:
+        if staged.exists():
+            files.remove(staged)

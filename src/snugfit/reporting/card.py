@@ -1,0 +1,99 @@
+"""model/README.md: the model card, in the Hub's format."""
+
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from snugfit import metrics
+from snugfit.reporting.pages import settings_of
+from snugfit.reporting.verdict import without_folders
+from snugfit.runs.record import Record
+
+NAME = "README.md"
+_PIPELINES = {
+    **dict.fromkeys(["classification", "multi-label", "regression"], "text-classification"),
+    **dict.fromkeys(["chat", "causal-lm", "seq2seq"], "text-generation"),
+    "tagging": "token-classification",
+    "extractive-qa": "question-answering",
+    "masked-lm": "fill-mask",
+}
+_SPLITS = {"test": "Test", "eval": "Evaluation"}
+_MOST_LABELS = 200
+# A link that nothing uses, which is Markdown's way to write a comment.
+_SEAL = "\n[checksum]: # ("
+
+
+def card(record: Record, scores: dict[str, dict[str, float]], data: str, rows: dict[str, int]) -> str:
+    """`data` names the training data, and `rows` counts the rows of `train`, `eval` and `test`. No row is shown."""
+    recipe, schema, settings = record.recipe, record.schema or {}, settings_of(record)
+    base = settings["--model"]
+    lines = [f"# {_text(Path(base).name)}, fine-tuned on {_text(data)}", ""]
+    lines += [f"A {recipe.task} model, trained with snugfit from {_text(base)}.", ""]
+    lines += ["```python", "import snugfit", "", 'model = snugfit.load("FOLDER OR HUB NAME")', "```", ""]
+    lines += ["It is a standard transformers model too.", "", "## Data", ""]
+    uses = {"train": "to train", "eval": "to choose the weights", "test": "to test"}
+    facts = {
+        "Rows": ", ".join(f"{count:,} {uses[split]}" for split, count in rows.items() if count),
+        "Reads": ", ".join(schema["text_columns"]),
+        "Predicts": ", ".join(schema["label_columns"]),
+        "Labels": ", ".join(schema["labels"][:_MOST_LABELS]) + ", ..." * (len(schema["labels"]) > _MOST_LABELS),
+    }
+    lines += [f"- {name}: {_text(fact)}" for name, fact in facts.items() if fact]
+    for split in (name for name in _SPLITS if name in scores):
+        lines += ["", f"## {_SPLITS[split]} scores", "", *_score_table(scores[split])]
+    if record.warnings:
+        lines += ["", "## Warnings", "", *(f"- {_text(without_folders(warning))}" for warning in record.warnings)]
+    lines += ["", "## Recipe", "", *_table(["Setting", "Value"], [*map(list, settings.items())])]
+    lines += ["", _text(", ".join(f"{name} {version}" for name, version in record.versions.items())), ""]
+    return _sealed(f"---\n{_header(record, scores, data, base)}---\n\n" + "\n".join(lines))
+
+
+def is_untouched(text: str) -> bool:
+    """Whether this is a card as snugfit wrote it, which a later one may replace."""
+    return text == _sealed(text.rpartition(_SEAL)[0])
+
+
+def _sealed(text: str) -> str:
+    return f"{text}{_SEAL}{zlib.crc32(text.encode()):08x})\n"
+
+
+def _header(record: Record, scores: dict[str, dict[str, float]], data: str, base: str) -> str:
+    task, name = _PIPELINES[str(record.recipe.task)], re.sub(r"[^\w.-]+", "-", data).strip("-") or "data"
+    header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task, "tags": ["snugfit"]}
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base) and not Path(base).exists():
+        header["base_model"] = base
+    results = [
+        {
+            "task": {"type": task},
+            "dataset": {"name": name, "type": "private", "split": split},
+            "metrics": [{"type": metric, "value": round(found[metric], 4)} for metric in metrics.names_in(found)],
+        }
+        for split, found in scores.items()
+    ]
+    return yaml.safe_dump(header | ({"model-index": [{"name": name, "results": results}]} if results else {}))
+
+
+def _score_table(scores: dict[str, float]) -> list[str]:
+    def shown(name: str) -> str:
+        return f"{scores[name]:.4f}" if name in scores else ""
+
+    other = "before" if any(name.endswith("_before") for name in scores) else "baseline"
+    rows = [
+        [n, shown(n), f"{shown(f'{n}_low')} to {shown(f'{n}_high')}" * (f"{n}_low" in scores), shown(f"{n}_{other}")]
+        for n in metrics.names_in(scores)
+    ]
+    return _table(["Metric", "Score", "95% interval", "Before training" if other == "before" else "Baseline"], rows)
+
+
+def _table(head: list[str], rows: list[list[str]]) -> list[str]:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in [head, *rows]]
+    return [lines[0], "|---" * len(head) + "|", *lines[1:]]
+
+
+def _text(text: str) -> str:
+    """Whatever Markdown, HTML or a template could act on becomes a character reference, which shows as itself."""
+    marked = r"[^\w .,;%/'\"?=+-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\."
+    return re.sub(marked, lambda match: f"&#{ord(match[0])};", " ".join(text.split()))

@@ -1,0 +1,160 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import ctranslate2
+import numpy as np
+import onnxruntime
+import pytest
+from fastapi.testclient import TestClient
+
+import snugfit
+from snugfit.exporting import to_ctranslate
+from snugfit.serving.app import make_app
+from snugfit.serving.service import Service
+from tests import tiny, tiny_language
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+TEXTS = [row["text"] for row in tiny.rows(12, seed=5)]
+PROMPTS = ["red", "green.......", "blue..", "white" + "." * 11]
+
+
+@pytest.fixture(scope="module")
+def device():
+    return "cpu"
+
+
+@pytest.fixture(scope="module")
+def classifier(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    settings = {"model": model, "test": tiny.rows(60, seed=1), "epochs": 8, "batch_size": 8, "lr": 3e-3}
+    run = snugfit.train(tiny.rows(96), out=folder / "run", device="cpu", **settings)
+    return run, snugfit.export(run, folder / "fp32"), snugfit.export(run, folder / "int8", int8=True)
+
+
+def chances(run, texts):
+    return np.array([[*row["probabilities"].values()] for row in run.predict(texts)])
+
+
+def test_an_fp32_export_is_the_same_model(classifier, cli):
+    run, made, _ = classifier
+    assert (made.runtime, made.rows, made.agreement) == ("onnx", 60, 1)
+    assert made.scores["macro_f1"] == pytest.approx([run.metrics["test"]["macro_f1"]] * 2)
+    assert "60 of 60 rows" in str(made)
+    opened = snugfit.load(made)
+    assert chances(opened, TEXTS) == pytest.approx(chances(run, TEXTS), abs=1e-5)
+    assert opened.evaluate(tiny.rows(60, seed=1)) == pytest.approx(run.metrics["test"])
+    assert json.loads(cli("predict", made.path, "--input", "w1 red")[1])["label"] == "red"
+    service = Service(opened._predictor, "export")
+    answer = TestClient(make_app(service, None, None)).post("/predict", json={"inputs": "w1 blue"})
+    service.batcher.close()
+    assert "blue" in answer.text.partition("score")[0]
+
+
+def test_the_file_runs_without_snugfit_and_holds_no_path(classifier):
+    run, made, _ = classifier
+    inputs = dict(tiny.tokenizer(segments=True)(TEXTS, padding=True, return_tensors="np"))
+    [logits] = onnxruntime.InferenceSession(made.path / "model.onnx").run(["logits"], inputs)
+    assert [run.labels[place] for place in logits.argmax(1)] == [row["label"] for row in run.predict(TEXTS)]
+    for path in made.path.iterdir():
+        assert not any(str(folder).encode() in path.read_bytes() for folder in (sys.prefix, run.path.parent))
+
+
+def test_int8_is_near_and_a_row_does_not_depend_on_its_batch(classifier):
+    run, whole, made = classifier
+    opened = snugfit.load(made)
+    together = chances(opened, TEXTS)
+    assert 0 < np.abs(together - chances(run, TEXTS)).max() < 0.05
+    assert np.concatenate([chances(opened, [text]) for text in TEXTS]) == pytest.approx(together, abs=1e-4)
+    assert made.bytes[1] < whole.bytes[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "rows"),
+    [
+        (
+            "deberta-v3",
+            [
+                {"sentence1": row["text"], "sentence2": row["text"][3:] + " w1", "score": len(row["text"]) / 7}
+                for row in tiny.rows()
+            ],
+        ),
+        ("modernbert", tiny.tagged(words=20)),
+        ("roberta", tiny.questions(words=20)),
+    ],
+    ids=["regression", "tagging", "extractive-qa"],
+)
+def test_other_encoder_tasks(train, tmp_path, family, rows):
+    run = train(rows, model=tiny.save_model(tmp_path / "base", family), max_length=32)
+    made = snugfit.export(run, tmp_path / "out")
+    assert made.agreement == 1
+    assert snugfit.load(made).evaluate(rows) == pytest.approx(run.evaluate(rows), abs=1e-4)
+
+
+def test_a_masked_model(train, tmp_path):
+    rows, settings = tiny_language.rows_for("distilbert")
+    run = train(rows, model=tiny_language.save_model(tmp_path / "base", "distilbert"), **settings)
+    made = snugfit.export(run, tmp_path / "out")
+    assert made.scores["loss"][1] == pytest.approx(made.scores["loss"][0], rel=1e-4)
+    assert snugfit.load(made).predict("r<mask>d")["text"] == run.predict("r<mask>d")["text"]
+
+
+@pytest.mark.parametrize("family", ["t5", "flan-t5", "bart", "gpt2", "llama"])
+def test_a_model_that_writes(train, tmp_path, family):
+    changes = {"d_kv": 8} if "t5" in family else {}
+    run = train(tiny_language.pairs(48), model=tiny_language.save_model(tmp_path / "base", family, **changes), epochs=6)
+    made = snugfit.export(run, tmp_path / "out")
+    opened = snugfit.load(made)
+    assert (made.runtime, made.agreement) == ("ctranslate2", 1)
+    assert made.scores["loss"][1] == pytest.approx(made.scores["loss"][0], rel=1e-3)
+    for options in ({}, {"max_new_tokens": 2}):
+        assert opened.predict(PROMPTS, **options) == run.predict(PROMPTS, **options)
+    assert len(opened.predict(PROMPTS, beams=2) + opened.predict(PROMPTS, temperature=1.0, top_k=3)) == 8
+    assert (ctranslate2.Generator if family in tiny.DECODERS else ctranslate2.Translator)(
+        str(made.path)
+    ).model_is_loaded
+    heard = []
+    [found] = opened._predictor.predict_texts(PROMPTS[1:2], None, lambda row, progress: heard.append(progress.text))
+    assert heard[-1] == found["text"]
+    if family == "llama":
+        small = snugfit.export(run, tmp_path / "out", int8=True, overwrite=True)
+        assert small.bytes[1] < made.bytes[1] / 2
+        assert small.scores["loss"][1] == pytest.approx(made.scores["loss"][0], rel=0.1)
+
+
+def test_a_plain_model_is_checked_on_given_rows_or_on_answers_alone(tmp_path, cli):
+    base = tiny_language.save_model(tmp_path / "base", "llama", tiny_language.CHAT_ML)
+    code, out, err = cli("export", base, "--out", "bare", "--json")
+    assert (code, json.loads(out)["scores"]) == (0, {})
+    assert "give --data" in err
+    data = tiny.write_csv(tmp_path / "words.csv", tiny_language.pairs())
+    assert "perplexity" in cli("export", base, "--out", "scored", "--data", data)[1]
+
+
+def test_a_wrong_conversion_is_not_saved(train, tmp_path, monkeypatch):
+    base = tiny_language.save_model(tmp_path / "base", "llama")
+    run, write = train(tiny_language.pairs(), model=base), to_ctranslate.write
+    monkeypatch.setattr(to_ctranslate, "write", lambda _, *rest: write(snugfit.load(base)._predictor.source, *rest))
+    with pytest.raises(snugfit.ModelError, match="nothing is saved"):
+        snugfit.export(run, tmp_path / "out")
+    assert not [*tmp_path.glob("*out*")]
+
+
+def test_mistakes(classifier, cli, data, tmp_path, monkeypatch):
+    run, made, _ = classifier
+    damaged = Path(shutil.copytree(made.path, tmp_path / "damaged"))
+    (damaged / "model.onnx").write_bytes(b"half")
+    for arguments, said in [
+        (["export", run.path, "--out", made.path], "--overwrite"),
+        (["export", run.path, "--out", run.path, "--overwrite"], "Choose another --out"),
+        (["export", run.path, "--out", data], "is a file"),
+        (["export", made.path, "--out", "again"], "an export already"),
+        (["train", data, "--model", made.path], "cannot be trained"),
+        (["predict", damaged, "--input", "red"], "Export or copy it again"),
+        (["predict", made.path, "--input", "red", "--device", "cuda"], "on the CPU"),
+    ]:
+        code, _, err = cli(*arguments)
+        assert (code, said in err) == (2, True), err
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert "snugfit[export]" in cli("export", run.path, "--out", "new")[2]
