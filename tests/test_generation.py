@@ -134,3 +134,10 @@ def test_the_terminal_chat_remembers_until_told_not_to(tmp_path, cli, monkeypatc
 def test_settings_that_cannot_work_are_refused(tmp_path, how):
     with pytest.raises(snugfit.SettingsError):
         snugfit.load(tiny_language.save_model(tmp_path, "gpt2")).predict("a", **how)
+
+
+def test_slow_scoring_shows_its_progress(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("snugfit.messages._FIRST_COUNT_SECONDS", 0)
+    run = snugfit.load(tiny_language.save_model(tmp_path, "t5"), device="cpu")
+    assert "loss" in run.evaluate(tiny_language.pairs(4), max_new_tokens=2)
+    assert "Written for 4 rows" in capsys.readouterr().err

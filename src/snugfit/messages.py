@@ -60,7 +60,7 @@ class Counting:
     def __init__(self, done: str, total: int = 0, rows: int = 0) -> None:
         self.done = done
         self.total = total
-        self.rows = rows
+        self.rows = int(rows)
         self._started = time.monotonic()
         self._due = self._started + _FIRST_COUNT_SECONDS
 

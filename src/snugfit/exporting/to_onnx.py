@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from snugfit import extras
 from snugfit.errors import ModelError
 from snugfit.inference.runtimes import ONNX_FILE
-from snugfit.messages import handled_by
 from snugfit.models.hub import quietly
 from snugfit.models.layers import stacks
 from snugfit.models.source import Head, Model, ModelSource
@@ -92,5 +91,11 @@ def _trace(graph: _Graph, example: list[Tensor], name: str) -> Any:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    with warnings.catch_warnings(action="ignore"), quietly(), handled_by(logging.NullHandler(), "torch.onnx"):
-        yield
+    """Each part of the exporter has a log of its own."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
