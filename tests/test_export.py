@@ -111,9 +111,9 @@ def test_a_model_that_writes(train, tmp_path, family):
     for options in ({}, {"max_new_tokens": 2}):
         assert opened.predict(PROMPTS, **options) == run.predict(PROMPTS, **options)
     assert len(opened.predict(PROMPTS, beams=2) + opened.predict(PROMPTS, temperature=1.0, top_k=3)) == 8
-    assert (ctranslate2.Generator if family in tiny.DECODERS else ctranslate2.Translator)(
-        str(made.path)
-    ).model_is_loaded
+    kind = ctranslate2.Generator if family in tiny.DECODERS else ctranslate2.Translator
+    # Its default would also raise torch's threads, for every later test.
+    assert kind(str(made.path), intra_threads=1).model_is_loaded
     heard = []
     [found] = opened._predictor.predict_texts(PROMPTS[1:2], None, lambda row, progress: heard.append(progress.text))
     assert heard[-1] == found["text"]
