@@ -1,5 +1,6 @@
 """Which rows make a step, and how a step is cut into micro-batches."""
 
+import heapq
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -90,6 +91,8 @@ class Cost:
 
 def cut(lengths: Rows, cost: Cost, limit: float) -> list[Rows]:
     """Sort rows from long to short, and cut them where the cost would pass the limit. A row is never cut."""
+    if not len(lengths):
+        return []
     totals = lengths.sum(1)
     order = np.argsort(-totals, kind="stable")
     most_rows = int(limit // max(1, totals.min())) + 1
@@ -99,3 +102,15 @@ def cut(lengths: Rows, cost: Cost, limit: float) -> list[Rows]:
         parts.append(order[:count])
         order = order[count:]
     return parts
+
+
+def share(lengths: Rows, cost: Cost, count: int) -> list[Rows]:
+    """Rows for each of so many processes, some perhaps none. Costliest first, a row joins the lightest share."""
+    if count == 1:
+        return [np.arange(len(lengths))]
+    costs, owners = (lengths * (1 + cost.pair * lengths)).sum(1), np.empty(len(lengths), np.int64)
+    lightest = [(0.0, owner) for owner in range(count)]
+    for row in np.argsort(-costs, kind="stable").tolist():
+        load, owners[row] = lightest[0]
+        heapq.heapreplace(lightest, (load + costs[row], lightest[0][1]))
+    return [np.flatnonzero(owners == owner) for owner in range(count)]

@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from snugfit import sharding
 from snugfit.api.session import holding
 from snugfit.api.setup import Setup
+from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.job import Job
 from snugfit.engine.passes import Passes
 from snugfit.engine.splitting import is_keyed
-from snugfit.errors import FolderError
+from snugfit.errors import FolderError, ModelError
 from snugfit.keys import Draw
 from snugfit.models import narrow
 from snugfit.models.adapters import Adapter, adapt
@@ -27,9 +29,11 @@ from snugfit.optim.updater import Updater
 from snugfit.planning.memory import ModelMemory, measure_kept
 from snugfit.planning.plan import Plan
 from snugfit.planning.planner import Fit
-from snugfit.planning.timing import measure_step
+from snugfit.planning.timing import estimate_step, measure_step
+from snugfit.runs.folder import RunFolder
 from snugfit.runtime.device import changing_shapes
-from snugfit.runtime.shelf import Shelf, raw_bytes, shelf_for
+from snugfit.runtime.shelf import HostShelf, Shelf, raw_bytes, shelf_for
+from snugfit.runtime.team import Team
 from snugfit.speedups.tuning import probe_places, slice_rows
 
 log = logging.getLogger(__name__)
@@ -49,18 +53,54 @@ class Learner:
 
 
 @contextmanager
-def loaded(setup: Setup, folder: Path | None, timing_seconds: float) -> Iterator[Learner]:
+def loaded(setup: Setup, folder: Path | None, timing_seconds: float, team: Team | None = None) -> Iterator[Learner]:
     """Inside, the budget holds. `folder` is the run's, where shelved tensors go."""
-    setup.require_fit()
+    team = team or Team()
+    team.each(setup.require_fit)
     with (
         holding(setup.device, setup.budget),
         changing_shapes(setup.memory.precision),
-        closing(shelf_for(setup.device, folder)) as shelf,
+        closing(shelf_for(setup.device, folder if folder and folder.is_dir() else None)) as shelf,
     ):
-        yield _load(setup, folder, shelf, timing_seconds)
+        if setup.shard:
+            learner = _load_sharded(setup, folder, shelf, team)
+        else:
+            learner = team.each(lambda: _load(setup, folder, shelf, timing_seconds, team))
+        if len(set(team.gather((learner.base_checksum, *learner.speedups)))) > 1:
+            raise ModelError(f"{setup.source.name} is not the same model on every machine. Copy it, and its libraries.")
+        rungs, footprint = team.tell((learner.fit.rungs, learner.fit.footprint))
+        yield replace(learner, fit=replace(learner.fit, rungs=rungs, footprint=footprint))
 
 
-def _load(setup: Setup, folder: Path | None, shelf: Shelf, timing_seconds: float) -> Learner:
+def _load_sharded(setup: Setup, folder: Path | None, shelf: Shelf, team: Team) -> Learner:
+    """No process may have room to try the whole model, so the plan is that from its config."""
+    recipe, course, fit = setup.recipe, setup.course, setup.fit()
+    model, adapter, checksum = team.each(lambda: _read_weights(setup, folder))
+    sliced = setup.slices and slice_rows(model, course.tokens, shelf)
+    updater = sharding.shard(model, recipe, setup.start.execution, setup.device, team)
+    job, (rows, limits) = course.job(model, setup.memory)[0], probe_places(course.lengths[:, 0])
+    keyed = is_keyed(course.trial(job, rows, limits), np.arange(len(rows)), splittable=True)
+    # Masks are keyed by head, and each process counts its own heads from 0.
+    keyed &= not (setup.shard == "tensor" and vars(model.config).get("attention_dropout"))
+    pace = estimate_step(setup.memory.shape, setup.device, fit.rungs[0], setup.step_tokens)
+    plan = setup.plan(fit, *pace, measured=False, spent=setup.elapsed())
+    return Learner(job, adapter, updater, setup.memory, fit, plan, ["row slicing"] * sliced, keyed, checksum)
+
+
+def stock_model(setup: Setup, learner: Learner, folder: RunFolder, step: int) -> tuple[Model, Adapter | None]:
+    """The trained model, whole. A sharded one is read again, with the weights that the team left as the best."""
+    if not setup.shard:
+        return learner.job.module, learner.adapter
+    (model, adapter, _), shelf = _read_weights(setup, folder.path), HostShelf()
+    if learner.speedups:
+        slice_rows(model, setup.course.tokens, shelf)
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # Off the mapped file.
+    Checkpoints(folder.checkpoints).restore_best(model, Updater(model, "sgd", 0, shelf), step)
+    return model, adapter
+
+
+def _load(setup: Setup, folder: Path | None, shelf: Shelf, timing_seconds: float, team: Team) -> Learner:
     recipe, device, course = setup.recipe, setup.device, setup.course
     model, adapter, checksum = _read_weights(setup, folder)
     memory = replace(setup.memory, shape=Shape.of(model, course.head))
@@ -75,7 +115,7 @@ def _load(setup: Setup, folder: Path | None, shelf: Shelf, timing_seconds: float
     rows, limits = probe_places(course.lengths[:, 0])
     keyed = packed or is_keyed(course.trial(job, rows, limits), np.arange(len(rows)), splittable=True)
     projection = Projection([m.weight for m in matrices(model).values()], recipe.galore_rank or 0, recipe.galore_every)
-    updater = Updater(model, recipe.optimizer, recipe.weight_decay, shelf, projection)
+    updater = Updater(model, recipe.optimizer, recipe.weight_decay, shelf, projection, team)
     device.release()
     passes = Passes(job, device, memory.precision, fit.ladder(), fit.guard())
     passes.allocate(updater)

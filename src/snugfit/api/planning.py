@@ -14,6 +14,7 @@ from snugfit.messages import showing_messages
 from snugfit.planning.plan import Plan
 from snugfit.planning.timing import estimate_step
 from snugfit.runtime.device import Device
+from snugfit.runtime.team import Team
 
 log = logging.getLogger(__name__)
 _TIMING_SECONDS = 6
@@ -39,10 +40,16 @@ def plan(
     start = Start.fresh(Given.of(settings))
     named, budget = start.execution.device, start.execution.memory
     device = Device(named) if named and budget else Device.choose(named)
+    count = start.execution.processes or 1
     with showing_messages(quiet):
-        setup = set_up(start, read_corpus(data, eval, test, start), device)
+        setup = set_up(start, read_corpus(data, eval, test, start), device, team=Team(size=count, seats=count))
         fit = setup.fit()
-        if fit.fits and not estimate and device.present and fit.footprint.peak <= device.default_budget():
+        if (
+            fit.fits
+            and not (estimate or setup.shard)
+            and device.present
+            and fit.footprint.peak <= device.default_budget()
+        ):
             with loaded(setup, None, _TIMING_SECONDS) as learner:
                 return learner.plan
         if not fit.fits:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -21,9 +22,10 @@ from snugfit.data.table import Table, as_given
 from snugfit.errors import FolderError, SettingsError
 from snugfit.extra_metrics import NAMES, ExtraMetric, extra_metric
 from snugfit.inference.label_predictor import LabelPredictor
-from snugfit.inference.predictor import Predictor, assess, open_predictor
+from snugfit.inference.predictor import Predictor, assess, open_predictor, predict, shared_predictor
 from snugfit.messages import showing_messages
 from snugfit.runs.folder import RunFolder
+from snugfit.runtime.joining import launched, started
 from snugfit.sweeping import ledger
 from snugfit.tasks.classification import Classification
 
@@ -34,13 +36,19 @@ Columns = str | int | Sequence[str | int] | None
 class Run:
     """A trained model: a run folder, a Hugging Face model folder or a hub name. Its weights load on first use."""
 
-    def __init__(self, path: str | PathLike[str], device: str | None = None, memory: int | str | None = None) -> None:
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        device: str | None = None,
+        memory: int | str | None = None,
+        processes: int | None = None,
+    ) -> None:
         self.path = Path(path).expanduser()
         if (self.path / ledger.NAME).is_file():
             self.path /= ledger.BEST
             if not self.path.is_dir():
                 raise FolderError(f"The sweep in {path} has no best run. Give the folder of one of its runs.")
-        self._execution = Execution(device=device, memory=memory)  # type: ignore[arg-type]
+        self._execution = Execution(device=device, memory=memory, processes=processes)  # type: ignore[arg-type]
         self._folder = RunFolder(self.path)
 
     def __repr__(self) -> str:
@@ -96,7 +104,11 @@ class Run:
                 return []
             if not isinstance(inputs[0], Mapping):
                 with showing_messages(quiet=True):
-                    return list(self._for(prompt, min_precision).predict_texts(inputs, generation_of(generation)))
+                    return list(
+                        self._for(self._predictor, prompt, min_precision).predict_texts(
+                            inputs, generation_of(generation)
+                        )
+                    )
         rows = self.predict_rows(
             inputs, text=text, quiet=True, prompt=prompt, min_precision=min_precision, **generation
         )
@@ -107,16 +119,19 @@ class Run:
         prompt: str | None = None, encoding: str | None = None, min_precision: float | None = None, **generation: Any,
     ) -> Iterator[dict[str, Any]]:  # fmt: skip
         """Predictions for a table of any size, one at a time, each with its row under `input`."""
-        with showing_messages(quiet):
-            predictor = self._for(prompt, min_precision)
+        with showing_messages(quiet), self._at_work() as shared:
+            if shared is None:
+                return
+            predictor = self._for(shared, prompt, min_precision)
             table = open_table(data, predictor.schema, header, _encoding(encoding))
             yield from self._beside_rows(predictor, table, _columns(text), generation_of(generation))
 
     def _beside_rows(
         self, predictor: Predictor, table: Table, text: tuple[str, ...] | None, how: Generation | None
     ) -> Iterator[dict[str, Any]]:
-        for prediction, (_, cells) in zip(predictor.predict_table(table, text, how), table.scan(), strict=True):
-            given = {name: cells[name] if self.task in LABEL_TASKS else as_given(cells[name]) for name in table.columns}
+        is_plain = predictor.schema.task in LABEL_TASKS
+        for prediction, (_, cells) in zip(predict(predictor, table, text, how), table.scan(), strict=True):
+            given = {name: cells[name] if is_plain else as_given(cells[name]) for name in table.columns}
             yield {**prediction, "input": given}
 
     def evaluate(
@@ -128,8 +143,10 @@ class Run:
 
         `metric` adds "auc", "kappa" or your own function.
         """
-        with showing_messages(quiet=False):
-            predictor = self._predictor.with_prompt(prompt)
+        with showing_messages(quiet=False), self._at_work() as shared:
+            if shared is None:
+                return {}
+            predictor = shared.with_prompt(prompt)
             how = generation_of(generation) or (Generation() if generate else None)
             labels = label_file(data, _columns(label))
             table = open_table(data, predictor.schema, header, _encoding(encoding), scored=True, labels=labels)
@@ -152,8 +169,20 @@ class Run:
             raise SettingsError(f"--metric adds a score to the usual ones. For {schema.task}, give one of: {known}.")
         return extra
 
-    def _for(self, prompt: str | None, min_precision: float | None) -> Predictor:
-        predictor = self._predictor.with_prompt(prompt)
+    @contextmanager
+    def _at_work(self) -> Iterator[Predictor | None]:
+        """None in a launcher's further processes, whose work is done by then."""
+        processes = self._execution.processes or 1
+        with launched(processes) as joined, started(joined, processes) as team:
+            if team.size == 1 or not team.leads:
+                yield self._predictor if team.leads else None
+                return
+            vars(self).pop("_predictor", None)  # One copy of the weights is enough.
+            with shared_predictor(team, self._model, self._execution) as predictor:
+                yield predictor
+
+    def _for(self, predictor: Predictor, prompt: str | None, min_precision: float | None) -> Predictor:
+        predictor = predictor.with_prompt(prompt)
         if min_precision is None:
             return predictor
         if not (isinstance(predictor, LabelPredictor) and predictor.schema.task == "classification"):
@@ -178,6 +207,10 @@ class Run:
 
     @cached_property
     def _predictor(self) -> Predictor:
+        return open_predictor(self._model, self._execution)
+
+    @property
+    def _model(self) -> str:
         model = self._folder.current("model")
         if not self.finished:
             if not model.is_dir():
@@ -187,12 +220,21 @@ class Run:
             log.warning(f"The run in {self.path} is not finished; this is the model from before it.")
         elif self._folder.record() and not model.is_dir():
             raise FolderError(f"The run in {self.path} has no model/. Of a sweep's trials, only the best keeps it.")
-        return open_predictor(str(model) if model.is_dir() else self.path.as_posix(), self._execution)
+        return str(model) if model.is_dir() else self.path.as_posix()
 
 
-def load(run: str | PathLike[str], *, device: str | None = None, memory: int | str | None = None) -> Run:
-    """Open a run folder, a Hugging Face model folder or a hub name. `memory` is a ceiling, such as "2GiB"."""
-    opened = Run(run, device, memory)
+def load(
+    run: str | PathLike[str],
+    *,
+    device: str | None = None,
+    memory: int | str | None = None,
+    processes: int | None = None,
+) -> Run:
+    """Open a run folder, a Hugging Face model folder or a hub name. `memory` is a ceiling, such as "2GiB".
+
+    So many `processes` share the rows of each table.
+    """
+    opened = Run(run, device, memory, processes)
     with showing_messages(quiet=False):
         opened._predictor  # noqa: B018  A wrong name should fail here, not at the first prediction.
     return opened

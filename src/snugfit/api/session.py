@@ -33,9 +33,11 @@ from snugfit.runs.steps import StepFile
 from snugfit.runtime import host
 from snugfit.runtime.device import Device, is_out_of_memory
 from snugfit.runtime.stopper import Stopper, StopRequested
+from snugfit.runtime.team import Team
 from snugfit.tracking import Tracking
 
 log = logging.getLogger(__name__)
+Save = Callable[[Path, Result | None], dict[str, Any]]
 _LOGGED = ("step", "epoch", "loss", "lr", "grad_norm", "rows", "seconds")
 
 
@@ -54,12 +56,17 @@ def holding(device: Device, budget: int) -> Iterator[None]:
         ) from None
 
 
-def new_record(start: Start, recipe: Recipe, fit: Fit, *, keyed: bool, **content: Any) -> Record:
+def new_record(start: Start, recipe: Recipe, fit: Fit, *, keyed: bool, processes: int = 1, **content: Any) -> Record:
     rung, device, previous = fit.rungs[0], fit.device, start.previous
     execution = replace(
-        start.execution, device=device.name, micro_tokens=rung.tokens, recompute=rung.recompute, offload=rung.offload
+        start.execution,
+        device=device.name if processes == 1 else device.kind,
+        micro_tokens=rung.tokens,
+        recompute=rung.recompute,
+        offload=bool(start.execution.offload) if start.execution.shard not in (None, "none") else rung.offload,
     )
     machine = f"{platform.system()} {platform.machine()}; {device.describe()}"
+    machine += f"; {processes} processes{f', {execution.shard}' * bool(execution.shard)}" * (processes > 1)
     record = Record(recipe=recipe, execution=execution, machine=machine, first_step=start.first_step, **content)
     record.oom_kills = host.kill_counts()
     # An accelerator's kernels may add in any order.
@@ -97,15 +104,20 @@ class Session:
         evaluation: Evaluation | None, whole_evaluation: Evaluation | None = None,
     ) -> "Session":  # fmt: skip
         recipe, precision = record.recipe, str(record.recipe.precision)
+        shard = record.execution.shard if updater.is_sharded else None
         stopper = Stopper(start.began + (record.execution.stop_after or math.inf))
-        passes = Passes(job, fit.device, precision, fit.ladder(), fit.guard(), stopper)
+        passes = Passes(job, fit.device, precision, fit.ladder(), fit.guard(), stopper, updater.team, shard)
         schedule = Schedule(recipe.schedule, recipe.lr or 0, recipe.warmup, record.first_step, record.steps)
         state = (
             start.checkpoint.state if start.checkpoint else State(record.first_step, scale=LossScale.first(precision))
         )
-        checkpoints = Checkpoints(folder.checkpoints)
+        checkpoints = Checkpoints(folder.checkpoints, updater.team)
         loop = Loop(passes, updater, order, schedule, recipe, evaluation, checkpoints, state, whole_evaluation)
         return cls(folder, start, record, loop)
+
+    @property
+    def team(self) -> Team:
+        return self.loop.passes.team
 
     @property
     def step_file(self) -> StepFile:
@@ -122,61 +134,77 @@ class Session:
             try:
                 if not loop.state.step and not self.record.before and (scores := before()):
                     self.record.before = scores
-                    self.folder.write_record(self.record)
+                    self.team.lead(lambda: self.folder.write_record(self.record))
                 with closing(Progress(loop.state.step, self.record.steps, loop.passes.device.used, quiet)) as progress:
                     for step in loop.steps():
                         self._after(step, [progress.show, trackers, *callbacks])
-                        if stopper.out_of_time and not loop.done:
-                            raise StopRequested
-                stopper.check()
-            except StopRequested:
-                return self._stop(stopper.signal)
+                self.team.agree(stopper.check)
+            except StopRequested as stop:
+                return self._stop(*stop.args)
             except Exception as error:
-                if self.durable and not (loop.half_updated or isinstance(error, Diverged)) and self._save():
+                self.team.disband()
+                is_whole = self.team.leads and not (loop.half_updated or loop.updater.is_sharded)
+                if self.durable and is_whole and not isinstance(error, Diverged) and self._save():
                     log.warning(f"The run failed, and is saved at step {loop.state.step}. Add --resume to go on.")
                 raise
         return True
 
-    def finish(self, save: Callable[[Path, Result | None], dict[str, Any]], warnings: list[str]) -> None:
+    def finish(self, save: Save, warnings: list[str]) -> None:
         """`save` writes `model/` and any `adapter/` in a folder, and returns its metrics.
 
         They and the record take effect together.
         """
+        loop = self.loop
+        self.team.lead(lambda: loop.checkpoints.prune(1))
+        try:
+            # The end is near, so the first signal waits for it.
+            with Stopper().listening():
+                result = loop.finish()
+                if loop.updater.is_sharded:  # `save` finds the whole weights there.
+                    loop.checkpoints.save_best(loop.passes.job.module, loop.updater, loop.state.step)
+                self.team.lead(lambda: self._store(save, result, warnings))
+        except OSError as error:
+            raise TrainingError(f"Cannot save the model: {error}. Free some disk space. {self._way_on()}") from None
+
+    def _store(self, save: Save, result: Result | None, warnings: list[str]) -> None:
         state, record = self.loop.state, self.record
         if state.retries:
             record.lower_level("equivalent")
-        self.loop.checkpoints.prune(1)
-        try:
-            # The end is near, so the first signal waits for it.
-            with Stopper().listening(), self.folder.staging() as staged:
-                self._write_log()
-                (staged / "model").mkdir()
-                record.warnings = warnings
-                files.write_json(staged / "metrics.json", save(staged, self.loop.finish()))
-                record.status, record.steps = "finished", state.step
-                files.write_json(staged / "run.json", record.to_json())
-        except OSError as error:
-            raise TrainingError(f"Cannot save the model: {error}. Free some disk space. {self._way_on()}") from None
+        with self.folder.staging() as staged:
+            self._write_log()
+            (staged / "model").mkdir()
+            record.warnings = warnings
+            files.write_json(staged / "metrics.json", save(staged, result))
+            record.status, record.steps = "finished", state.step
+            files.write_json(staged / "run.json", record.to_json())
         self.loop.checkpoints.tidy(1)
 
     def _open(self, model_bytes: int, trackers: Tracking) -> None:
         """The first changes to the folder. Everything that can refuse the run comes before them."""
-        loop, module, found = self.loop, self.loop.passes.job.module, self.start.checkpoint
-        weights = sum(tensor.nbytes for tensor in trained_tensors(module).values())
-        best = weights if loop.evaluation and self.record.recipe.keep_best else 0
-        checkpoint = weights * (1 + KINDS[self.record.recipe.optimizer].state)
-        # One more than is kept: the oldest goes only when the new one is whole, and the model then takes that room.
-        needed = (
-            self.record.execution.keep_checkpoints * checkpoint + max(checkpoint, model_bytes) if self.durable else 0
-        )
-        self.folder.require_space(needed + 2 * best)
-        loop.checkpoints.try_save()
+        loop, found = self.loop, self.start.checkpoint
+        self.team.lead(lambda: self._require_room(model_bytes))
         trackers.start(self.folder.path, self.record, loop.state.step)
         loop.passes.allocate(loop.updater)
         if found:
-            loop.checkpoints.restore(found, module, loop.updater)
+            loop.checkpoints.restore(found, loop.passes.job.module, loop.updater)
             log.info(f"Resuming after step {loop.state.step}.")
-        else:
+        self.team.lead(self._ready_folder)
+        self._saved_at = time.monotonic()
+
+    def _require_room(self, model_bytes: int) -> None:
+        loop, recipe = self.loop, self.record.recipe
+        tensors = trained_tensors(loop.passes.job.module).values()
+        weights = sum(loop.updater.shape_of(tensor).numel() * tensor.element_size() for tensor in tensors)
+        best = weights if loop.evaluation and recipe.keep_best else 0
+        checkpoint = weights * (1 + KINDS[recipe.optimizer].state)
+        # One more than is kept: the oldest goes only when the new one is whole, and the model then takes that room.
+        needed = self.record.execution.keep_checkpoints * checkpoint + max(checkpoint, model_bytes)
+        self.folder.require_space(needed * self.durable + 2 * best)
+        loop.checkpoints.try_save()
+
+    def _ready_folder(self) -> None:
+        loop = self.loop
+        if not self.start.checkpoint:
             if self.start.previous and self.start.previous.status != "finished":
                 log.info(f"The run has no checkpoint, so it starts again at step {loop.state.step + 1}.")
             loop.checkpoints.tidy(0)
@@ -185,9 +213,21 @@ class Session:
         logged = loop.state.step - bool(loop.state.unlogged)
         self.folder.cut_log(logged)
         self.step_file.cut(logged, min(loop.order.batch_size, len(loop.order.rows)))
-        self._saved_at = time.monotonic()
 
     def _after(self, step: Step, callbacks: Sequence[Callback]) -> None:
+        """The leader's clock and callbacks decide for all."""
+        loop, stopper = self.loop, self.loop.passes.stopper
+        ends, is_due, is_late = self.team.lead(lambda: self._note(step, callbacks))
+        loop.state.stopped_early |= ends
+        if is_due and self.durable:
+            self._save()
+        if is_late and not loop.done:
+            raise StopRequested(None)
+        if loop.updater.is_sharded:
+            self.team.agree(stopper.check)
+
+    def _note(self, step: Step, callbacks: Sequence[Callback]) -> tuple[bool, bool, bool]:
+        """Return whether training ends here, a checkpoint is due, and the time is up."""
         names = [*_LOGGED, *(name for name in ("eval", "retries") if getattr(step, name))]
         self._unwritten.append({name: getattr(step, name) for name in names})
         try:
@@ -198,13 +238,11 @@ class Session:
             self.step_file.write(step.step, self.loop.passes.device.used(), step.row_losses)
         for callback in callbacks:
             callback(step)
-        self.loop.state.stopped_early |= step.stop_requested
         every = self.record.execution.checkpoint_every
         is_due = (
             step.step % every == 0 if isinstance(every, int) else time.monotonic() >= self._saved_at + duration(every)
         )
-        if is_due and self.durable:
-            self._save()
+        return step.stop_requested, is_due, self.loop.passes.stopper.out_of_time
 
     def _write_log(self) -> None:
         self.folder.append_log(self._unwritten)
@@ -214,8 +252,8 @@ class Session:
         loop = self.loop
         self._saved_at = time.monotonic()
         try:
-            self._write_log()
-            self.folder.sync_log()
+            self.team.lead(self._write_log)
+            self.team.lead(self.folder.sync_log)
             keep = self.record.execution.keep_checkpoints
             loop.checkpoints.save(loop.passes.job.module, loop.updater, loop.state, self.record.to_json(), keep)
         except OSError as error:
@@ -230,8 +268,8 @@ class Session:
         if not self._save():
             raise TrainingError(f"{stopped} That step could not be saved. {self._way_on()}")
         self.record.status = "stopped"
-        self.folder.write_record(self.record)
-        refresh_report(self.folder.path)
+        self.team.lead(lambda: self.folder.write_record(self.record))
+        self.team.lead(lambda: refresh_report(self.folder.path))
         message = f"{stopped} It is saved in {self.folder.path}: run the same command with --resume to go on."
         if signal:
             raise Stopped(message)

@@ -2,10 +2,12 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from snugfit import sharding
 from snugfit.api import defaults
 from snugfit.api.checks import check_device
 from snugfit.api.corpus import Corpus
@@ -17,6 +19,7 @@ from snugfit.api.start import Start
 from snugfit.batching import Order, Rows
 from snugfit.config import Recipe
 from snugfit.data.store import blocks
+from snugfit.engine.ladder import Rung
 from snugfit.errors import BudgetError, ModelError, SettingsError, listing
 from snugfit.extra_metrics import NAMES, ExtraMetric, extra_metric
 from snugfit.metrics import LOWER_IS_BETTER
@@ -24,11 +27,12 @@ from snugfit.models.adapters import adapt
 from snugfit.models.shape import Shape
 from snugfit.models.source import Head, ModelSource
 from snugfit.optim.optimizers import KINDS
-from snugfit.planning.memory import ModelMemory
+from snugfit.planning.memory import Footprint, ModelMemory, sharded
 from snugfit.planning.plan import Plan
 from snugfit.planning.planner import Fit, Planner
 from snugfit.planning.timing import FORWARD_SHARE
 from snugfit.runtime.device import Device
+from snugfit.runtime.team import Team
 from snugfit.speedups.families import family_of
 from snugfit.speedups.slicing import can_slice
 from snugfit.tasks import head_of
@@ -51,6 +55,16 @@ class Setup:
     memory: ModelMemory
     budget: int
     extra_metric: ExtraMetric | None
+    processes: int = 1
+
+    @property
+    def shard(self) -> str | None:
+        return None if self.start.execution.shard == "none" else self.start.execution.shard
+
+    @property
+    def sharers(self) -> int:
+        """The processes among which a step's rows are shared."""
+        return 1 if self.shard == "tensor" else self.processes
 
     @property
     def corpus(self) -> Corpus:
@@ -75,9 +89,15 @@ class Setup:
         longest = cost.of(most[None])
         step_cost = max(cost.of(np.minimum(lengths[order.at(n)], most)) for n in range(min(order.steps_per_epoch, 200)))
         written = self.course.writing_cost(self.memory)
-        return Planner(
-            lambda rung: self.memory.training(self.recipe, rung, longest, written), step_cost, self.device, self.budget
-        )
+
+        def footprint(rung: Rung) -> Footprint:
+            if not self.shard:
+                return self.memory.training(self.recipe, rung, longest, written)
+            whole = self.memory.training(self.recipe, replace(rung, offload=False), longest, written)
+            return sharded(whole, self.memory, self.shard, self.processes, bool(self.start.execution.offload))
+
+        # A share is at most one row over the mean.
+        return Planner(footprint, min(step_cost, step_cost / self.sharers + longest), self.device, self.budget)
 
     def fit(self) -> Fit:
         return self.start.choose_fit(self.planner())
@@ -136,19 +156,31 @@ class Setup:
         every = self.recipe.eval_every or self.order.steps_per_epoch
         evaluations = -(-steps // every) if len(self.course.eval_rows) else 0
         # A run times two micro-batches before its first step.
-        trained = steps * self.step_tokens + 2 * min(self.step_tokens, fit.rungs[0].tokens)
+        trained = steps * self.step_tokens / self.processes + 2 * min(self.step_tokens, fit.rungs[0].tokens)
         forward = 1 / (1 / FORWARD_SHARE + fit.rungs[0].recompute - 0.6 * self.recipe.lora)
         written = 4 * shape.weights + max(0, evaluations - 1) * fit.footprint.gradients
-        passes = per_token * (trained + forward * self.course.read_tokens(evaluations))
+        passes = per_token * (
+            trained + forward * self.course.read_tokens(evaluations) / (1 if self.shard else self.processes)
+        )
         seconds = spent + passes + steps * per_update + written / _DISK_BYTES_A_SECOND
-        return Plan.of(fit, shape, steps, float(seconds), measured)
+        return Plan.of(fit, shape, steps, float(seconds), measured, self.processes, self.shard)
 
     def elapsed(self) -> float:
         return time.monotonic() - self.start.began
 
 
-def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = None) -> Setup:
-    """`model` stands in for the recipe's, in a later stage."""
+def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = None, team: Team | None = None) -> Setup:
+    """`model` stands in for the recipe's, in a later stage. Several processes shard a model that fits no other way."""
+    team = team or Team()
+    setup = _set_up(start, corpus, device, model, team)
+    if team.size > 1 and start.execution.shard is None and not setup.fit().fits:
+        with suppress(SettingsError):
+            cut = _set_up(replace(start, execution=replace(start.execution, shard="fsdp")), corpus, device, model, team)
+            return cut if cut.fit().least < setup.fit().least else setup
+    return setup
+
+
+def _set_up(start: Start, corpus: Corpus, device: Device, model: str | None, team: Team) -> Setup:
     schema, recipe = corpus.schema, start.recipe
     check_device(recipe, device)
     extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
@@ -175,12 +207,18 @@ def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = Non
     recipe = replace(defaults.with_length(course.recipe, len(course.train_rows)), metric=_metric(recipe, course, extra))
     census = course.census()
     _check_tokens(source, census, shape)
-    speedups = start.execution.speedups
+    is_sharded = start.execution.shard not in (None, "none")
+    if is_sharded:
+        sharding.check(skeleton, recipe, str(start.execution.shard), team.size)
+    # The tuned path calls the parts of a layer, and so passes by the hooks that gather its weights.
+    speedups = start.execution.speedups and not is_sharded
     sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
     # A language model meets every id when it writes or is masked.
     slices = speedups and not head.has_vocabulary and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
     if start.checkpoint and start.previous:
         slices = "row slicing" in start.previous.speedups  # The checkpoint has that shape.
+        if slices and str(start.execution.shard).startswith("zero"):
+            raise SettingsError("ZeRO cannot go on with a run that trains part of its embedding. Give --shard fsdp.")
     order = Order(course.train_rows, recipe.batch_size or 0, recipe.seed, course.row_ids)
     if device.present:
         device.release()
@@ -195,8 +233,8 @@ def set_up(start: Start, corpus: Corpus, device: Device, model: str | None = Non
         storage=recipe.base_precision,
         chunked=speedups,
     )
-    budget = start.execution.memory or device.default_budget()
-    return Setup(start, course, recipe, order, defaults.total_steps(recipe, order), memory, budget, extra)
+    budget = start.execution.memory or device.default_budget(team.seats)
+    return Setup(start, course, recipe, order, defaults.total_steps(recipe, order), memory, budget, extra, team.size)
 
 
 def _metric(recipe: Recipe, course: Course, extra: ExtraMetric | None) -> str:

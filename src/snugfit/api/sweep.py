@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit import files
+from snugfit import files, launchers
 from snugfit.api.campaign import Campaign
 from snugfit.api.corpus import Corpus, read_corpus
 from snugfit.api.repeats import OUT_OF_FOLD, repeat
@@ -24,6 +24,7 @@ from snugfit.errors import FolderError, SettingsError, listing
 from snugfit.messages import showing_messages
 from snugfit.runs.folder import RunFolder
 from snugfit.runtime.device import Device
+from snugfit.runtime.team import Team
 from snugfit.sweeping.ledger import BEST, Ledger
 from snugfit.sweeping.space import USUAL, Space, left_open, space_of
 
@@ -90,6 +91,8 @@ def sweep(
 
     `search` maps a setting to a list of values or a (low, high) tuple. `time` limits it all. The rest is as in `train`.
     """
+    if launchers.place() and settings.get("processes") != 1:
+        raise SettingsError("A sweep starts its own processes. Run it without a launcher, with --processes.")
     began = clock.monotonic()
     own = {"eval": eval, "test": test, "out": out, "search": search, "trials": trials, "time": time}
     settings = with_config(config, own | {"seeds": seeds, "folds": folds} | settings)
@@ -168,7 +171,7 @@ def _checked(ledger: Ledger, given: Given, sources: dict[str, Source]) -> Corpus
             recipe: dict[str, Any] = ledger.recipe | first | folds | {"model": model}
             start = Start(Recipe(**recipe), Execution(**given.execution), own_metric=given.own_metric)
             corpus = read_corpus(sources["data"], sources["eval"], sources["test"], start)
-            set_up(start, corpus, Device.choose(start.execution.device))
+            set_up(start, corpus, Device.choose(start.execution.device), team=Team(size=start.execution.processes or 1))
     if not len(corpus.eval_rows) or (folds and ledger.recipe.get("eval_size") == 0):
         raise SettingsError("A sweep compares runs on evaluation rows. Give --eval, or raise --eval-size.")
     if ledger.data not in ({}, corpus.fingerprints):

@@ -3,21 +3,24 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from snugfit.api import ending
-from snugfit.api.corpus import read_corpus
+from snugfit import launchers
+from snugfit.api import ending, parcels
+from snugfit.api.corpus import Corpus, read_corpus
 from snugfit.api.learner import Learner, loaded
 from snugfit.api.reports import refresh_report
 from snugfit.api.run import Run
 from snugfit.api.session import Session, new_record
 from snugfit.api.setup import Setup, set_up
-from snugfit.api.start import begin
+from snugfit.api.start import Start, begin
 from snugfit.batching import Rows
+from snugfit.config import Execution
 from snugfit.config.given import Given, with_config
 from snugfit.data.sources import Source, short_name
 from snugfit.engine.loop import Evaluation, Result
@@ -28,6 +31,8 @@ from snugfit.messages import showing_messages
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import pack_rows
 from snugfit.runtime.device import Device
+from snugfit.runtime.joining import launched, started
+from snugfit.runtime.team import Team
 from snugfit.tracking import Tracking, tracking
 
 log = logging.getLogger(__name__)
@@ -55,35 +60,71 @@ def train(
     `settings` are the fields of `Recipe` and `Execution`. Each callback is called with every finished `Step`.
     """
     settings = with_config(config, {"eval": eval, "test": test, "out": out, **settings})
-    eval, test, out = (settings.pop(name) for name in ("eval", "test", "out"))
+    eval, test, out = (_or(settings.pop(name), launchers.folders().get(name)) for name in ("eval", "test", "out"))
     given, folder = Given.of(settings), RunFolder(out or Path("runs", short_name(data)))
-    with showing_messages(quiet) as warnings, folder.claimed():
-        start = begin(folder, given, resume, resume_from, overwrite)
-        with tracking(start.execution.track) as trackers:
+    execution = Execution(**given.execution)
+    with ExitStack() as stack:
+        team = stack.enter_context(launched(execution.processes))
+        if team.leads:
+            warnings = stack.enter_context(showing_messages(quiet))
+            stack.enter_context(folder.claimed())
+            start = begin(folder, given, resume, resume_from, overwrite)
+            watchers = Watchers(stack.enter_context(tracking(start.execution.track)), callbacks, quiet, warnings)
             stage_model = str(folder.path / "model") if start.first_step and not start.recipe.lora else None
-            corpus = read_corpus(data, eval, test, start, stage_model)
-            setup = set_up(start, corpus, Device.choose(start.execution.device), stage_model)
-            is_done = start.has_nothing_to_do(setup.steps)
-            finished = is_done or _train(folder, setup, callbacks, trackers, quiet, warnings)
-            setup.device.release()
-            if finished:
-                ending.score_test(folder, setup, warnings)
-                trackers.log_scores(folder.metrics())
-                refresh_report(folder.path)
-    return Run(folder.path, start.execution.device, start.execution.memory)
+            corpus, execution = read_corpus(data, eval, test, start, stage_model), start.execution
+            _lead(stack.enter_context(started(team, execution.processes)), folder, start, corpus, stage_model, watchers)
+    return Run(folder.path, execution.device, execution.memory)
 
 
-def _train(
-    folder: RunFolder, setup: Setup, callbacks: Sequence[Callback], trackers: Tracking, quiet: bool, warnings: list[str]
-) -> bool:
-    with loaded(setup, folder.path, timing_seconds=0) as learner:
+def _or(given: Any, other: Any) -> Any:
+    return other if given is None else given
+
+
+@dataclass(frozen=True)
+class Watchers:
+    """Only the leader has any."""
+
+    trackers: Tracking = field(default_factory=lambda: Tracking({}))
+    callbacks: Sequence[Callback] = ()
+    quiet: bool = True
+    warnings: list[str] = field(default_factory=list)
+
+
+def _lead(team: Team, folder: RunFolder, start: Start, corpus: Corpus, model: str | None, watchers: Watchers) -> None:
+    setup = set_up(start, corpus, Device.choose(start.execution.device, team.seat, team.seats), model, team)
+    if not (finished := start.has_nothing_to_do(setup.steps)):
+        # The others need the leader's choices, and to know of the user's metric without being able to call it.
+        settled = replace(setup.start.execution, shard=setup.shard or "none")
+        told = replace(start, execution=settled, own_metric=start.own_metric and float)
+        with team.summoned(_follow, folder.path, told, parcels.bare(corpus), model):
+            parcels.send(team, corpus)
+            team.each(lambda: setup)
+            finished = _train(team, folder, setup, watchers)
+    setup.device.release()
+    if finished:
+        ending.score_test(folder, setup, team, watchers.warnings)
+        watchers.trackers.log_scores(folder.metrics())
+        refresh_report(folder.path)
+
+
+def _follow(team: Team, path: Path, start: Start, corpus: Corpus, model: str | None) -> None:
+    """On the leader's machine, the tokens are in the cache by now."""
+    corpus, where = parcels.receive(team, corpus), (start.execution.device, team.seat, team.seats)
+    setup = team.each(lambda: set_up(start, corpus, Device.choose(*where), model, team))
+    _train(team, RunFolder(path), setup, Watchers())
+    setup.device.release()
+
+
+def _train(team: Team, folder: RunFolder, setup: Setup, watchers: Watchers) -> bool:
+    with loaded(setup, folder.path, 0, team) as learner:
         _show(setup, learner)
         session = _session(folder, setup, learner)
         _try_own_metric(setup, learner, session.loop.passes)
         before = partial(setup.course.scores_before, session.loop.passes, learner.memory, learner.fit)
-        finished = session.run(callbacks, quiet, 4 * learner.memory.shape.weights, trackers, before)
+        model_bytes = 4 * learner.memory.shape.weights
+        finished = session.run(watchers.callbacks, watchers.quiet, model_bytes, watchers.trackers, before)
         if finished:
-            session.finish(partial(ending.save_model, setup, learner, session), warnings)
+            session.finish(partial(ending.save_model, setup, learner, session), watchers.warnings)
     return finished
 
 
@@ -105,6 +146,7 @@ def _session(folder: RunFolder, setup: Setup, learner: Learner) -> Session:
         setup.recipe,
         learner.fit,
         keyed=learner.keyed,
+        processes=setup.processes,
         schema=asdict(corpus.schema),
         data=corpus.fingerprints,
         held_out=pack_rows(corpus.eval_rows),
@@ -126,7 +168,9 @@ def _evaluation(setup: Setup, learner: Learner, rows: Rows) -> Evaluation:
         result = usual(passes)
         if not (extra and math.isfinite(result.scores["loss"])):
             return result
-        return replace(result, scores=extra.score(setup.course.answers(result, rows)) | result.scores)
+        return replace(
+            result, scores=passes.team.lead(lambda: extra.score(setup.course.answers(result, rows))) | result.scores
+        )
 
     return evaluate
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import snugfit
+from snugfit import launchers
 from snugfit.cli.chat import chat
 from snugfit.cli.flags import grammar
 from snugfit.cli.tables import score_table
@@ -39,7 +40,7 @@ def demo(out: str = "runs/demo", **execution: Any) -> None:
 def train(as_json: bool = False, **options: Any) -> None:
     _check(options)
     run = snugfit.train(**options)
-    if run.finished:
+    if _leads(options) and run.finished:
         print(json.dumps(run.metrics) if as_json else score_table(run.metrics))
         if not options.get("quiet"):
             _say_where(run)
@@ -62,8 +63,8 @@ def plan(as_json: bool = False, **options: Any) -> None:
 
 
 def evaluate(run: str, data: Any, as_json: bool = False, **options: Any) -> None:
-    scores = _load(run, options).evaluate(data, **options)
-    print(json.dumps(scores) if as_json else score_table({"score": scores}))
+    if scores := _load(run, options).evaluate(data, **options):
+        print(json.dumps(scores) if as_json else score_table({"score": scores}))
 
 
 def predict(
@@ -75,6 +76,7 @@ def predict(
         raise SettingsError(_ONE_INPUT)
     if file and out and Path(file).resolve() == Path(out).resolve():
         raise SettingsError(f"--out would replace the input, {file}. Give it another name.")
+    out = out if _leads({"processes": 1} | options) else None
     model = _load(run, options)
     if file is None and inputs is None:
         if model.task not in LANGUAGE_TASKS or out:
@@ -153,7 +155,18 @@ def _load(run: str, options: dict[str, Any]) -> "snugfit.Run":
     """Takes the options that are for loading out of `options`."""
     _check(options)
     generation_of({name: value for name, value in options.items() if name in GENERATION})
-    return snugfit.load(run, device=options.pop("device", None), memory=options.pop("memory", None))
+    return snugfit.load(
+        run,
+        device=options.pop("device", None),
+        memory=options.pop("memory", None),
+        processes=options.pop("processes", None),
+    )
+
+
+def _leads(options: dict[str, Any]) -> bool:
+    """Of a launcher's processes, only the first has results."""
+    place = launchers.place()
+    return place is None or not place.rank or str(options.get("processes")) == "1"
 
 
 def _check(options: dict[str, Any]) -> None:

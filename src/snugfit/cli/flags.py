@@ -119,7 +119,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metric", metavar="NAME", help="Add a score: auc, kappa or FILE.py:FUNCTION.")
     parser.add_argument("--generate", action="store_true", help="Also score the answers that a chat model writes.")
     _add_settings(parser.add_argument_group("generation"), Generation)
-    _add_settings(parser, Execution, ["device", "memory"])
+    _add_settings(parser, Execution, ["device", "memory", "processes"])
 
 
 def _predict(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +130,7 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--min-precision", metavar="SHARE", help="Give no class where it is too unsure to reach this.")
     _add_settings(parser, Recipe, ["text", "header", "encoding", "prompt"])
     _add_settings(parser.add_argument_group("generation"), Generation)
-    _add_settings(parser, Execution, ["device", "memory"])
+    _add_settings(parser, Execution, ["device", "memory", "processes"])
 
 
 def _report(parser: argparse.ArgumentParser) -> None:

@@ -165,7 +165,13 @@ class Execution(_Settings):
 
     device: str | None = _setting(None, values.device, "NAME", "cpu, cuda, cuda:N, mps or xpu. Default: the fastest.")
     memory: int | None = _setting(
-        None, values.size, "SIZE", "Ceiling on memory, such as 2GiB. Default: most of what is free."
+        None, values.size, "SIZE", "Ceiling on each process, such as 2GiB. Default: most of what is free."
+    )
+    processes: int | None = _setting(
+        None, values.whole(1), "N", "Share each step among so many, one for each device. Default: a launcher's, or 1."
+    )
+    shard: str | None = _setting(
+        None, values.shard, "WAY", "Cut the model among them: fsdp, zero1 to zero3, tensor or none. Default: planned."
     )
     micro_tokens: int | None = _setting(None, values.whole(1), "N", "Tokens in a micro-batch. Default: planned.")
     recompute: bool | None = _switch(None, "Activation checkpointing. Default: planned.")

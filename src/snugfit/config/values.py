@@ -93,6 +93,12 @@ def some_of(*choices: str) -> Callable[[Any], tuple[str, ...]]:
     return parse
 
 
+def shard(value: Any) -> str:
+    if value in ("context", "sagemaker", "pipeline"):
+        raise ValueError(f"fsdp, with --recompute for long rows: snugfit has no {value} parallelism")
+    return one_of("fsdp", "zero1", "zero2", "zero3", "tensor", "none")(value)
+
+
 def fold(value: Any) -> str:
     match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", str(value))
     if not (match and 1 <= int(match[1]) <= int(match[2]) > 1):
@@ -101,8 +107,8 @@ def fold(value: Any) -> str:
 
 
 def device(value: Any) -> str:
-    if not re.fullmatch(r"cpu|mps|(cuda|xpu)(:\d+)?", str(value)):
-        raise ValueError("cpu, cuda, cuda:N, mps or xpu")
+    if not re.fullmatch(r"cpu|mps|(cuda|xpu|npu|mlu|musa|hpu)(:\d+)?", str(value)):
+        raise ValueError("cpu, cuda, cuda:N, mps, xpu, npu, mlu, musa or hpu")
     return str(value)
 
 

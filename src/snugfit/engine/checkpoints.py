@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,7 @@ from snugfit.engine import tensor_store
 from snugfit.engine.state import State
 from snugfit.errors import FolderError, TrainingError
 from snugfit.optim.updater import Updater
+from snugfit.runtime.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +39,11 @@ class Found:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
+    """They hold whole tensors, which pass through the leader one at a time. So any team can read them."""
+
+    def __init__(self, folder: Path, team: Team | None = None) -> None:
         self.folder = folder
+        self.team = team or Team()
 
     def newest(self) -> Found | None:
         """The newest one that is whole."""
@@ -60,32 +65,68 @@ class Checkpoints:
         return None
 
     def save(self, module: nn.Module, updater: Updater, state: State, run: dict[str, Any], keep: int) -> None:
-        tensors = chain(_named("model", trained_tensors(module).items()), _named("optimizer", updater.state()))
+        tensors = chain(_weights(module, updater), _named("optimizer", updater.state()))
         best = None if state.best_step is None else self._best(state.best_step)
         path = self.folder / f"step-{state.step:08}"
-        if not path.exists():
-            tensor_store.write(path, tensors, {"run": run, "state": asdict(state)}, best)
-        self.prune(keep)
+
+        def write() -> None:
+            if not path.exists():
+                tensor_store.write(path, tensors, {"run": run, "state": asdict(state)}, best)
+            self.prune(keep)
+
+        self._write(write, tensors, updater)
 
     def restore(self, found: Found, module: nn.Module, updater: Updater) -> None:
         """Also drops the later checkpoints, which are damaged, so that they cannot push good ones out."""
-        _load(found.path, module, updater)
-        self._remove_work_files()
-        for path in self._paths():
-            if path.name > found.path.name:
-                self._discard(path)
-        if found.state.best_step is not None:
-            files.copy(found.path / "best", self._best(found.state.best_step), link=True)
 
-    def save_best(self, module: nn.Module, step: int) -> None:
+        def tidy() -> None:
+            self._remove_work_files()
+            for path in self._paths():
+                if path.name > found.path.name:
+                    self._discard(path)
+            if found.state.best_step is not None:
+                files.copy(found.path / "best", self._best(found.state.best_step), link=True)
+
+        self._load(found.path, module, updater)
+        self.team.lead(tidy)
+
+    def save_best(self, module: nn.Module, updater: Updater, step: int) -> None:
         """On disk, so that keeping the best costs no memory."""
-        tensor_store.write(self._best(step), _named("model", trained_tensors(module).items()), {"step": step})
-        for path in self.folder.glob(".best-*"):
-            if path != self._best(step):
-                files.remove(path)
+        tensors = _weights(module, updater)
 
-    def restore_best(self, module: nn.Module, step: int) -> None:
-        _load(self._best(step), module, None)
+        def write() -> None:
+            tensor_store.write(self._best(step), tensors, {"step": step})
+            for path in self.folder.glob(".best-*"):
+                if path != self._best(step):
+                    files.remove(path)
+
+        self._write(write, tensors, updater)
+
+    def restore_best(self, module: nn.Module, updater: Updater, step: int) -> None:
+        self._load(self._best(step), module, updater)
+
+    def _write(self, write: Callable[[], None], tensors: tensor_store.Tensors, updater: Updater) -> None:
+        def take_part() -> None:
+            try:
+                if self.team.leads:
+                    write()
+            finally:
+                deque(tensors if updater.is_sharded else (), maxlen=0)
+
+        self.team.agree(take_part)
+
+    def _load(self, folder: Path, module: nn.Module, updater: Updater) -> None:
+        waiting = trained_tensors(module)
+        for full_name, tensor in self.team.relay(tensor_store.read(folder)):
+            kind, _, name = full_name.partition("/")
+            if kind == "optimizer":
+                updater.restore(name, tensor)
+            elif name in waiting and updater.shape_of(waiting[name]) == tensor.shape:
+                updater.assign(waiting.pop(name), tensor)
+            else:
+                raise TrainingError(f"{folder} holds {name}, which the model lacks in that shape. Give the same model.")
+        if waiting:
+            raise TrainingError(f"{folder} lacks {next(iter(waiting))}. Give the model that the run started with.")
 
     def try_save(self) -> None:
         """Go through a save, so that a folder which cannot take one fails before training and not hours in."""
@@ -129,15 +170,5 @@ def _named(prefix: str, tensors: tensor_store.Tensors) -> Iterator[tuple[str, Te
     return ((f"{prefix}/{name}", tensor) for name, tensor in tensors)
 
 
-def _load(folder: Path, module: nn.Module, updater: Updater | None) -> None:
-    waiting = trained_tensors(module)
-    for full_name, tensor in tensor_store.read(folder):
-        kind, _, name = full_name.partition("/")
-        if kind == "optimizer" and updater:
-            updater.restore(name, tensor)
-        elif name in waiting and waiting[name].shape == tensor.shape:
-            waiting.pop(name).detach().copy_(tensor)
-        else:
-            raise TrainingError(f"{folder} holds {name}, which the model lacks in that shape. Give the same model.")
-    if waiting:
-        raise TrainingError(f"{folder} lacks {next(iter(waiting))}. Give the model that the run started with.")
+def _weights(module: nn.Module, updater: Updater) -> Iterator[tuple[str, Tensor]]:
+    return _named("model", ((name, updater.whole(tensor)) for name, tensor in trained_tensors(module).items()))

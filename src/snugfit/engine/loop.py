@@ -90,7 +90,7 @@ class Loop:
             step = self.state.best_step
         if step != self.state.step:
             log.info(f"Keeping the weights of step {step}, which had the best {self.recipe.metric}.")
-            self.checkpoints.restore_best(self.passes.job.module, step)
+            self.checkpoints.restore_best(self.passes.job.module, self.updater, step)
         if self.whole_evaluation:
             log.info("Scoring all the evaluation rows ...")
             return self.whole_evaluation(self.passes)
@@ -117,7 +117,7 @@ class Loop:
         self.half_updated = True
         self.updater.update(lr, clipped / scale)
         self.passes.device.synchronize()
-        self.half_updated = False
+        self.half_updated, norm = False, self.updater.latest_norm(norm)
         state.step += 1
         state.mean_loss = loss if state.mean_loss is None else 0.9 * state.mean_loss + 0.1 * loss
         return {
@@ -167,7 +167,7 @@ class Loop:
 
     def _keep(self) -> int | None:
         try:
-            self.checkpoints.save_best(self.passes.job.module, self.state.step)
+            self.checkpoints.save_best(self.passes.job.module, self.updater, self.state.step)
         except OSError as error:
             log.warning(f"Cannot keep the best weights ({error}). Unless disk space is freed, the last ones are used.")
             return None

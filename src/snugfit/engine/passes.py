@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,17 +12,20 @@ import torch
 from numpy.typing import NDArray
 
 from snugfit import keys
-from snugfit.batching import Cost, Effort, Rows, cut
+from snugfit.batching import Cost, Effort, Rows, cut, share
 from snugfit.engine.job import Job
 from snugfit.engine.ladder import Ladder, Rung
-from snugfit.optim.updater import Updater, gradient_norm
+from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
 from snugfit.runtime.guard import Guard, watching
 from snugfit.runtime.stopper import Stopper
+from snugfit.runtime.team import Team
 
 Array = NDArray[Any]
 Output = TypeVar("Output")
 _ROWS_AT_ONCE = 2**14
+# A row that runs with no weight.
+_FILLER = np.zeros(1, np.int64)
 
 
 @dataclass
@@ -50,15 +55,22 @@ class LossScale:
 
 @dataclass(frozen=True)
 class Passes:
+    """The `team` shares the rows. If the model is cut up in some `shard` way, its passes need every process at once:
+    so all run equally many, none can be redone or stopped alone, and each works out every output."""
+
     job: Job
     device: Device
     precision: str
     ladder: Ladder
     guard: Guard | None = None
     stopper: Stopper = field(default_factory=Stopper)
+    team: Team = field(default_factory=Team)
+    shard: str | None = None
 
     def allocate(self, updater: Updater) -> None:
-        self.ladder.attempt(lambda rung: updater.allocate(rung.offload))
+        if self.shard:
+            self.backward(_FILLER, keys.Draw(0, 0, _FILLER), self.ladder.rung, 0.0, updater.differentiate)
+        self._together(lambda rung: updater.allocate(rung.offload))
 
     def gradient(self, rows: Rows, seed: int, step: int, updater: Updater, scale: LossScale) -> tuple[Array, float]:
         """Leave the gradient of the step's mean loss, times the scale, in the weights.
@@ -66,34 +78,68 @@ class Passes:
         Return each row's loss and the true gradient's norm.
         """
         while True:
-            losses = self.ladder.attempt(lambda rung: self._accumulate(rows, seed, step, updater, scale.value, rung))
-            norm = gradient_norm(updater.parameters.values()) / scale.value
+            losses = np.empty(len(rows))
+            for slots, found in self._together(partial(self._accumulate, rows, seed, step, updater, scale.value)):
+                losses[slots] = found
+            norm = updater.reduce() / scale.value
             overflowed = self.precision == "fp16" and np.isfinite(losses).all() and not math.isfinite(norm)
             if not (overflowed and scale.lower()):
                 return losses, norm
 
-    def _accumulate(self, rows: Rows, seed: int, step: int, updater: Updater, scale: float, rung: Rung) -> Array:
+    def _together(self, work: Callable[[Rung], Output]) -> list[Output]:
+        """Each process's result. No process waits for another inside `work`, so each can retry as it needs."""
+        if self.shard:
+            return self.team.gather(work(self.ladder.rung))
+        before = self.ladder.retries
+        results, retries = zip(
+            *self.team.agree(lambda: (self.ladder.attempt(work), self.ladder.retries - before)), strict=True
+        )
+        self.ladder.retries = before + sum(retries)
+        return list(results)
+
+    def _accumulate(
+        self, rows: Rows, seed: int, step: int, updater: Updater, scale: float, rung: Rung
+    ) -> tuple[Rows, Array]:
+        """This process's slots in the step, and their losses."""
         updater.offload(rung.offload)
         updater.clear_gradients(keep=self.job.uses_every_weight)
         if not self.job.module.training:
             self.job.module.train()
         # Randomness that cannot be keyed is at least the same after a resume.
-        torch.manual_seed(int(keys.mix(seed, keys.GENERATOR, step)[0]))
-        factor = scale / float(self.job.weights[rows].sum())
-        parts = cut(self.job.lengths[rows], self.job.cost, rung.tokens)
-        found = [self.backward(rows[part], keys.Draw(seed, step, part), rung, factor) for part in parts]
-        losses = np.empty(len(rows))
-        losses[np.concatenate(parts)] = torch.cat(found).cpu().numpy()
-        return losses
+        rank = 0 if self.shard == "tensor" else self.team.rank
+        torch.manual_seed(int(keys.mix(seed, keys.GENERATOR, step, *[rank] * bool(rank))[0]))
+        factor, (parts, idle) = scale / float(self.job.weights[rows].sum()), self._parts(rows, rung)
+        found = [
+            self.backward(rows[part], keys.Draw(seed, step, part), rung, weight, updater.differentiate)
+            for part, weight in [*((part, factor) for part in parts), *[(_FILLER, 0.0)] * idle]
+        ]
+        return (np.concatenate(parts), torch.cat(found[: len(parts)]).cpu().numpy()) if parts else (rows[:0], rows[:0])
 
-    def backward(self, rows: Rows, draw: keys.Draw, rung: Rung, factor: float) -> torch.Tensor:
+    def _parts(self, rows: Rows, rung: Rung) -> tuple[list[Rows], int]:
+        """This process's micro-batches, and how many more it must run to keep in step."""
+        lengths, cost, count = self.job.lengths[rows], self.job.cost, 1 if self.shard == "tensor" else self.team.size
+        shares = share(lengths, cost, count)
+        own = shares[self.team.rank % count]
+        parts = [own[part] for part in cut(lengths[own], cost, rung.tokens)]
+        most = max(len(cut(lengths[other], cost, rung.tokens)) for other in shares) if self.shard else len(parts)
+        return parts, most - len(parts)
+
+    def backward(
+        self, rows: Rows, draw: keys.Draw, rung: Rung, factor: float,
+        differentiate: Callable[[torch.Tensor], None] = torch.Tensor.backward,
+    ) -> torch.Tensor:  # fmt: skip
         """Add one micro-batch's gradient to the weights', and return its rows' losses."""
-        self.stopper.check()
-        with watching(self.guard):
+        with self._watched():
             with self.device.autocast(self.precision):
                 losses = self.job.forward(rows, draw, Effort(rung.recompute, rung.chunk, factor))[0].float()
-            (losses.sum() * factor).backward()
+            differentiate(losses.sum() * factor)
         return losses.detach()
+
+    def _watched(self) -> AbstractContextManager[Any]:
+        if self.shard:
+            return nullcontext()
+        self.stopper.check()
+        return watching(self.guard)
 
     def outputs(self, rows: Rows) -> tuple[Array, Array]:
         """Each row's loss and output, in the order given, without dropout."""
@@ -116,17 +162,17 @@ class Passes:
     def each(self, lengths: Rows, cost: Cost, work: Callable[[Rows, Rung], Iterable[Output]]) -> list[Output]:
         """What `work` gives for each row, in order. It gets them from long to short, with no gradient or dropout."""
         self.job.module.eval()
-        results: list[Any] = [None] * len(lengths)
-        left = np.ones(len(lengths), bool)
+        count, results = 1 if self.shard else self.team.size, dict[int, Output]()
+        left = np.zeros(len(lengths), bool)
+        left[share(lengths, cost, count)[self.team.rank % count]] = True
 
-        def attempt(rung: Rung) -> None:
+        def attempt(rung: Rung) -> dict[int, Output]:
             waiting = np.flatnonzero(left)
             for part in cut(lengths[waiting], cost, rung.forward_tokens):
-                self.stopper.check()
-                with torch.no_grad(), watching(self.guard), self.device.autocast(self.precision):
-                    for place, result in zip(waiting[part], work(waiting[part], rung), strict=True):
-                        results[place] = result
+                with torch.no_grad(), self._watched(), self.device.autocast(self.precision):
+                    results.update(zip(waiting[part].tolist(), work(waiting[part], rung), strict=True))
                 left[waiting[part]] = False
+            return results
 
-        self.ladder.attempt(attempt)
-        return results
+        joined = {place: result for found in self._together(attempt) for place, result in found.items()}
+        return [joined[place] for place in range(len(lengths))]

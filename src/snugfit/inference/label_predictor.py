@@ -18,6 +18,7 @@ from snugfit.inference.loading import Room, load, refuse_writing, tuned_network
 from snugfit.messages import Counting
 from snugfit.metrics import Array
 from snugfit.models.source import Head, Model, ModelSource
+from snugfit.runtime.team import Team
 from snugfit.speedups.networks import Network
 from snugfit.tasks import TASKS, Task
 from snugfit.tasks.text_job import TextJob
@@ -36,11 +37,11 @@ class LabelPredictor:
 
     @classmethod
     def load(
-        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None
+        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None, team: Team
     ) -> "LabelPredictor":
         schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source.config)
         max_length = stored.get("max_length") or source.max_length(None)
-        model, room = load(source, Head.LABELS, stored, execution, base)
+        model, room = load(source, Head.LABELS, stored, execution, base, team)
         network, room = tuned_network(source, model, Head.LABELS, room, max_length)
         task = TASKS[schema.task](schema.labels, stored.get("fitted"))
         return cls(source, schema, max_length, stored.get("keep", "head"), task, model, network, room)
@@ -53,12 +54,15 @@ class LabelPredictor:
         texts = plain_texts(inputs, self.schema)
         return self._predict((texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)), how)
 
-    def predict_table(self, table: Table, text: Columns, how: Generation | None) -> Iterator[dict[str, Any]]:
+    def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
+        """A table's rows, for `predict_examples`."""
         names = match_texts(table, self.schema, text)
-        return self._predict((texts_of(rows, names) for rows in chunks(table)), how)
+        return self.schema, (Examples(texts_of(rows, names), np.empty(0)) for rows in chunks(table))
 
-    def predict_examples(self, schema: Schema, parts: Iterable[Examples]) -> Iterator[dict[str, Any]]:
-        return self._predict((examples.texts for examples in parts), None)
+    def predict_examples(
+        self, schema: Schema, parts: Iterable[Examples], how: Generation | None = None
+    ) -> Iterator[dict[str, Any]]:
+        return self._predict((examples.texts for examples in parts), how)
 
     def match(self, table: Table, text: Columns, label: Columns) -> Schema:
         return match_schema(table, self.schema, text, label)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import numpy as np
+
 from snugfit import text_metrics
 from snugfit.assessment import Answers, Assessment
 from snugfit.config import Execution, Generation
@@ -22,6 +24,7 @@ from snugfit.inference.loading import PROBE, Room, load
 from snugfit.inference.runtimes import CTranslateModel
 from snugfit.inference.writer import Prediction, Watch, Writer
 from snugfit.models.source import ModelSource
+from snugfit.runtime.team import Team
 from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary
 from snugfit.speedups.vocabulary import Vocabulary
@@ -45,7 +48,7 @@ class LanguagePredictor:
 
     @classmethod
     def load(
-        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None
+        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None, team: Team
     ) -> "LanguagePredictor":
         task = (
             "seq2seq" if source.config.is_encoder_decoder else "chat" if source.tokenizer.chat_template else "causal-lm"
@@ -54,7 +57,7 @@ class LanguagePredictor:
         kind = LANGUAGE_TASKS[schema.task]
         known = {setting.name: stored[setting.name] for setting in fields(Limits) if setting.name in stored}
         limits = Limits(**{"max_length": source.max_length(None, _LONGEST_ROW), **known})
-        model, room = load(source, kind.head, stored, execution, base)
+        model, room = load(source, kind.head, stored, execution, base, team)
         tokens = tokenize(source.tokenizer, PROBE, limits.max_length)[0]
         probe = probe_of(Sequences(tokens, tokens, tokens if schema.task == "seq2seq" else None))
         vocabulary = choose_vocabulary(
@@ -88,14 +91,18 @@ class LanguagePredictor:
         parts = ((texts[at : at + CHUNK], places[at : at + CHUNK]) for at in range(0, len(texts), CHUNK))
         return self._predict(schema, parts, how, watch)
 
-    def predict_table(self, table: Table, text: Columns, how: Generation | None) -> Iterator[Prediction]:
+    def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
         schema = match_requests(table, self.schema, text, self.source.outline)
         reader = PairReader(table, replace(schema, label_columns=()))
-        parts = (([*map(reader.request, rows)], [table.where(number) for number, _ in rows]) for rows in chunks(table))
-        return self._predict(schema, parts, how)
+        return schema, (
+            Examples([(reader.request(row),) for row in rows], np.empty(0), [number for number, _ in rows], table)
+            for rows in chunks(table)
+        )
 
-    def predict_examples(self, schema: Schema, parts: Iterable[Examples]) -> Iterator[Prediction]:
-        return self._predict(schema, (([text for (text,) in part.texts], part.places) for part in parts), None)
+    def predict_examples(
+        self, schema: Schema, parts: Iterable[Examples], how: Generation | None = None
+    ) -> Iterator[Prediction]:
+        return self._predict(schema, (([text for (text,) in part.texts], part.places) for part in parts), how)
 
     def match(self, table: Table, text: Columns, label: Columns) -> Schema:
         return match_pairs(table, self.schema, text, label, self.source.outline)

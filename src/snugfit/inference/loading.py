@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from snugfit.planning.planner import Fit, fit_inference
 from snugfit.runs import manifest
 from snugfit.runtime import host
 from snugfit.runtime.device import Device, changing_shapes
+from snugfit.runtime.team import Team
 from snugfit.speedups.families import family_of
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.tuning import choose_network
@@ -39,6 +40,7 @@ class Room:
 
     memory: ModelMemory
     execution: Execution
+    team: Team = field(default_factory=Team)
 
     def fit(self, longest: float, writes: bool = False) -> Fit:
         memory, execution = self.memory, self.execution
@@ -58,16 +60,16 @@ class Room:
     def running(self, job: Job, longest: float, writes: bool = False) -> Iterator[Passes]:
         fit = self.fit(longest, writes)
         with fit.device.capped(fit.budget), host.keeping_freed_memory(), changing_shapes(self.memory.precision):
-            yield Passes(job, fit.device, self.memory.precision, fit.ladder(), fit.guard())
+            yield Passes(job, fit.device, self.memory.precision, fit.ladder(), fit.guard(), team=self.team)
 
 
 def load(
-    source: ModelSource, head: Head, stored: dict[str, Any], execution: Execution, base: int | None
+    source: ModelSource, head: Head, stored: dict[str, Any], execution: Execution, base: int | None, team: Team
 ) -> tuple[Model, Room]:
     """`stored` is the manifest. `base` is the memory that the process held before any model, if measured earlier."""
     if source.is_export:
-        return _load_export(source, head, execution)
-    device = Device.choose(execution.device)
+        return _load_export(source, head, execution, team)
+    device = Device.choose(execution.device, team.seat, team.seats)
     precision = stored["precision"] if stored.get("precision") == device.default_precision() else "fp32"
     storage = stored.get("storage", "fp32")
     skeleton = source.skeleton(head, source.config.num_labels)
@@ -76,13 +78,13 @@ def load(
     memory = ModelMemory(
         shape, family, shape.table, device, precision, base, source.stored_as, storage, execution.speedups
     )
-    execution = replace(execution, memory=execution.memory or device.default_budget())
+    execution = replace(execution, memory=execution.memory or device.default_budget(team.seats))
     is_tight = memory.inference(4 * (stored.get("max_length") or source.max_length(None))).peak > (
         execution.memory or 0
     )
     if is_tight and not head.has_vocabulary and not device.is_cpu:
         memory = replace(memory, table=0)
-    room = Room(memory, execution)
+    room = Room(memory, execution, team)
     room.fit(1)
     model = source.load_trained(head, storage)
     if storage != "fp32":
@@ -94,7 +96,7 @@ def load(
     return model, room
 
 
-def _load_export(source: ModelSource, head: Head, execution: Execution) -> tuple[Model, Room]:
+def _load_export(source: ModelSource, head: Head, execution: Execution, team: Team) -> tuple[Model, Room]:
     manifest.read(source.folder, EXPORT)
     if execution.device not in (None, "cpu"):
         raise SettingsError("snugfit runs an export on the CPU. Leave out --device, or give the run that it is from.")
@@ -102,7 +104,9 @@ def _load_export(source: ModelSource, head: Head, execution: Execution) -> tuple
     # A runtime reads the file, and then lays the weights out in its own way.
     shape = replace(Shape.of(source.skeleton(head, source.config.num_labels), head), weights=size // 2, table=0)
     memory = ModelMemory(shape, None, 0, device, "fp32", device.used(), torch.float32, chunked=False)
-    room = Room(memory, replace(execution, memory=execution.memory or device.default_budget(), speedups=False))
+    room = Room(
+        memory, replace(execution, memory=execution.memory or device.default_budget(team.seats), speedups=False), team
+    )
     room.fit(1)
     return load_export(source, head), room
 

@@ -1,22 +1,31 @@
-"""Open a saved model as the kind that it is, and score it."""
+"""Open a saved model as the kind that it is, and run it on a table. Other processes may share the rows."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from snugfit.assessment import Assessment
 from snugfit.config import Execution, Generation
 from snugfit.config.settings import LANGUAGE_TASKS, SPAN_TASKS
-from snugfit.data.examples import stream_examples
+from snugfit.data.examples import Examples, stream_examples
+from snugfit.data.matching import Columns
 from snugfit.data.schema import Schema
-from snugfit.data.table import Table
+from snugfit.data.table import Origin, Table
+from snugfit.errors import UserError
 from snugfit.extra_metrics import ExtraMetric
 from snugfit.inference.label_predictor import LabelPredictor
 from snugfit.inference.language_predictor import LanguagePredictor
 from snugfit.inference.span_predictor import SpanPredictor
 from snugfit.models.source import ModelSource
 from snugfit.runs import manifest
+from snugfit.runtime.team import Team
 
 Predictor = LabelPredictor | SpanPredictor | LanguagePredictor
 
 
-def open_predictor(name: str, execution: Execution, base: int | None = None) -> Predictor:
+def open_predictor(name: str, execution: Execution, base: int | None = None, team: Team | None = None) -> Predictor:
     """`base` is the memory that the process held before any model, if that was measured earlier."""
     source = ModelSource.open(name)
     stored = manifest.read(source.folder) or {}
@@ -26,14 +35,63 @@ def open_predictor(name: str, execution: Execution, base: int | None = None) -> 
         marks = source.was_saved_as("TokenClassification") or source.was_saved_as("QuestionAnswering")
         writes = source.outline.writes and not source.was_saved_as("Classification")
     kind: type[Predictor] = SpanPredictor if marks else LanguagePredictor if writes else LabelPredictor
-    return kind.load(source, stored, execution, base)
+    return kind.load(source, stored, execution, base, team or Team())
+
+
+@contextmanager
+def shared_predictor(team: Team, name: str, execution: Execution, base: int | None = None) -> Iterator[Predictor]:
+    """The other processes help with each table, if all can see the model and have room for it."""
+    with team.summoned(_stand_by, name, execution):
+        if predictor := _opened_by_all(team, name, execution, base):
+            yield predictor
+            team.dismiss()
+    if not predictor:
+        yield open_predictor(name, execution, base)
+
+
+def _opened_by_all(team: Team, name: str, execution: Execution, base: int | None) -> Predictor | None:
+    try:
+        return team.each(lambda: open_predictor(name, execution, base, team)) if team.size > 1 else None
+    except UserError:
+        return None
+
+
+def _stand_by(team: Team, name: str, execution: Execution) -> None:
+    if predictor := _opened_by_all(team, name, execution, None):
+        team.obey(predictor)
+
+
+def predict(predictor: Predictor, table: Table, text: Columns, how: Generation | None) -> Iterator[dict[str, Any]]:
+    schema, parts = predictor.requests(table, text)
+    with predictor.room.team.summoned(_help_to_predict, schema, how):
+        yield from predictor.predict_examples(schema, _relayed(predictor, parts), how)
+
+
+def _help_to_predict(predictor: Predictor, schema: Schema, how: Generation | None) -> None:
+    deque(predictor.predict_examples(schema, _relayed(predictor), how), maxlen=0)
 
 
 def assess(
     predictor: Predictor, table: Table, schema: Schema, how: Generation | None, extra: ExtraMetric | None = None
 ) -> Assessment:
     """`schema` is the table's, from the predictor's `match`."""
-    found, answers = predictor.assess(schema, stream_examples(table, schema), table.name, how, keeps=bool(extra))
+    with predictor.room.team.summoned(_help_to_assess, schema, how, bool(extra)):
+        parts = _relayed(predictor, stream_examples(table, schema))
+        found, answers = predictor.assess(schema, parts, table.name, how, keeps=bool(extra))
     if extra and answers:
         extra.add_to(found, answers)
     return found
+
+
+def _help_to_assess(predictor: Predictor, schema: Schema, how: Generation | None, keeps: bool) -> None:
+    predictor.assess(schema, _relayed(predictor), "", how, keeps=keeps)
+
+
+def _relayed(predictor: Predictor, parts: Iterable[Examples] = ()) -> Iterator[Examples]:
+    """A table cannot be pickled, but what names its rows can."""
+
+    def portable(examples: Examples) -> Examples:
+        table = examples.origin
+        return replace(examples, origin=table and Origin(table.name, unit=table.unit, parts=table.parts))
+
+    return predictor.room.team.relay(map(portable, parts))

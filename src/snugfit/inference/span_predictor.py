@@ -14,9 +14,10 @@ from snugfit.data.examples import Examples, chunks, texts_of
 from snugfit.data.matching import Columns, match_span_texts, match_spans, plain_texts
 from snugfit.data.schema import Schema
 from snugfit.data.table import Table, in_chunks, to_cell
-from snugfit.inference.loading import load, refuse_writing, tuned_network
+from snugfit.inference.loading import Room, load, refuse_writing, tuned_network
 from snugfit.inference.marker import Marker
 from snugfit.models.source import ModelSource
+from snugfit.runtime.team import Team
 from snugfit.tasks import SPAN_TASKS
 from snugfit.tasks.spans import Prediction
 
@@ -30,19 +31,20 @@ class SpanPredictor:
     source: ModelSource
     schema: Schema
     marker: Marker
+    room: Room
     is_own: bool
 
     @classmethod
     def load(
-        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None
+        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None, team: Team
     ) -> "SpanPredictor":
         schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source)
         kind = SPAN_TASKS[schema.task]
         max_length = stored.get("max_length") or source.max_length(None, kind.usual_length)
         task = kind(source.tokenizer, schema.labels, max_length, stored.get("stride"), stored.get("fitted", {}))
-        model, room = load(source, kind.head, stored, execution, base)
+        model, room = load(source, kind.head, stored, execution, base, team)
         network, room = tuned_network(source, model, kind.head, room, max_length)
-        return cls(source, schema, Marker(task, model, network, room.memory.cost, room.running), bool(stored))
+        return cls(source, schema, Marker(task, model, network, room.memory.cost, room.running), room, bool(stored))
 
     def with_prompt(self, prompt: str | None) -> "SpanPredictor":
         refuse_writing(self.schema.task, prompt)
@@ -57,16 +59,18 @@ class SpanPredictor:
             pairs = [(texts, ()) for texts in plain_texts([*map(_as_pair, inputs)], self.schema)]
         return self._predict(map(Examples.of, in_chunks(pairs, lambda pair: len(pair[0][-1]))), how)
 
-    def predict_table(self, table: Table, text: Columns, how: Generation | None) -> Iterator[Prediction]:
+    def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
         names = match_span_texts(table, self.schema, text)
         if self.schema.task == "tagging":
             parts = (Examples.of([untagged(cells[names[0]]) for _, cells in rows]) for rows in chunks(table))
         else:
             parts = (Examples.of([(texts, ()) for texts in texts_of(rows, names)]) for rows in chunks(table))
-        return self._predict(parts, how)
+        return self.schema, parts
 
-    def predict_examples(self, schema: Schema, parts: Iterable[Examples]) -> Iterator[Prediction]:
-        return self._predict(parts, None)
+    def predict_examples(
+        self, schema: Schema, parts: Iterable[Examples], how: Generation | None = None
+    ) -> Iterator[Prediction]:
+        return self._predict(parts, how)
 
     def match(self, table: Table, text: Columns, label: Columns) -> Schema:
         return match_spans(table, self.schema, text, label)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from snugfit.optim.optimizers import KINDS, Projection, parameter_groups
 from snugfit.runtime import host
 from snugfit.runtime.shelf import Shelf
+from snugfit.runtime.team import Team
 
 
 def gradient_norm(parameters: Iterable[Tensor]) -> float:
@@ -19,9 +20,15 @@ def gradient_norm(parameters: Iterable[Tensor]) -> float:
 
 
 class Updater:
+    """Each process of the `team` has all the weights. One that `is_sharded` needs every process for every call."""
+
+    is_sharded = False
+
     def __init__(
-        self, module: nn.Module, optimizer: str, weight_decay: float, shelf: Shelf, projection: Projection | None = None
-    ) -> None:
+        self, module: nn.Module, optimizer: str, weight_decay: float, shelf: Shelf,
+        projection: Projection | None = None, team: Team | None = None,
+    ) -> None:  # fmt: skip
+        self.team = team or Team()
         self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self._optimizer = KINDS[optimizer].build(parameter_groups(module, weight_decay), projection or Projection())
         self._shelf = shelf
@@ -56,6 +63,18 @@ class Updater:
                 (self._stow if offload else self._fetch)(weight)
             self._offloaded = offload
 
+    def differentiate(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def reduce(self) -> float:
+        """Sum the processes' gradients, and return the norm."""
+        self.team.sum([weight.grad for weight in self.parameters.values() if weight.grad is not None])
+        return gradient_norm(self.parameters.values())
+
+    def latest_norm(self, reduced: float) -> float:
+        """After an update, the norm of its gradient. `reduced` is what `reduce` said."""
+        return reduced
+
     def update(self, lr: float, gradient_factor: float = 1.0) -> None:
         if self._optimizer.defaults.get("fused") and next(iter(self.parameters.values())).is_cpu:
             # The fused update divides by this as it reads, which spares a pass over the gradients.
@@ -81,11 +100,22 @@ class Updater:
         finally:
             self._optimizer.param_groups = groups
 
+    def whole(self, tensor: Tensor) -> Tensor:
+        """From this process's part of a weight."""
+        return tensor
+
+    def shape_of(self, target: Tensor) -> torch.Size:
+        return target.shape
+
+    def assign(self, target: Tensor, tensor: Tensor) -> None:
+        """The inverse of `whole`."""
+        target.detach().copy_(tensor)
+
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """One tensor at a time, so that shelved state is never in memory all at once."""
         for name, weight in self.parameters.items():
             for key, value in self._optimizer.state[weight].items():
-                yield f"{name}/{key}", torch.as_tensor(value)
+                yield f"{name}/{key}", self.whole(torch.as_tensor(value))
             for key in sorted(self._shelved[weight]):
                 yield f"{name}/{key}", self._shelf.get((id(weight), key))
 
@@ -96,7 +126,7 @@ class Updater:
         if key in self._shelved[weight]:
             self._shelf.put((id(weight), key), tensor)
         elif isinstance(state[key], Tensor):
-            state[key].copy_(tensor)
+            self.assign(state[key], tensor)
         else:
             state[key] = tensor.item()
 

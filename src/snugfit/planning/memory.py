@@ -188,6 +188,25 @@ class ModelMemory:
         return shape.weights * (stored.itemsize + (stored != held) * held.itemsize) + widened
 
 
+def sharded(whole: Footprint, memory: ModelMemory, way: str, processes: int, offload: bool) -> Footprint:
+    """One process's part. A layer that is at work is whole, and on a CPU each process reads the whole model first."""
+    shape, is_zero = memory.shape, way.startswith("zero")
+    stage = int(way[-1]) if is_zero else 3
+    uncut = 0 if is_zero else min(1, shape.table * (1 + (shape.largest >= shape.table)) / shape.weights)
+    part = uncut + (1 - uncut) / processes
+    kept = uncut if offload and not memory.device.is_cpu and way != "tensor" else part
+    at_work = 4 * 4 * max((shape.weights - shape.table) / shape.layers, shape.table * is_zero)
+    return replace(
+        whole,
+        weights=whole.weights * (kept if stage == 3 else 1),
+        gradients=whole.gradients * (kept if stage >= 2 else 1),
+        # ZeRO's optimizer has a copy of its own of the weights and of their gradients.
+        optimizer=(whole.optimizer + 2 * whole.gradients * is_zero) * kept,
+        other=whole.other + at_work * (way != "tensor"),
+        ends=whole.ends * memory.device.is_cpu,
+    )
+
+
 def measure_kept(module: nn.Module, forward: Callable[[], object]) -> int:
     """The bytes that a forward pass keeps for the backward one, but for the weights."""
     weights = {weight.untyped_storage().data_ptr() for weight in module.parameters()}

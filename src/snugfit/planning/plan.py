@@ -9,7 +9,10 @@ from snugfit.planning.planner import Fit
 
 @dataclass(frozen=True)
 class Plan:
-    """The memory and time of a whole run. If not `measured`, the time is a rough figure from the model's config."""
+    """The memory and time of a whole run. If not `measured`, the time is a rough figure from the model's config.
+
+    Memory is that of one process.
+    """
 
     fits: bool
     peak_bytes: int
@@ -28,9 +31,13 @@ class Plan:
     measured: bool
     parameters: int = 0
     trainable_parameters: int = 0
+    processes: int = 1
+    shard: str | None = None
 
     @classmethod
-    def of(cls, fit: Fit, shape: Shape, steps: int, seconds: float, measured: bool) -> "Plan":
+    def of(
+        cls, fit: Fit, shape: Shape, steps: int, seconds: float, measured: bool, processes: int, shard: str | None
+    ) -> "Plan":
         parts, rung = fit.footprint, fit.rungs[0]
         sizes = [int(size) for size in (parts.weights, parts.gradients, parts.optimizer, parts.activations)]
         weights, gradients, optimizer, activations = sizes
@@ -52,12 +59,16 @@ class Plan:
             measured=measured,
             parameters=shape.weights,
             trainable_parameters=shape.trained,
+            processes=processes,
+            shard=shard,
         )
 
     def __str__(self) -> str:
         names = ("weights", "gradients", "optimizer", "activations", "other")
         parts = ", ".join(f"{name} {show_size(getattr(self, f'{name}_bytes'))}" for name in names)
         extras = ", activation checkpointing" * self.recompute + ", optimizer state offloaded" * self.offload
+        extras += f", in each of {self.processes} processes" * (self.processes > 1)
+        extras += f", sharded by {self.shard}" * bool(self.shard)
         return (
             f"Trains:  {self.trainable_parameters:,} of {self.parameters:,} parameters\n"
             f"Memory:  {show_size(self.peak_bytes)} of {show_size(self.budget_bytes)} ({parts})\n"

@@ -1,6 +1,7 @@
 """The device that trains: its precision, its memory, and how to hold it to a budget."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,6 +15,14 @@ from snugfit.runtime import host
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
 _SHARE_OF_FREE = 0.9
+_PLUG_INS = ("npu", "mlu", "musa", "hpu")
+
+
+def _plugged_in(kind: str) -> bool:
+    """Accelerate imports the maker's library, which adds the device to torch."""
+    from accelerate import utils
+
+    return getattr(utils, f"is_{kind}_available")()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -42,15 +51,29 @@ class Device:
     name: str
 
     @classmethod
-    def choose(cls, name: str | None) -> "Device":
+    def choose(cls, name: str | None, seat: int = 0, seats: int = 1) -> "Device":
+        """Of several processes on a machine, each takes the accelerator of its own `seat`."""
         if name is None:
-            return next(device for kind in ("cuda", "xpu", "mps", "cpu") if (device := cls(kind)).present)
+            name = next(kind for kind in ("cuda", "xpu", "mps", "cpu") if cls(kind).present)
+        if seats > 1 and name != "cpu" and cls(name).present:
+            return cls(name)._for_seat(seat, seats)
         if not cls(name).present:
             raise SettingsError(
                 f"There is no {name} device, or this build of torch cannot use it. "
                 "Leave --device out, or install a torch build for that device."
             )
         return cls(name)
+
+    def _for_seat(self, seat: int, seats: int) -> "Device":
+        # A scheduler may show each process only its own device.
+        is_bound = self._backend.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ
+        if self._backend.device_count() < seats and not is_bound:
+            raise SettingsError(
+                f"{seats} processes need as many {self.kind} devices, and this machine has "
+                f"{self._backend.device_count()}. Start fewer, or give --device cpu."
+            )
+        self._backend.set_device(index := 0 if is_bound else seat)
+        return Device(f"{self.kind}:{index}")
 
     @property
     def torch(self) -> Any:
@@ -66,6 +89,8 @@ class Device:
 
     @property
     def present(self) -> bool:
+        if self.kind in _PLUG_INS and not _plugged_in(self.kind):
+            return False
         return self._backend.is_available() and (self.torch.index or 0) < self._backend.device_count()
 
     @property
@@ -101,9 +126,9 @@ class Device:
             return host.resident()
         return torch.mps.driver_allocated_memory() if self.kind == "mps" else self._backend.memory_reserved(self._index)
 
-    def default_budget(self) -> int:
+    def default_budget(self, seats: int = 1) -> int:
         if self.is_cpu:
-            return self.used() + int(_SHARE_OF_FREE * host.available())
+            return self.used() + int(_SHARE_OF_FREE * host.available() / seats)
         if self.kind == "mps":
             return min(self._total(), self.used() + int(_SHARE_OF_FREE * host.available()))
         free = self._backend.mem_get_info(self._index)[0]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 
 class StopRequested(Exception):
-    """Leaves a step or an evaluation unfinished, with the weights as they were before it."""
+    """Leaves a step or an evaluation unfinished, with the weights as they were before it. It holds any signal."""
 
 
 class Stopper:
@@ -23,7 +23,7 @@ class Stopper:
 
     def check(self) -> None:
         if self.signal:
-            raise StopRequested
+            raise StopRequested(self.signal)
 
     @contextmanager
     def listening(self) -> Iterator[None]:

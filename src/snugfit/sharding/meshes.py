@@ -1,0 +1,119 @@
+"""FSDP2 and tensor parallelism. Both make the layers' weights DTensors, and leave the embeddings and the head whole."""
+
+from collections.abc import Collection
+from fnmatch import fnmatch
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from snugfit.config import Execution, Recipe
+from snugfit.errors import SettingsError
+from snugfit.models.layers import stacks
+from snugfit.models.source import Model
+from snugfit.optim.updater import Updater
+from snugfit.runtime.device import Device
+from snugfit.runtime.shelf import HostShelf
+from snugfit.runtime.team import Team
+
+_STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+# Such a module is whole in each process, but sees only that process's heads.
+_PARTIAL = "replicated_with_grad_allreduce"
+
+
+class MeshUpdater(Updater):
+    """The gradients of the `whole` weights are summed here. Then each gradient is multiplied by its `factors` entry."""
+
+    is_sharded = True
+
+    def __init__(self, model: Model, recipe: Recipe, team: Team, factors: dict[Tensor, float]) -> None:
+        super().__init__(model, recipe.optimizer, recipe.weight_decay, HostShelf(), team=team)
+        self._factors = factors
+        # Kernels for many tensors at once do not take a mixture of DTensors and plain ones.
+        for options in (self._optimizer.defaults, *self._optimizer.param_groups):
+            options.update(fused=False, foreach=False)
+
+    def offload(self, offload: bool) -> None:
+        """That is settled when the model is sharded."""
+
+    def allocate(self, offload: bool) -> None:
+        super().allocate(offload=False)
+
+    def reduce(self) -> float:
+        gradients = {weight: weight.grad for weight in self.parameters.values() if weight.grad is not None}
+        self.team.sum([gradient for gradient in gradients.values() if not isinstance(gradient, DTensor)])
+        for weight in gradients.keys() & self._factors.keys():
+            gradients[weight].mul_(self._factors[weight])
+        parts = [gradient.to_local() for gradient in gradients.values() if _is_cut(gradient)]  # type: ignore[attr-defined]
+        others = [self.whole(gradient) for gradient in gradients.values() if not _is_cut(gradient)]
+        squares = [sum(float(gradient.norm()) ** 2 for gradient in some) for some in (parts, others)]
+        return (sum(self.team.gather(squares[0])) + self.team.tell(squares[1])) ** 0.5
+
+    def update(self, lr: float, gradient_factor: float = 1.0) -> None:
+        for weight in self.parameters.values() if gradient_factor != 1 else ():
+            if weight.grad is not None:
+                weight.grad.mul_(gradient_factor)
+        super().update(lr)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, DTensor):
+            part: Any = tensor.detach().to(tensor.device_mesh.device_type)
+            return part.full_tensor()
+        return tensor
+
+    def assign(self, target: Tensor, tensor: Tensor) -> None:
+        if isinstance(target, DTensor):
+            tensor = distribute_tensor(tensor, target.device_mesh, target.placements, src_data_rank=None)
+        super().assign(target, tensor)
+
+
+def _is_cut(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and tensor.placements[0].is_shard()
+
+
+def fully(model: Model, recipe: Recipe, execution: Execution, device: Device, team: Team) -> Updater:
+    """The whole weights let an encoder run without its decoder, as it does before a model writes."""
+    layers = [layer for stack in stacks(model) for layer in stack]
+    whole = set(model.parameters()) - {weight for layer in layers for weight in layer.parameters()}
+    _move(whole, device)
+    policy = CPUOffloadPolicy(pin_memory=not device.is_cpu) if execution.offload else OffloadPolicy()
+    options: dict[str, Any] = {"mesh": init_device_mesh(device.kind, (team.size,)), "offload_policy": policy}
+    for layer in layers:
+        fully_shard(layer, **options)
+    fully_shard(model, ignored_params=whole, **options)
+    # FSDP takes the mean over the processes.
+    return MeshUpdater(model, recipe, team, dict.fromkeys(set(model.parameters()) - whole, team.size))
+
+
+def by_tensor(model: Model, recipe: Recipe, execution: Execution, device: Device, team: Team) -> Updater:
+    plan, mesh, summed = tensor_plan(model, team.size), init_device_mesh(device.kind, (team.size,)), set[Tensor]()
+    for module, style in plan.items():
+        if style == _PARTIAL:
+            summed.update(module.parameters())
+        else:
+            parallelize_module(module, mesh, _STYLES[style](), src_data_rank=None)
+    whole = {weight for weight in model.parameters() if not isinstance(weight, DTensor)}
+    _move([*whole, *model.buffers()], device)
+    # Each process has the gradient of a whole weight already. Their mean keeps the copies from drifting apart.
+    return MeshUpdater(model, recipe, team, dict.fromkeys(whole - summed, 1 / team.size))
+
+
+def tensor_plan(model: Model, processes: int) -> dict[nn.Module, str]:
+    """The part of the model's own plan that is about its layers."""
+    config = model.config.get_text_config()
+    plan = {pattern: style for pattern, style in (config.base_model_tp_plan or {}).items() if "*" in pattern}
+    if not plan or set(plan.values()) - {*_STYLES, _PARTIAL}:
+        raise SettingsError(f"{config.model_type} has no plan of plain rows and columns for --shard tensor. Give fsdp.")
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    if heads % processes:
+        raise SettingsError(f"The model's {heads} key heads do not divide among {processes} processes. Give fsdp.")
+    modules = model.base_model.named_modules()
+    return {module: style for name, module in modules for pattern, style in plan.items() if fnmatch(name, pattern)}
+
+
+def _move(tensors: Collection[Tensor], device: Device) -> None:
+    for tensor in tensors:
+        tensor.data = tensor.data.to(device.torch, copy=True)
