@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,14 +54,46 @@ class Effort:
     """How one micro-batch is run. `chunk` is the most targets whose logits are held at once.
 
     `factor` is what the sum of the losses is multiplied by for the backward pass, or 0 if none follows.
+    `tokens` is the limit by which the micro-batch was cut.
     """
 
     recompute: bool = False
     chunk: int = 256
     factor: float = 0.0
+    tokens: float = math.inf
 
 
 PLAIN = Effort()
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The few `lengths` that each of a row's sequences is padded to. A longer one takes a power of 2, up to `longest`.
+
+    A shape has as many rows as `tokens` allows, up to `rows`.
+    """
+
+    lengths: tuple[tuple[int, ...], ...]
+    longest: int
+    tokens: int
+    rows: int
+
+    def length_for(self, sequence: int, length: int) -> int:
+        beyond = max(length, min(self.longest, max(32, 1 << (length - 1).bit_length())))
+        return next((known for known in self.lengths[sequence] if known >= length), beyond)
+
+
+def buckets(lengths: Rows, count: int) -> tuple[int, ...]:
+    """The longest length, and such others among the multiples of 8 as leave the least padding."""
+    longest, rows_up_to = int(lengths.max()), np.bincount(lengths).cumsum()
+    others = sorted(
+        {int(length) for length in -(-np.quantile(lengths, np.linspace(0, 1, 25)) // 8) * 8 if length < longest}
+    )
+
+    def padded(ends: tuple[int, ...]) -> int:
+        return int(np.diff(rows_up_to[list(ends)], prepend=0) @ ends)
+
+    return min(((*some, longest) for some in combinations(others, min(count - 1, len(others)))), key=padded)
 
 
 @dataclass(frozen=True)
@@ -73,6 +106,14 @@ class Cost:
 
     padded: float = 0.0
     pair: float = 0.0
+    shapes: Shapes | None = None
+
+    def shape_for(self, lengths: Rows, limit: float) -> tuple[int, ...]:
+        """The rows, and the length of each sequence, of the fixed shape that these rows go in."""
+        assert self.shapes
+        padded = [self.shapes.length_for(place, length) for place, length in enumerate(lengths.max(0).tolist())]
+        rows = int(min(limit, self.shapes.tokens) // self.of(np.array([padded])))
+        return max(1, min(rows, self.shapes.rows)), *padded
 
     def running(self, lengths: Rows) -> NDArray[np.float64]:
         """The cost of the first row, of the first two, and so on."""
@@ -95,10 +136,13 @@ def cut(lengths: Rows, cost: Cost, limit: float) -> list[Rows]:
         return []
     totals = lengths.sum(1)
     order = np.argsort(-totals, kind="stable")
-    most_rows = int(limit // max(1, totals.min())) + 1
+    most_rows = int(min(len(totals), limit // max(1, totals.min())) + 1)
     parts = []
     while len(order):
-        count = max(1, int(np.searchsorted(cost.running(lengths[order[:most_rows]]), limit, side="right")))
+        if cost.shapes:
+            count = cost.shape_for(lengths[order], limit)[0]
+        else:
+            count = max(1, int(np.searchsorted(cost.running(lengths[order[:most_rows]]), limit, side="right")))
         parts.append(order[:count])
         order = order[count:]
     return parts

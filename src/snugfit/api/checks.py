@@ -37,6 +37,8 @@ def check_recipe(recipe: Recipe, task: str) -> None:
 def check_device(recipe: Recipe, device: Device) -> None:
     if recipe.base_precision == "4bit" and device.kind != "cuda":
         raise SettingsError(f"--base-precision 4bit needs a CUDA GPU, not {device.name}. Give bf16.")
+    if device.kind == "xla" and (recipe.optimizer not in ("adamw", "sgd") or recipe.precision == "fp16"):
+        raise SettingsError("On XLA, --optimizer must be adamw or sgd, and --precision bf16 or fp32.")
     if not device.present or not (recipe.base_precision == "4bit" or recipe.optimizer == "adamw-8bit"):
         return
     wanted = "--base-precision 4bit" if recipe.base_precision == "4bit" else "--optimizer adamw-8bit"

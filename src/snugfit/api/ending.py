@@ -6,6 +6,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from snugfit import files
 from snugfit.api import held_out, review
 from snugfit.api.course import Scores
@@ -18,6 +20,7 @@ from snugfit.engine.loop import Result
 from snugfit.errors import BudgetError
 from snugfit.inference.predictor import assess, open_predictor, shared_predictor
 from snugfit.models import narrow
+from snugfit.models.placing import move
 from snugfit.models.saving import save
 from snugfit.reporting import card
 from snugfit.runs import manifest, steps
@@ -37,7 +40,7 @@ def save_model(setup: Setup, learner: Learner, session: Session, staged: Path, r
     metrics = {"eval": _beside_before(assessment.scores, session.record, "eval")} if assessment else {}
     review.write(staged, setup, assessment, learner.job, session.step_file)
     narrow.restore(model)
-    model.cpu()
+    move(model, torch.device("cpu"))
     setup.device.release()
     unslice(model)
     course.hand_back(model)

@@ -46,7 +46,7 @@ _FOR_TEXT_ONLY = {
     *("model", "task", "text", "label", "label_names", "header", "eval_size", "max_length", "metric"),
     *("label_smoothing", "class_weights", "speedups", "recompute", "prompt", "max_target_length", "mask_share"),
     *("encoding", "sample", "split_by", "keep", "stride", "eval_cap", "calibrate", "fold", "split_seed"),
-    *("processes", "shard"),
+    *("processes", "shard", "fixed_shapes"),
     *("lora", "lora_rank", "lora_alpha", "lora_targets", "base_precision", "freeze"),
 }
 _SETTINGS = [name for name in RECIPE + EXECUTION if name not in _FOR_TEXT_ONLY]
@@ -101,6 +101,8 @@ def fit(
         start = begin(folder, given, resume, None, overwrite)
         trackers = stack.enter_context(tracking(start.execution.track))
         device = Device.choose(start.execution.device)
+        if device.kind == "xla":
+            raise SettingsError("fit cannot keep a module's shapes fixed, as XLA needs. Give another device.")
         if stream is not None:
             start, training = _shuffled(stream, start)
         joined = training if eval is None else torch_data.ConcatDataset([training, _indexable(eval)])

@@ -21,6 +21,7 @@ from snugfit.engine.ladder import Ladder
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.passes import Passes
 from snugfit.errors import DataError
+from snugfit.inference.fixed_writer import FixedWriter
 from snugfit.inference.writer import Writer
 from snugfit.models import narrow
 from snugfit.models.saving import set_generation
@@ -160,7 +161,7 @@ class LanguageCourse(Course):
             return nullcontext(replace(passes, job=job, ladder=own if writes else passes.ladder))
 
         assert isinstance(passes.job, LanguageJob)
-        return Writer(self.task, passes.job.vocabulary, memory, running, self.most)
+        return (FixedWriter if memory.shapes else Writer)(self.task, passes.job.vocabulary, memory, running, self.most)
 
     @property
     def _how(self) -> Generation | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ import torch
 from snugfit import sharding
 from snugfit.api.session import holding
 from snugfit.api.setup import Setup
+from snugfit.config import Recipe
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.job import Job
 from snugfit.engine.passes import Passes
@@ -22,8 +24,10 @@ from snugfit.keys import Draw
 from snugfit.models import narrow
 from snugfit.models.adapters import Adapter, adapt
 from snugfit.models.layers import matrices
+from snugfit.models.placing import move
 from snugfit.models.shape import Shape
 from snugfit.models.source import Model
+from snugfit.optim.lazy import LazyUpdater
 from snugfit.optim.optimizers import Projection
 from snugfit.optim.updater import Updater
 from snugfit.planning.memory import ModelMemory, measure_kept
@@ -31,9 +35,10 @@ from snugfit.planning.plan import Plan
 from snugfit.planning.planner import Fit
 from snugfit.planning.timing import estimate_step, measure_step
 from snugfit.runs.folder import RunFolder
-from snugfit.runtime.device import changing_shapes
+from snugfit.runtime.device import Device, changing_shapes
 from snugfit.runtime.shelf import HostShelf, Shelf, raw_bytes, shelf_for
 from snugfit.runtime.team import Team
+from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.tuning import probe_places, slice_rows
 
 log = logging.getLogger(__name__)
@@ -65,7 +70,9 @@ def loaded(setup: Setup, folder: Path | None, timing_seconds: float, team: Team 
         if setup.shard:
             learner = _load_sharded(setup, folder, shelf, team)
         else:
-            learner = team.each(lambda: _load(setup, folder, shelf, timing_seconds, team))
+            learner = team.each(
+                lambda: (_load_fixed if setup.is_fixed else _load)(setup, folder, shelf, timing_seconds, team)
+            )
         if len(set(team.gather((learner.base_checksum, *learner.speedups)))) > 1:
             raise ModelError(f"{setup.source.name} is not the same model on every machine. Copy it, and its libraries.")
         rungs, footprint = team.tell((learner.fit.rungs, learner.fit.footprint))
@@ -82,9 +89,39 @@ def _load_sharded(setup: Setup, folder: Path | None, shelf: Shelf, team: Team) -
     keyed = is_keyed(course.trial(job, rows, limits), np.arange(len(rows)), splittable=True)
     # Masks are keyed by head, and each process counts its own heads from 0.
     keyed &= not (setup.shard == "tensor" and vars(model.config).get("attention_dropout"))
+    return Learner(
+        job, adapter, updater, setup.memory, fit, _estimated(setup, fit), ["row slicing"] * sliced, keyed, checksum
+    )
+
+
+def _load_fixed(setup: Setup, folder: Path | None, shelf: Shelf, timing_seconds: float, team: Team) -> Learner:
+    """Each trial would compile a shape of its own, so they run before the model leaves the CPU, or not at all."""
+    recipe, device, course, fit = setup.recipe, setup.device, setup.course, setup.fit()
+    model, adapter, checksum = _read_weights(setup, folder)
+    sliced = setup.slices and slice_rows(model, course.tokens, shelf)
+    job: Any = course.job(model, replace(setup.memory, device=Device("cpu")))[0]
+    rows, limits = probe_places(course.lengths[:, 0])
+    keyed = is_keyed(course.trial(job, rows, limits), np.arange(len(rows)), splittable=True)
+    _place(model, setup)
+    memory = replace(setup.memory, shapes=setup.shapes(fit.rungs[0]))
+    job.cost = memory.cost
+    job.use(Fixed.of(model, device, memory.cost))
+    if device.kind == "xla":
+        updater: Updater = LazyUpdater(model, recipe.optimizer, recipe.weight_decay, device, team)
+    else:
+        updater = _updater(model, recipe, shelf, team)
+    speedups = ["fixed shapes"] + ["row slicing"] * sliced
+    return Learner(job, adapter, updater, memory, fit, _estimated(setup, fit), speedups, keyed, checksum)
+
+
+def _estimated(setup: Setup, fit: Fit) -> Plan:
     pace = estimate_step(setup.memory.shape, setup.device, fit.rungs[0], setup.step_tokens)
-    plan = setup.plan(fit, *pace, measured=False, spent=setup.elapsed())
-    return Learner(job, adapter, updater, setup.memory, fit, plan, ["row slicing"] * sliced, keyed, checksum)
+    return setup.plan(fit, *pace, measured=False, spent=setup.elapsed())
+
+
+def _updater(model: Model, recipe: Recipe, shelf: Shelf, team: Team) -> Updater:
+    projection = Projection([m.weight for m in matrices(model).values()], recipe.galore_rank or 0, recipe.galore_every)
+    return Updater(model, recipe.optimizer, recipe.weight_decay, shelf, projection, team)
 
 
 def stock_model(setup: Setup, learner: Learner, folder: RunFolder, step: int) -> tuple[Model, Adapter | None]:
@@ -92,7 +129,7 @@ def stock_model(setup: Setup, learner: Learner, folder: RunFolder, step: int) ->
     if not setup.shard:
         return learner.job.module, learner.adapter
     (model, adapter, _), shelf = _read_weights(setup, folder.path), HostShelf()
-    if learner.speedups:
+    if "row slicing" in learner.speedups:
         slice_rows(model, setup.course.tokens, shelf)
     for weight in model.parameters():
         weight.data = weight.data.clone()  # Off the mapped file.
@@ -114,8 +151,7 @@ def _load(setup: Setup, folder: Path | None, shelf: Shelf, timing_seconds: float
     fit = setup.require_fit()
     rows, limits = probe_places(course.lengths[:, 0])
     keyed = packed or is_keyed(course.trial(job, rows, limits), np.arange(len(rows)), splittable=True)
-    projection = Projection([m.weight for m in matrices(model).values()], recipe.galore_rank or 0, recipe.galore_every)
-    updater = Updater(model, recipe.optimizer, recipe.weight_decay, shelf, projection, team)
+    updater = _updater(model, recipe, shelf, team)
     device.release()
     passes = Passes(job, device, memory.precision, fit.ladder(), fit.guard())
     passes.allocate(updater)
@@ -147,10 +183,10 @@ def _place(model: Model, setup: Setup) -> None:
     recipe, device = setup.recipe, setup.device
     if recipe.base_precision != "fp32":
         narrow.narrow(model, recipe.base_precision, device.torch)
-    for weight in model.parameters():
+    for weight in model.parameters() if device.kind != "xla" else ():
         # A copy lets go of the mapped file, whose pages would count as resident. Under LoRA they are the only copy.
         weight.data = weight.data.to(device.torch, copy=not recipe.lora)
-    model.to(device.torch)
+    move(model, device.torch)
     device.release()
 
 

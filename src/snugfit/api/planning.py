@@ -39,7 +39,7 @@ def plan(
     eval, test, _ = (settings.pop(name) for name in ("eval", "test", "out"))
     start = Start.fresh(Given.of(settings))
     named, budget = start.execution.device, start.execution.memory
-    device = Device(named) if named and budget else Device.choose(named)
+    device = Device.named(named) if named and budget else Device.choose(named)
     count = start.execution.processes or 1
     with showing_messages(quiet):
         setup = set_up(start, read_corpus(data, eval, test, start), device, team=Team(size=count, seats=count))

@@ -16,8 +16,8 @@ from snugfit.api.label_course import LabelCourse
 from snugfit.api.language_course import LanguageCourse
 from snugfit.api.span_course import SpanCourse
 from snugfit.api.start import Start
-from snugfit.batching import Order, Rows
-from snugfit.config import Recipe
+from snugfit.batching import Order, Rows, Shapes, buckets
+from snugfit.config import Execution, Recipe
 from snugfit.data.store import blocks
 from snugfit.engine.ladder import Rung
 from snugfit.errors import BudgetError, ModelError, SettingsError, listing
@@ -25,7 +25,7 @@ from snugfit.extra_metrics import NAMES, ExtraMetric, extra_metric
 from snugfit.metrics import LOWER_IS_BETTER
 from snugfit.models.adapters import adapt
 from snugfit.models.shape import Shape
-from snugfit.models.source import Head, ModelSource
+from snugfit.models.source import Head, Model, ModelSource
 from snugfit.optim.optimizers import KINDS
 from snugfit.planning.memory import Footprint, ModelMemory, sharded
 from snugfit.planning.plan import Plan
@@ -38,6 +38,8 @@ from snugfit.speedups.slicing import can_slice
 from snugfit.tasks import head_of
 
 log = logging.getLogger(__name__)
+# Each is compiled twice: to train and to evaluate.
+_BUCKETS = 3
 _DISK_BYTES_A_SECOND = 400e6
 # What importing them adds to a process on a CPU.
 _PEFT_BYTES, _BITSANDBYTES_BYTES = 20 * 2**20, 60 * 2**20
@@ -60,6 +62,16 @@ class Setup:
     @property
     def shard(self) -> str | None:
         return None if self.start.execution.shard == "none" else self.start.execution.shard
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.device.kind == "xla" or bool(self.start.execution.fixed_shapes)
+
+    def shapes(self, rung: Rung) -> Shapes:
+        """A share by cost may have more rows than the mean, and then takes a second micro-batch."""
+        first, *others = self.course.lengths.T
+        lengths = (buckets(first, _BUCKETS), *(buckets(other, 1) for other in others))
+        return Shapes(lengths, self.source.positions or 2**31, rung.tokens, -(-self.order.batch_size // self.sharers))
 
     @property
     def sharers(self) -> int:
@@ -91,9 +103,10 @@ class Setup:
         written = self.course.writing_cost(self.memory)
 
         def footprint(rung: Rung) -> Footprint:
+            offload = rung.offload and not (self.shard or self.device.kind == "xla")
+            whole = self.memory.training(self.recipe, replace(rung, offload=offload), longest, written)
             if not self.shard:
-                return self.memory.training(self.recipe, rung, longest, written)
-            whole = self.memory.training(self.recipe, replace(rung, offload=False), longest, written)
+                return whole
             return sharded(whole, self.memory, self.shard, self.processes, bool(self.start.execution.offload))
 
         # A share is at most one row over the mean.
@@ -207,11 +220,8 @@ def _set_up(start: Start, corpus: Corpus, device: Device, model: str | None, tea
     recipe = replace(defaults.with_length(course.recipe, len(course.train_rows)), metric=_metric(recipe, course, extra))
     census = course.census()
     _check_tokens(source, census, shape)
-    is_sharded = start.execution.shard not in (None, "none")
-    if is_sharded:
-        sharding.check(skeleton, recipe, str(start.execution.shard), team.size)
-    # The tuned path calls the parts of a layer, and so passes by the hooks that gather its weights.
-    speedups = start.execution.speedups and not is_sharded
+    is_stock = _needs_stock_path(start.execution, skeleton, recipe, device, team)
+    speedups = start.execution.speedups and not is_stock
     sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
     # A language model meets every id when it writes or is masked.
     slices = speedups and not head.has_vocabulary and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
@@ -235,6 +245,18 @@ def _set_up(start: Start, corpus: Corpus, device: Device, model: str | None, tea
     )
     budget = start.execution.memory or device.default_budget(team.seats)
     return Setup(start, course, recipe, order, defaults.total_steps(recipe, order), memory, budget, extra, team.size)
+
+
+def _needs_stock_path(execution: Execution, skeleton: Model, recipe: Recipe, device: Device, team: Team) -> bool:
+    """The tuned path has a new shape each time, and passes by the hooks that gather a sharded layer's weights."""
+    is_sharded, is_fixed = execution.shard not in (None, "none"), device.kind == "xla" or bool(execution.fixed_shapes)
+    if is_sharded and is_fixed:
+        raise SettingsError("A sharded model runs neither on XLA nor with --fixed-shapes. Give --shard none.")
+    if device.kind == "xla" and execution.offload:
+        raise SettingsError("On XLA the optimizer's state stays on the device. Leave out --offload.")
+    if is_sharded:
+        sharding.check(skeleton, recipe, str(execution.shard), team.size)
+    return is_sharded or is_fixed
 
 
 def _metric(recipe: Recipe, course: Course, extra: ExtraMetric | None) -> str:

@@ -120,9 +120,12 @@ def _going_on(given: Given, previous: Record, checkpoint: Found | None) -> Start
     execution: dict[str, Any] = before | dict.fromkeys([*_RUNG, "stop_after"]) | given.execution
     if given.execution.get("processes") == 1 and "shard" not in given.execution:
         execution["shard"] = None
-    if "device" not in given.execution and not Device(before["device"]).present:
+    if "device" not in given.execution and not Device.named(before["device"]).present:
         execution["device"] = None
-    same = all(execution[name] == before[name] for name in ("device", "memory", "speedups", "processes", "shard"))
+    same = all(
+        execution[name] == before[name]
+        for name in ("device", "memory", "speedups", "processes", "shard", "fixed_shapes")
+    )
     same &= all(given.execution.get(name, before[name]) == before[name] for name in _RUNG)
     return Start(Recipe(**stored | asked), Execution(**execution), previous, checkpoint, same, given.own_metric)
 

@@ -163,7 +163,9 @@ class Recipe(_Settings):
 class Execution(_Settings):
     """Whatever must not change the result. `None` leaves the choice to the planner."""
 
-    device: str | None = _setting(None, values.device, "NAME", "cpu, cuda, cuda:N, mps or xpu. Default: the fastest.")
+    device: str | None = _setting(
+        None, values.device, "NAME", "cpu, cuda, cuda:N, mps, xla or xpu. Default: the fastest."
+    )
     memory: int | None = _setting(
         None, values.size, "SIZE", "Ceiling on each process, such as 2GiB. Default: most of what is free."
     )
@@ -177,6 +179,7 @@ class Execution(_Settings):
     recompute: bool | None = _switch(None, "Activation checkpointing. Default: planned.")
     offload: bool | None = _switch(None, "Keep optimizer state on the host, or on disk on a CPU. Default: planned.")
     speedups: bool = _switch(True, "Use the tuned path where the model has one.")
+    fixed_shapes: bool | None = _switch(None, "Pad to a few shapes; on CUDA, replay them as graphs. Default: on XLA.")
     checkpoint_every: int | str = _setting(
         "10m", values.steps_or_duration, "STEPS|TIME", "Steps or time between checkpoints."
     )

@@ -107,8 +107,8 @@ def fold(value: Any) -> str:
 
 
 def device(value: Any) -> str:
-    if not re.fullmatch(r"cpu|mps|(cuda|xpu|npu|mlu|musa|hpu)(:\d+)?", str(value)):
-        raise ValueError("cpu, cuda, cuda:N, mps, xpu, npu, mlu, musa or hpu")
+    if not re.fullmatch(r"cpu|mps|xla|(cuda|xpu|npu|mlu|musa|hpu)(:\d+)?", str(value)):
+        raise ValueError("cpu, cuda, cuda:N, mps, xla, xpu, npu, mlu, musa or hpu")
     return str(value)
 
 

@@ -113,7 +113,9 @@ class Passes:
             self.backward(rows[part], keys.Draw(seed, step, part), rung, weight, updater.differentiate)
             for part, weight in [*((part, factor) for part in parts), *[(_FILLER, 0.0)] * idle]
         ]
-        return (np.concatenate(parts), torch.cat(found[: len(parts)]).cpu().numpy()) if parts else (rows[:0], rows[:0])
+        # Only now does the host wait for the device. A fixed shape has further rows, as filler.
+        losses = [some.cpu().numpy()[: len(part)] for some, part in zip(found, parts, strict=False)]
+        return np.concatenate([rows[:0], *parts]), np.concatenate([np.empty(0), *losses])
 
     def _parts(self, rows: Rows, rung: Rung) -> tuple[list[Rows], int]:
         """This process's micro-batches, and how many more it must run to keep in step."""
@@ -131,9 +133,13 @@ class Passes:
         """Add one micro-batch's gradient to the weights', and return its rows' losses."""
         with self._watched():
             with self.device.autocast(self.precision):
-                losses = self.job.forward(rows, draw, Effort(rung.recompute, rung.chunk, factor))[0].float()
-            differentiate(losses.sum() * factor)
-        return losses.detach()
+                losses = self.job.forward(rows, draw, Effort(rung.recompute, rung.chunk, factor, rung.tokens))[
+                    0
+                ].float()
+            differentiate(losses.sum() * self.device.number(factor))
+        losses = losses.detach()
+        self.device.flush()
+        return losses
 
     def _watched(self) -> AbstractContextManager[Any]:
         if self.shard:

@@ -20,11 +20,13 @@ from snugfit.data.table import CHUNK, Table
 from snugfit.data.tokens import tokenize
 from snugfit.errors import SettingsError
 from snugfit.inference.ctranslate_writer import CTranslateWriter
+from snugfit.inference.fixed_writer import FixedWriter
 from snugfit.inference.loading import PROBE, Room, load
 from snugfit.inference.runtimes import CTranslateModel
 from snugfit.inference.writer import Prediction, Watch, Writer
 from snugfit.models.source import ModelSource
 from snugfit.runtime.team import Team
+from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary
 from snugfit.speedups.vocabulary import Vocabulary
@@ -63,6 +65,8 @@ class LanguagePredictor:
         vocabulary = choose_vocabulary(
             model, kind.head, probe, room.memory.device.torch, room.execution.speedups, training=False
         )
+        if room.memory.shapes:
+            vocabulary = replace(vocabulary, network=Fixed.of(model, room.memory.device, room.memory.cost))
         family = room.memory.family if isinstance(vocabulary.network, Packed) else None
         room = replace(room, memory=replace(room.memory, family=family, chunked=vocabulary.chunked))
         return cls(source, schema, limits, stored.get("max_new_tokens"), vocabulary, room)
@@ -130,6 +134,7 @@ class LanguagePredictor:
         usual = _NEW_TOKENS_OF_AN_ANSWER if schema.kind == "squad" else _USUAL_NEW_TOKENS
         task = LANGUAGE_TASKS[schema.task](self.source, schema, self.limits)
         kind = CTranslateWriter if isinstance(self.vocabulary.model, CTranslateModel) else Writer
+        kind = FixedWriter if self.room.memory.shapes else kind
         return kind(task, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
 
     def _predict(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from snugfit.batching import Shapes
 from snugfit.config import Execution
 from snugfit.data.tokens import tokenize
 from snugfit.engine.job import Job
@@ -15,6 +16,7 @@ from snugfit.engine.passes import Passes
 from snugfit.errors import SettingsError
 from snugfit.inference.runtimes import load_export
 from snugfit.models import narrow
+from snugfit.models.placing import move
 from snugfit.models.shape import Shape
 from snugfit.models.source import EXPORT, Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
@@ -24,6 +26,7 @@ from snugfit.runtime import host
 from snugfit.runtime.device import Device, changing_shapes
 from snugfit.runtime.team import Team
 from snugfit.speedups.families import family_of
+from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.tuning import choose_network
 
@@ -31,6 +34,7 @@ Running = Callable[[Job, float, bool], AbstractContextManager[Passes]]
 """Takes a job, the cost of its largest row, and whether the work is writing. Inside, the budget holds."""
 # Writing reads every weight for each token, so it pays to have many rows at once. A decoder's answers are the longer.
 _SEQ2SEQ_STRETCH, _DECODER_STRETCH = 8, 32
+_MOST_FIXED_ROWS = 64
 PROBE = [("Rows of unequal length show whether padding leaks into a prediction.",), ("This one is short.",)]
 
 
@@ -70,6 +74,8 @@ def load(
     if source.is_export:
         return _load_export(source, head, execution, team)
     device = Device.choose(execution.device, team.seat, team.seats)
+    is_fixed = device.kind == "xla"
+    execution = replace(execution, speedups=execution.speedups and not is_fixed)
     precision = stored["precision"] if stored.get("precision") == device.default_precision() else "fp32"
     storage = stored.get("storage", "fp32")
     skeleton = source.skeleton(head, source.config.num_labels)
@@ -82,15 +88,18 @@ def load(
     is_tight = memory.inference(4 * (stored.get("max_length") or source.max_length(None))).peak > (
         execution.memory or 0
     )
-    if is_tight and not head.has_vocabulary and not device.is_cpu:
+    if is_tight and not head.has_vocabulary and not (device.is_cpu or is_fixed):
         memory = replace(memory, table=0)
+    if is_fixed:
+        tokens = Room(memory, execution).fit(1).rungs[0].tokens
+        memory = replace(memory, shapes=Shapes(((), ()), source.positions or 2**31, tokens, _MOST_FIXED_ROWS))
     room = Room(memory, execution, team)
     room.fit(1)
     model = source.load_trained(head, storage)
     if storage != "fp32":
         narrow.narrow(model, storage, device.torch)
     if memory.table:
-        model.to(device.torch)
+        move(model, device.torch)
     else:
         _move_all_but_the_table(model, device)
     return model, room
@@ -113,6 +122,8 @@ def _load_export(source: ModelSource, head: Head, execution: Execution, team: Te
 
 def tuned_network(source: ModelSource, model: Model, head: Head, room: Room, max_length: int) -> tuple[Network, Room]:
     """For a model with no vocabulary to write in."""
+    if room.memory.shapes:
+        return Fixed.of(model, room.memory.device, room.memory.cost), room
     device, probe = room.memory.device.torch, tokenize(source.tokenizer, PROBE, max_length)[0]
     network = (
         choose_network(model, probe, device, head, training=False) if room.memory.family else Padded(model, device)

@@ -121,18 +121,18 @@ class Writer:
         self, prompts: Tokens, asked: Sequence[search.Request], how: Generation, measured: Sequences | None, rung: Rung
     ) -> tuple[list[list[int]], Array]:
         """One batch's tokens, and its sums if it is measured."""
-        model, sums = self.vocabulary.model, np.empty((len(asked), 0))
-        steps: Steps
-        if isinstance(self.task, Seq2Seq):
-            states = self._encode(prompts, rung)
-            if measured:
-                sums = self._measure_read(replace(measured, read=states), rung)
-            steps = Seq2SeqSteps(model, in_rows(states, prompts)[0], prompts.padded(0)[1], self.task.first)
-        else:
-            steps = DecoderSteps(model, prompts, self.memory.device.torch)
+        model, (steps, sums) = self.vocabulary.model, self._begin(prompts, measured, rung)
         if how.beams > 1:
             return search.beam_search(steps, asked, self.task.stops(model), how.beams, model.generation_config), sums
         return search.one_by_one(steps, asked, self.task.stops(model), how), sums
+
+    def _begin(self, prompts: Tokens, measured: Sequences | None, rung: Rung) -> tuple[Steps, Array]:
+        model, sums = self.vocabulary.model, np.empty((len(prompts.lengths), 0))
+        if not isinstance(self.task, Seq2Seq):
+            return DecoderSteps(model, prompts, self.memory.device.torch), sums
+        states = self._encode(prompts, rung)
+        sums = self._measure_read(replace(measured, read=states), rung) if measured else sums
+        return Seq2SeqSteps(model, in_rows(states, prompts)[0], prompts.padded(0)[1], self.task.first), sums
 
     def _encode(self, prompts: Tokens, rung: Rung) -> Tensor:
         rows: dict[int, Tensor] = {}
@@ -166,6 +166,7 @@ class Writer:
         context = [self.task.first] if isinstance(self.task, Seq2Seq) else prompt.tolist()
         most = min(most, (self.task.source.positions or 2**31) - len(context))
         config, device = self.vocabulary.model.generation_config, self.memory.device.torch
+        device = torch.device("cpu") if self.memory.shapes else device
         watch = self.watch and partial(self._tell, int(number), len(prompt), stops)
         return search.Request(
             context, most, int(number), search.rules_of(config, len(context), most, stops, device), watch

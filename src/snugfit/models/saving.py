@@ -1,7 +1,8 @@
 """Writing a model in the stock format."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ def save(model: Model, tokenizer: Any, folder: Path) -> None:
 @contextmanager
 def writing() -> Iterator[None]:
     try:
-        with quietly():
+        # Where DeepSpeed is installed, saving imports it, and it logs to standard output.
+        with quietly(), redirect_stdout(sys.stderr):
             yield
     except Exception as error:
         if "os error" in str(error):  # How the Rust writers of weights and tokenizers report a full disk.

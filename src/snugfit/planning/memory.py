@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugfit.batching import Cost, Rows
+from snugfit.batching import Cost, Rows, Shapes
 from snugfit.config import Recipe
 from snugfit.engine.ladder import Rung
 from snugfit.engine.tensor_store import SHARD_BYTES
@@ -81,6 +81,7 @@ class ModelMemory:
     chunked: bool = True
     # For a padded model: how much more a layer was measured to keep than a BERT layer of its shape.
     correction: float = 1.0
+    shapes: Shapes | None = None
 
     @property
     def _width(self) -> int:
@@ -100,7 +101,7 @@ class ModelMemory:
     def cost(self) -> Cost:
         pair = 4 * self.shape.heads * (self.family or Family).pair_copies * self.correction
         padded = 3 * self._width * self.shape.width / self._layer if self.family else 1.0
-        return Cost(padded, pair / self._layer)
+        return Cost(padded, pair / self._layer, self.shapes)
 
     @property
     def weights(self) -> float:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,7 +14,14 @@ from snugfit.errors import SettingsError
 from snugfit.runtime import host
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "alloc_failed",
+    "bad_alloc",
+    "resource_exhausted",
+)
 _SHARE_OF_FREE = 0.9
 _PLUG_INS = ("npu", "mlu", "musa", "hpu")
 
@@ -53,16 +61,19 @@ class Device:
     @classmethod
     def choose(cls, name: str | None, seat: int = 0, seats: int = 1) -> "Device":
         """Of several processes on a machine, each takes the accelerator of its own `seat`."""
-        if name is None:
-            name = next(kind for kind in ("cuda", "xpu", "mps", "cpu") if cls(kind).present)
-        if seats > 1 and name != "cpu" and cls(name).present:
-            return cls(name)._for_seat(seat, seats)
-        if not cls(name).present:
+        kinds = ["xla"] * (os.environ.get("PJRT_DEVICE") == "TPU") + ["cuda", "xpu", "mps", "cpu"]
+        device = cls.named(name or next(kind for kind in kinds if cls.named(kind).present))
+        if not device.present:
             raise SettingsError(
                 f"There is no {name} device, or this build of torch cannot use it. "
                 "Leave --device out, or install a torch build for that device."
             )
-        return cls(name)
+        return device._for_seat(seat, seats) if seats > 1 and not device.is_cpu else device
+
+    @staticmethod
+    def named(name: str) -> "Device":
+        """It need not be present."""
+        return import_module("snugfit.runtime.xla").Xla(name) if name == "xla" else Device(name)
 
     def _for_seat(self, seat: int, seats: int) -> "Device":
         # A scheduler may show each process only its own device.
@@ -116,6 +127,13 @@ class Device:
 
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         return torch.autocast(self.kind, _HALVES[precision]) if precision in _HALVES else nullcontext()
+
+    def number(self, value: float) -> Any:
+        """In the form that a calculation on the device should be given it."""
+        return value
+
+    def flush(self) -> None:
+        """Start the work so far, on a device that would otherwise go on gathering it."""
 
     def synchronize(self) -> None:
         self._backend.synchronize(*([] if self.kind == "mps" else [self.torch]))

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,10 @@ def launched(processes: int | None) -> Iterator[Team]:
     All but the leader have done their part by the time that they enter.
     """
     place = launchers.place()
+    if not place and int(os.environ.get("PJRT_LOCAL_PROCESS_COUNT", 1)) > 1:  # Under torch_xla's `spawn`.
+        import_module("torch_xla.distributed.xla_backend")
+        runtime = import_module("torch_xla.runtime")
+        place = launchers.Place(runtime.global_ordinal(), runtime.world_size(), runtime.local_ordinal(), "xla://")
     if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
         place = launchers.Place(distributed.get_rank(), distributed.get_world_size(), 0)
     if place is None or processes == 1:

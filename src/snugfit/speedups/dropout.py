@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -24,13 +25,19 @@ _POSITION_STRIDE, _LANE_STRIDE = 0x4F1BBCDD, 0x6A09E667
 _SHARED_SLOT = 2**32
 
 
+def keys_of(draw: keys.Draw) -> NDArray[np.int64]:
+    """One for each row, and a last one for what all rows share."""
+    hashed = keys.mix(draw.seed, keys.DROPOUT, draw.step, np.append(draw.slots, _SHARED_SLOT)) >> np.uint64(33)
+    return hashed.astype(np.int64)
+
+
 class Masks:
     """The dropout of one forward pass. `site` counts the calls so far."""
 
-    def __init__(self, draw: keys.Draw, device: torch.device) -> None:
-        hashed = keys.mix(draw.seed, keys.DROPOUT, draw.step, np.append(draw.slots, _SHARED_SLOT)) >> np.uint64(33)
-        self.rows = torch.from_numpy(hashed[:-1].astype(np.int64)).to(device)
-        self.shared = int(hashed[-1])
+    def __init__(self, draw: keys.Draw | Tensor, device: torch.device) -> None:
+        """A tensor holds the draw's keys."""
+        known = draw if isinstance(draw, Tensor) else torch.from_numpy(keys_of(draw)).to(device)
+        self.rows, self.shared = known[:-1], known[-1:]
         self.site = 0
 
     def fork(self) -> "Masks":
@@ -50,7 +57,7 @@ class Masks:
         if values.dim() < 2:
             return self.apply_to_rows(values.reshape(-1, 1), rate, row_keys).view(values.shape)
         by_row = len(values) == len(row_keys)
-        key = row_keys if by_row else row_keys.new_full((1,), self.shared)
+        key = row_keys if by_row else self.shared
         inner = values.shape[by_row:-1]
         if inner:
             lanes = torch.arange(math.prod(inner[:-1]), device=key.device)[:, None]
@@ -126,6 +133,8 @@ class _Drop(torch.autograd.Function):
 def _masked(values: Tensor, offsets: Tensor, rate: float) -> Tensor:
     width = values.shape[-1]
     bank = _bank(rate, -(-width // 2**14) * 2**14, values.dtype, values.device)
+    if values.device.type == "xla":  # It has no views, and would build every window.
+        return bank[offsets[..., None] + torch.arange(width, device=bank.device)] * values * (1 / (1 - rate))
     windows = bank.unfold(0, width, 1)
     # index_select is the faster on a CPU, but other devices may first copy all the overlapping windows.
     mask = windows.index_select(0, offsets.flatten()).view(values.shape) if values.is_cpu else windows[offsets]

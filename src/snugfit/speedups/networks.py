@@ -100,9 +100,11 @@ class Padded:
         return grid.flatten(0, 1).index_select(0, torch.from_numpy(cells).to(self.device))
 
     def _run(self, inputs: dict[str, Any], draw: Draw | None, recompute: bool) -> Tensor:
-        if draw is None:
+        return self._masked(inputs, Masks(draw, self.device) if draw else None, recompute)
+
+    def _masked(self, inputs: dict[str, Any], masks: Masks | None, recompute: bool) -> Tensor:
+        if masks is None:
             return _logits(self.model(**inputs))
-        masks = Masks(draw, self.device)
         self._checkpoint_layers(masks if recompute else None)
         with KeyedDropout(masks, masks.rows):
             return _logits(self.model(**inputs))

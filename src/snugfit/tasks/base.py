@@ -4,9 +4,11 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from snugfit.assessment import Answers, Assessment, Case, worst_rows
@@ -103,6 +105,16 @@ class Task(ABC):
                 f"The labels are {listing(self.labels)}."
             )
         return np.array([weights.get(label, 1.0) for label in self.labels])
+
+
+def constant(array: Array, like: Tensor) -> Tensor:
+    """Copied to the device only once, since a CUDA graph cannot record a copy."""
+    return _constant(tuple(array.tolist()), like.device)
+
+
+@lru_cache(maxsize=8)
+def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def by_label(labels: Sequence[str], hits: Array, true: Array, found: Array) -> dict[str, dict[str, float]]:

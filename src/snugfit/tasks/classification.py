@@ -15,7 +15,7 @@ from snugfit.assessment import Answers, Case
 from snugfit.config import Recipe
 from snugfit.errors import SettingsError
 from snugfit.metrics import Array, Scorer
-from snugfit.tasks.base import Task, by_label, rescale
+from snugfit.tasks.base import Task, by_label, constant, rescale
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Classification(Task):
         return super().row_weights(targets) if self._weights is None else self._weights[targets]
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        weights = None if self._weights is None else logits.new_tensor(self._weights)
+        weights = None if self._weights is None else constant(self._weights, logits)
         return functional.cross_entropy(logits, targets, weights, reduction="none", label_smoothing=self._smoothing)
 
     def answers(self, logits: Array) -> Array:

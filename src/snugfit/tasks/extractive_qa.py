@@ -12,7 +12,7 @@ from snugfit import metrics, text_metrics
 from snugfit.assessment import Case
 from snugfit.data.answers import Answer
 from snugfit.data.examples import Examples
-from snugfit.data.sequences import Sequences
+from snugfit.data.sequences import NO_TARGET, Sequences
 from snugfit.data.words import is_spaceless, trimmed
 from snugfit.metrics import Array, Scorer
 from snugfit.models.source import Head
@@ -75,6 +75,12 @@ class ExtractiveQa(SpanTask):
         wanted = (1 - smoothing) * wanted + smoothing / lengths.repeat_interleave(lengths)[:, None]
         aimed = logits.new_zeros(real.size, 2).index_copy(0, cells, logits * wanted).view_as(grid)
         return (grid.logsumexp(1) - aimed.sum(1)).mean(1)
+
+    def grid_losses(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        real = (targets != NO_TARGET)[..., None]
+        wanted = torch.stack([targets & START, targets & END], 2) > 0
+        wanted = real * ((1 - smoothing) * wanted + smoothing / real.sum(1, keepdim=True))
+        return (logits.masked_fill(~real, -1e30).logsumexp(1) - (logits * wanted).sum(1)).mean(1)
 
     def prepare(self, parts: Iterator[Examples]) -> None:
         """An answer may be as long as all but a hundredth of those in training."""

@@ -1,5 +1,7 @@
 """A language task on encoded rows, as the engine sees it."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from snugfit.batching import PLAIN, Cost, Effort, Rows
 from snugfit.data.sequences import Sequences
 from snugfit.keys import Draw
+from snugfit.speedups.fixed import Fixed, summed_cross_entropy
 from snugfit.speedups.vocabulary import Vocabulary
 from snugfit.tasks.language import LanguageTask
 
@@ -34,9 +37,19 @@ class LanguageJob:
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
         return self.sums(self.task.batch(self.sequences.take(rows), draw), draw, effort)
 
+    def use(self, network: Fixed) -> None:
+        self.vocabulary = Vocabulary(self.module, network, chunked=False)
+
     def sums(self, batch: Sequences, draw: Draw | None, effort: Effort) -> tuple[Tensor, Tensor]:
-        losses, hits = self.vocabulary.losses(batch, self.smoothing if draw else 0.0, draw, effort)
+        smoothing = self.smoothing if draw else 0.0
+        if isinstance(self.vocabulary.network, Fixed):
+            return self.vocabulary.network.by_token(batch, partial(_reduce, smoothing), draw, effort)
+        losses, hits = self.vocabulary.losses(batch, smoothing, draw, effort)
         counts = batch.counts
         owners = torch.from_numpy(np.arange(len(counts)).repeat(counts)).to(losses.device)
         sums = losses.new_zeros(len(counts), 2).index_add(0, owners, torch.stack([losses, hits.to(losses.dtype)], 1))
         return sums[:, 0], sums[:, 1]
+
+
+def _reduce(smoothing: float, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    return summed_cross_entropy(logits, targets, smoothing), (logits.argmax(2) == targets).float().sum(1)

@@ -13,7 +13,7 @@ from snugfit import metrics
 from snugfit.assessment import Answers, Case
 from snugfit.config import Recipe
 from snugfit.metrics import Array, Scorer
-from snugfit.tasks.base import Task, by_label
+from snugfit.tasks.base import Task, by_label, constant
 
 # With fewer evaluation rows than this, a label's own threshold would be noise, so it takes the common one.
 _ROWS_FOR_OWN_THRESHOLD = 30
@@ -43,7 +43,7 @@ class MultiLabel(Task):
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         smoothed = targets * (1 - self._smoothing) + self._smoothing / 2
-        weights = None if self._weights is None else logits.new_tensor(self._weights)
+        weights = None if self._weights is None else constant(self._weights, logits)
         return functional.binary_cross_entropy_with_logits(logits, smoothed, reduction="none", pos_weight=weights).mean(
             1
         )

@@ -15,7 +15,7 @@ from snugfit.assessment import Answers, Case
 from snugfit.config import Recipe
 from snugfit.errors import DataError, SettingsError
 from snugfit.metrics import Array, Scorer
-from snugfit.tasks.base import Task, rescale
+from snugfit.tasks.base import Task, constant, rescale
 
 _POINTS, _CHARTS = 1500, 6
 
@@ -48,7 +48,7 @@ class Regression(Task):
         self._mean, self._deviation = np.zeros(1), np.ones(1)
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        scaled = (targets - logits.new_tensor(self._mean)) / logits.new_tensor(self._deviation)
+        scaled = (targets - constant(self._mean, logits)) / constant(self._deviation, logits)
         return (logits - scaled).square().mean(1)
 
     def answers(self, logits: Array) -> Array:

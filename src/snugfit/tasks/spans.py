@@ -20,6 +20,7 @@ from snugfit.errors import ModelError, SettingsError
 from snugfit.keys import Draw
 from snugfit.metrics import Array, Scorer
 from snugfit.models.source import Head, Model, ModelSource
+from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.networks import Network
 
 log = logging.getLogger(__name__)
@@ -115,6 +116,10 @@ class SpanTask(ABC):
         """One for each window, from the logits of the tokens that have a target."""
 
     @abstractmethod
+    def grid_losses(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        """The same from padded rows, whose padding has no target."""
+
+    @abstractmethod
     def read(self, texts: Sequence[str], target: Any, windows: list[Window], logits: list[Array]) -> Prediction:
         """A row's prediction, before any threshold."""
 
@@ -201,8 +206,17 @@ class SpanJob:
 
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
         batch = self.sequences.take(rows)
+        if draw and isinstance(self.network, Fixed):
+            return self.network.by_token(batch, self._reduce, draw, effort)
         logits = self.network.marks(batch, draw, effort.recompute).float()
         return self.task.losses(logits, batch, self.smoothing if draw else 0.0), logits
+
+    def use(self, network: Fixed) -> None:
+        self.network = network
+
+    def _reduce(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        losses = self.task.grid_losses(logits, targets, self.smoothing)
+        return losses, losses.detach()
 
 
 def on_device(array: Array, like: Tensor) -> Tensor:

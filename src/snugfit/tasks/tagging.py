@@ -18,6 +18,7 @@ from snugfit.data.sequences import NO_TARGET, Sequences
 from snugfit.data.words import Span, words_in
 from snugfit.metrics import Array, Scorer
 from snugfit.models.source import Head
+from snugfit.speedups.fixed import summed_cross_entropy
 from snugfit.tasks.spans import Prediction, SpanTask, Whole, Window, Windows, on_device, tokens_in
 
 
@@ -62,6 +63,9 @@ class Tagging(SpanTask):
         losses = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
         owners = on_device(np.arange(len(counts)).repeat(counts), logits)
         return losses.new_zeros(len(counts)).index_add(0, owners, losses)
+
+    def grid_losses(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        return summed_cross_entropy(logits, targets, smoothing)
 
     def read(self, texts: Sequence[str], target: Tagged, windows: list[Window], logits: list[Array]) -> Prediction:
         (text,), given = texts, target[1]

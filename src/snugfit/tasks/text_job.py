@@ -9,6 +9,7 @@ from snugfit.data.store import gather
 from snugfit.data.tokens import Tokens
 from snugfit.keys import Draw
 from snugfit.metrics import Array
+from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.networks import Network
 from snugfit.tasks.base import Task
 
@@ -31,9 +32,17 @@ class TextJob:
         self.weights = np.ones(len(self.lengths)) if targets is None else task.row_weights(targets)
 
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
+        if isinstance(self.network, Fixed):
+            given = np.zeros(len(rows)) if self.targets is None else gather(self.targets, rows)
+            return self.network.by_row(self.tokens.take(rows), given, self._reduce, draw, effort)
         logits = self.network(self.tokens.take(rows), draw, effort.recompute).float()
+        return self._reduce(logits, logits if self.targets is None else torch.from_numpy(gather(self.targets, rows)))
+
+    def use(self, network: Fixed) -> None:
+        self.network = network
+
+    def _reduce(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.targets is None:
-            return logits.new_zeros(len(rows)), logits
-        targets = torch.from_numpy(gather(self.targets, rows))
+            return logits.new_zeros(len(logits)), logits
         targets = targets.to(logits.device, torch.long if targets.dim() == 1 else torch.float)
         return self.task.losses(logits, targets), logits

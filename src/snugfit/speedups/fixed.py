@@ -1,0 +1,118 @@
+"""The stock model on a few fixed shapes, for devices that compile or record each shape that they meet.
+
+A micro-batch is padded to its shape's length, and filled to its rows with copies of the first, which weigh nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.batching import PLAIN, Cost, Effort, cut
+from snugfit.data.sequences import NO_TARGET, Sequences
+from snugfit.data.tokens import Tokens
+from snugfit.keys import Draw
+from snugfit.metrics import Array
+from snugfit.models.hub import quietly
+from snugfit.models.source import Model
+from snugfit.runtime.device import Device
+from snugfit.speedups.dropout import Masks, keys_of
+from snugfit.speedups.graphs import Graphs
+from snugfit.speedups.networks import Padded
+
+Reduce = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From logits and targets to each row's loss and output. No shape in it may depend on a value."""
+
+
+@dataclass(frozen=True)
+class Fixed(Padded):
+    """`cost` has the shapes. Without a draw, results come to the host; with one they stay, filler rows and all."""
+
+    cost: Cost = field(default_factory=Cost)
+    graphs: Graphs | None = None
+
+    @classmethod
+    def of(cls, model: Model, device: Device, cost: Cost) -> "Fixed":
+        with quietly():
+            model.set_attn_implementation("eager")  # The fused kind looks at each mask to choose its kernel.
+        return cls(model, device.torch, cost, Graphs(model) if device.kind == "cuda" else None)
+
+    def by_row(self, tokens: Tokens, targets: Array, reduce: Reduce, draw: Draw | None, effort: Effort) -> Any:
+        return self._through(Sequences(tokens, tokens), targets, reduce, draw, effort)
+
+    def by_token(self, batch: Sequences, reduce: Reduce, draw: Draw | None = None, effort: Effort = PLAIN) -> Any:
+        return self._through(batch, batch.targets, reduce, draw, effort)
+
+    def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+        grid = self.by_token(batch, lambda logits, targets: (logits.new_zeros(len(logits)), logits))[1]
+        rows = np.arange(len(grid)).repeat(batch.inputs.lengths)
+        return grid[rows[batch.places], batch.inputs.positions[batch.places]]
+
+    logits = marks
+
+    def next_logits(self, batch: Sequences) -> Tensor:
+        """For the token after each row's last. There may be any number of rows."""
+
+        def pick(logits: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+            return logits.new_zeros(len(logits)), logits[torch.arange(len(logits), device=logits.device), last]
+
+        parts = cut(batch.lengths, self.cost, 2**31)
+        found = [
+            self._through(batch.take(rows), batch.inputs.lengths[rows] - 1, pick, None, PLAIN)[1] for rows in parts
+        ]
+        return torch.cat(found)[np.concatenate(parts).argsort()]
+
+    def _through(
+        self, batch: Sequences, targets: Array | Tokens, reduce: Reduce, draw: Draw | None, effort: Effort
+    ) -> tuple[Tensor, Tensor]:
+        count, (size, *lengths) = len(batch.lengths), self.cost.shape_for(batch.lengths, effort.tokens)
+        size = max(size, count)
+        arrays = self._arrays(batch.source or batch.inputs, lengths[0])
+        if batch.source:
+            arrays |= {f"decoder_{name}": array for name, array in self._arrays(batch.inputs, lengths[1]).items()}
+        arrays["targets"] = _grid(targets, lengths[-1], NO_TARGET) if isinstance(targets, Tokens) else targets
+        rows = np.where(np.arange(size) < count, np.arange(size), 0)
+        arrays = {name: array[rows] for name, array in arrays.items()} | {"real": np.arange(size) < count}
+        arrays |= {"keys": keys_of(replace(draw, slots=draw.slots[rows]))} if draw else {}
+        compute = partial(self._compute, reduce, effort.recompute)
+        if draw and self.graphs and effort.factor and not effort.recompute:
+            return self.graphs.run(compute, {name: _tensor(array) for name, array in arrays.items()}, effort.factor)
+        losses, outputs = compute({name: _tensor(array).to(self.device) for name, array in arrays.items()})
+        if draw:
+            return losses, outputs
+        Device.named(self.device.type).flush()
+        return losses.cpu()[:count], outputs.cpu()[:count]
+
+    def _arrays(self, tokens: Tokens, length: int) -> dict[str, Array]:
+        ids = _grid(tokens, length, self.model.config.pad_token_id)
+        arrays = {"input_ids": ids, "attention_mask": (np.arange(length) < tokens.lengths[:, None]).astype(np.int64)}
+        types = {"token_type_ids": _grid(tokens.with_ids(tokens.types.astype(np.int32)), length, 0)}
+        return arrays | (types if getattr(self.model.config, "type_vocab_size", 0) > 1 else {})
+
+    def _compute(self, reduce: Reduce, recompute: bool, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        inputs: dict[str, Any] = {name: tensors[name] for name in tensors.keys() - {"targets", "real", "keys"}}
+        inputs |= {"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}
+        logits = self._masked(inputs, Masks(tensors["keys"], self.device) if "keys" in tensors else None, recompute)
+        losses, outputs = reduce(logits.float(), tensors["targets"])
+        return losses * tensors["real"], outputs
+
+
+def summed_cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """Each padded row's, over its targets."""
+    chances = logits.log_softmax(2)
+    aimed = (1 - smoothing) * chances.gather(2, targets.clamp(min=0)[..., None])[..., 0]
+    return -((aimed + smoothing * chances.mean(2) if smoothing else aimed) * (targets != NO_TARGET)).sum(1)
+
+
+def _grid(tokens: Tokens, length: int, filler: int) -> Array:
+    ids = tokens.padded(filler)[0]
+    return np.pad(ids, ((0, 0), (0, length - ids.shape[1])), constant_values=filler)
+
+
+def _tensor(array: Array) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.float() if tensor.is_floating_point() else tensor.long()
