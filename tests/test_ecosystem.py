@@ -159,3 +159,4 @@ def test_a_model_cannot_run_code(model, train, tmp_path):
         with pytest.raises(snugfit.ModelError):
             train(model=folder)
     assert not (tmp_path / "ran").exists()
+    assert not train()._predictor.model.use_kernels

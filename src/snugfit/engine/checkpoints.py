@@ -106,14 +106,16 @@ class Checkpoints:
         self._load(self._best(step), module, updater)
 
     def _write(self, write: Callable[[], None], tensors: tensor_store.Tensors, updater: Updater) -> None:
-        def take_part() -> None:
-            try:
-                if self.team.leads:
-                    write()
-            finally:
-                deque(tensors if updater.is_sharded else (), maxlen=0)
-
-        self.team.agree(take_part)
+        """A sharded tensor takes every process to put together, so all go through them even if the disk is full."""
+        failure = None
+        try:
+            if self.team.leads:
+                write()
+        except OSError as error:
+            failure = error
+        deque(tensors if updater.is_sharded else (), maxlen=0)
+        if failure := self.team.tell(failure):
+            raise failure
 
     def _load(self, folder: Path, module: nn.Module, updater: Updater) -> None:
         waiting = trained_tensors(module)

@@ -224,6 +224,7 @@ class ModelSource:
             dtype=narrow.DTYPES[precision],
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            use_kernels=False,  # By default transformers runs code from the Hub in place of some layers.
         )
         if precision != "fp32":
             narrow.widen_the_rest(model)

@@ -1,6 +1,9 @@
 """Updates on XLA, where a number that changes must be a tensor, or each step would compile anew."""
 
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +20,6 @@ class LazyUpdater(Updater):
     def __init__(self, module: nn.Module, optimizer: str, weight_decay: float, device: Device, team: Team) -> None:
         super().__init__(module, optimizer, weight_decay, HostShelf(), team=team)
         self._device, self._is_clear = device, False
-        for options in (self._optimizer.defaults, *self._optimizer.param_groups):
-            options.update(fused=False, foreach=False, capturable=True)
 
     def offload(self, offload: bool) -> None:
         """Its state stays on the device."""
@@ -45,20 +46,27 @@ class LazyUpdater(Updater):
         self._device.flush()
         return float(square.cpu()) ** 0.5
 
+    @torch.no_grad()
     def update(self, lr: float, gradient_factor: float = 1.0) -> None:
-        rate, factor = map(self._device.number, (lr, gradient_factor))
-        for gradient in self._gradients():
-            gradient.mul_(factor)
+        """torch's optimizers read the rate back to the host, or divide by it. The state is laid out as theirs is."""
+        number, is_adam = cache(self._device.number), isinstance(self._optimizer, torch.optim.AdamW)
+        rate, factor = self._device.number(lr), self._device.number(gradient_factor)
         for group in self._optimizer.param_groups:
-            group["lr"] = rate
-            for weight in group["params"] if isinstance(self._optimizer, torch.optim.SGD) else ():
-                # torch's own reads the rate back to the host.
-                weight.detach().sub_(rate * (weight.grad + group["weight_decay"] * weight.detach()))
-        if not isinstance(self._optimizer, torch.optim.SGD):
-            self._optimizer.step()
+            for weight in group["params"]:
+                direction = self._adam(weight, weight.grad * factor, group, number) if is_adam else weight.grad * factor
+                weight.sub_(rate * (direction + group["weight_decay"] * weight))
         super().clear_gradients(keep=True)
         self._is_clear = True
         self._device.flush()
+
+    def _adam(self, weight: Tensor, gradient: Tensor, group: dict[str, Any], number: Callable[[float], Any]) -> Tensor:
+        state, (first, second) = self._optimizer.state[weight], group["betas"]
+        if not state:
+            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        step = int(state["step"].add_(1))
+        mean = state["exp_avg"].mul_(first).add_(gradient * (1 - first)) / number(1 - first**step)
+        square = state["exp_avg_sq"].mul_(second).add_(gradient.square() * (1 - second)) / number(1 - second**step)
+        return mean / (square.sqrt() + group["eps"])
 
     def _gradients(self) -> list[Tensor]:
         return [weight.grad for weight in self.parameters.values() if weight.grad is not None]

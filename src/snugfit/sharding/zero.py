@@ -47,6 +47,9 @@ class ZeroUpdater(Updater):
         """A backward pass with no weight has come first."""
         self.update(lr=0.0)
         self._count_from(0)
+        # Stages 1 and 2 look for the state when only the first group of weights has any.
+        if relink := getattr(self._engine.optimizer, "_relink_hp_params_optimizer_state", None):
+            relink()
 
     def release(self) -> None:
         """Its state holds the only exact copy of the weights."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from snugfit.batching import PLAIN, Cost, Effort, cut
 from snugfit.data.sequences import NO_TARGET, Sequences
@@ -96,9 +97,24 @@ class Fixed(Padded):
     def _compute(self, reduce: Reduce, recompute: bool, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         inputs: dict[str, Any] = {name: tensors[name] for name in tensors.keys() - {"targets", "real", "keys"}}
         inputs |= {"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}
-        logits = self._masked(inputs, Masks(tensors["keys"], self.device) if "keys" in tensors else None, recompute)
+        masks = Masks(tensors["keys"], self.device) if "keys" in tensors else None
+        with _AlwaysPadded([inputs[name].shape for name in inputs if name.endswith("attention_mask")]):
+            logits = self._masked(inputs, masks, recompute)
         losses, outputs = reduce(logits.float(), tensors["targets"])
         return losses * tensors["real"], outputs
+
+
+class _AlwaysPadded(TorchFunctionMode):
+    """transformers asks whether all of a mask is true, in order to drop it. The host would have to wait for that."""
+
+    def __init__(self, shapes: list[torch.Size]) -> None:
+        super().__init__()
+        self.shapes = shapes
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.all and len(args) == 1 and not kwargs and args[0].shape in self.shapes:
+            return False
+        return func(*args, **kwargs or {})
 
 
 def summed_cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
