@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 import snugfit
 from benchmarks import jobs
@@ -22,6 +23,8 @@ from snugfit.config.values import size
 from tests import tiny
 
 SMALL_GPU = int(3.81 * GIB)
+T5_BASE = {"model_type": "t5", "vocab_size": 32128, "d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+T5_BASE |= {"pad_token_id": 1, "decoder_start_token_id": 1, "eos_token_id": 2}
 CHECKS = [
     "speedups",
     "spans",
@@ -32,6 +35,7 @@ CHECKS = [
     "language_parity",
     "language_training",
     "partial_training",
+    "fixed_shapes",
 ]
 # Takes all but this many bytes of the GPU on the first line of its input, and lets go on the second.
 TENANT = """
@@ -47,8 +51,7 @@ def founding_jobs(folder: Path) -> tuple[Job, Job]:
     """DeBERTa-v3-small and DistilBERT with random weights, on made-up rows as long and as varied as the tweets."""
     histogram = json.loads((Path(__file__).parent / "lengths.json").read_text())["tweeteval-emotion"]
     generator, words = random.Random(0), [f"w{n}" for n in range(histogram["distinct_tokens"])]
-    lengths = [int(length) for length, rows in histogram["rows_by_length"].items() for _ in range(rows)]
-    generator.shuffle(lengths)
+    lengths = jobs.lengths_of("tweeteval-emotion")
     rows = [{"text": " ".join(generator.choices(words, k=n - 2)), "label": generator.choice("abcd")} for n in lengths]
     data, tokenizer = jobs.write_csv(folder / "rows.csv", rows), tiny.tokenizer(tiny.VOCABULARY[:4] + words)
     deberta = jobs.random_model(folder / "deberta", {**jobs.DEBERTA_CONFIG, "pad_token_id": 1}, tokenizer)
@@ -62,18 +65,39 @@ def cells(result: dict) -> list[str]:
     return [f"{result['speed']:.0f}", f"{result['peak_bytes'] / GIB:.2f}"]
 
 
-def speed(deberta: Job, distilbert: Job) -> bool:
-    ways = {"peer": ("peer", {}), "peer, length-grouped": ("peer", {"sampling": "group_by_length"})}
-    ways["snugfit"] = ("ours", {})
-    rows = []
-    for job in (deberta, distilbert):
-        results = {label: measure(contender, job, **options) for label, (contender, options) in ways.items()}
-        ours = results["snugfit"].get("speed", 0)
-        for label, result in results.items():
-            ratio = f"{ours / result.get('speed', float('nan')):.2f}"
-            rows.append([f"{Path(job.model).name}, batch {job.batch_size}", label, *cells(result), ratio])
-    print_table(["job", "run by", "rows/s", "peak GiB", "snugfit's speed"], rows)
+def squad_job(folder: Path, config: dict = T5_BASE) -> Job:
+    """t5-base with random weights, on made-up rows as long as SQuAD's."""
+    generator, words = random.Random(0), [f"w{n}" for n in range(config["vocab_size"] - 4)]
+    lengths = zip(jobs.lengths_of("squad"), jobs.lengths_of("squad", "rows_by_target_length"), strict=True)
+    texts = ([" ".join(generator.choices(words, k=max(1, n - 2))) for n in pair] for pair in lengths)
+    data = jobs.write_csv(folder / "squad.csv", [{"prompt": source, "completion": target} for source, target in texts])
+    tokenizer = tiny.tokenizer(tiny.VOCABULARY[:4] + words)
+    tokenizer.eos_token = "[SEP]"
+    AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(**config)).save_pretrained(folder / "t5-base")
+    tokenizer.save_pretrained(folder / "t5-base")
+    return Job(str(folder / "t5-base"), data, 64, steps=100, warm_steps=50)
+
+
+def compare(job: Job, peer: str, **settings) -> list[list[str]]:
+    ways = {"peer": (peer, {}), "peer, length-grouped": (peer, {"sampling": "group_by_length"})}
+    ways |= {"snugfit": ("ours", settings), "snugfit, --fixed-shapes": ("ours", settings | {"fixed_shapes": True})}
+    results = {label: measure(contender, job, **options) for label, (contender, options) in ways.items()}
+    best = max(results[label].get("speed", 1e-9) for label in ways if label.startswith("peer"))
+    name = f"{Path(job.model).name}, batch {job.batch_size}"
+    return [[name, label, *cells(result), f"{result.get('speed', 0) / best:.2f}"] for label, result in results.items()]
+
+
+def show(rows: list[list[str]]) -> bool:
+    print_table(["job", "run by", "rows/s", "peak GiB", "against the peer's best"], rows)
     return not any("failed" in row[2] for row in rows)
+
+
+def speed(deberta: Job, distilbert: Job) -> bool:
+    return show(compare(deberta, "peer") + compare(distilbert, "peer"))
+
+
+def t5(job: Job, _: Job) -> bool:
+    return show(compare(squad_job(Path(job.train).parent), "language_peer", max_target_length=16))
 
 
 def budgets(job: Job, _: Job) -> bool:
@@ -176,8 +200,8 @@ def main() -> int:
 
         with ThreadPoolExecutor() as pool:
             results = list(pool.map(run, [checks, budgets]))
-        # One of these is timed and the other fills the GPU, so each runs alone.
-        results += [run(speed), run(tenant)]
+        # These are timed, or fill the GPU, so each runs alone.
+        results += [run(speed), run(t5), run(tenant)]
     return int(not all(results))
 
 

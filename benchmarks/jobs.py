@@ -1,6 +1,7 @@
 """The jobs that both contenders run, and the models and data they need."""
 
 import csv
+import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,14 @@ class Job:
     steps: int | None = None
     warm_steps: int = 1
     test: str | None = None
+
+
+def lengths_of(data: str, kind: str = "rows_by_length") -> list[int]:
+    """A real data set's lengths in tokens, shuffled. SQuAD's sources are rounded up to 8."""
+    histogram = json.loads((Path(__file__).parent / "lengths.json").read_text())[data][kind]
+    lengths = [int(length) for length, rows in histogram.items() for _ in range(rows)]
+    random.Random(0).shuffle(lengths)
+    return lengths
 
 
 def read_csv(path: str | Path) -> list[dict[str, str]]:

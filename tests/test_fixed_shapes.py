@@ -11,7 +11,9 @@ from snugfit.speedups.graphs import Graphs
 from tests import tiny, tiny_language
 
 PLAIN = {"optimizer": "sgd", "lr": 0.05, "precision": "fp32", "epochs": 1, "warmup": 0, "keep_best": False}
-NUMBERS = [{"text": row["text"], "score": len(row["text"]) / 7} for row in {row["text"]: row for row in tiny.rows()}.values()]
+NUMBERS = [
+    {"text": row["text"], "score": len(row["text"]) / 7} for row in {row["text"]: row for row in tiny.rows()}.values()
+]
 JOBS = {
     "bert": (tiny.rows(), {"class_weights": "red=3", "label_smoothing": 0.1}),
     "deberta-v3": (NUMBERS, {}),

@@ -38,7 +38,9 @@ class _Rereading:
 
     def advance(self, parents: Tensor | None, tokens: Tensor, *, same_sources: bool = False) -> None:
         kept = np.arange(len(self.rows)) if parents is None else parents.numpy()
-        rows = [np.append(self.rows[parent], token) for parent, token in zip(kept.tolist(), tokens.tolist(), strict=True)]
+        rows = [
+            np.append(self.rows[parent], token) for parent, token in zip(kept.tolist(), tokens.tolist(), strict=True)
+        ]
         self._read(rows, self.source and self.source.take(kept))
 
     def _read(self, rows: Sequence[Array], source: Tokens | None) -> None:
