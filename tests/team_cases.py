@@ -4,11 +4,13 @@ Starting processes takes far longer than a tiny run, so one launch goes through 
 with a run of its own.
 """
 
+import gc
 import json
 import os
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,6 +21,7 @@ from safetensors.torch import load_file
 import snugfit
 from snugfit.engine.passes import Passes
 from snugfit.optim.updater import Updater
+from snugfit.planning.memory import ModelMemory
 from tests import tiny, tiny_language
 from tests.test_recovery import Allocator
 
@@ -123,8 +126,15 @@ def mistakes():
     assert RANK or [path.name for path in Path("team/checkpoints").iterdir()] == ["step-00000002"]
 
 
-def stopped(out="stopped", model="bert", **settings):
-    given = job(model) | {"optimizer": "adamw", "lr": 1e-3, "epochs": 2, "keep_best": True, "eval_every": 2}
+def stopped(out="stopped", model="bert", base=None, **settings):
+    given = job(model) | {
+        "model": base or model,
+        "optimizer": "adamw",
+        "lr": 1e-3,
+        "epochs": 2,
+        "keep_best": True,
+        "eval_every": 2,
+    }
     with pytest.raises(snugfit.Stopped, match="SIGTERM after step 3"):
         stop = [lambda step: step.step == 3 and signal.raise_signal(signal.SIGTERM)]
         snugfit.train(out=out, callbacks=stop, **given | settings)
@@ -192,6 +202,37 @@ def exact_evaluation():
             assert scores == pytest.approx(alone.evaluate(rows, **options), rel=1e-5)
 
 
+def own_disks():
+    """The other machine has a folder of the run's name, with another model in it."""
+    Path(f"machine-{RANK}").mkdir()
+    with chdir(f"machine-{RANK}"):
+        given = job("bert") | {"model": "../bert"}
+        if RANK:
+            snugfit.train(out="team", processes=1, **given | {"lr": 1.0})
+            os.utime("team/model/model.safetensors", (0, 0))
+        resumed("team", stopped("team", "bert", base="../bert"))
+
+
+def planned_sharding():
+    """With no room for the whole model, and no word on --shard."""
+    whole = ModelMemory.training
+
+    def heavy(memory, *given):
+        return replace(whole(memory, *given), optimizer=20 * 2**30)
+
+    with patch.object(ModelMemory, "training", heavy):
+        run = snugfit.train(out="team", memory="16GiB", **job("llama"))
+    assert tiny.record_of(run.path)["execution"]["shard"] == "fsdp"
+
+
+def on_xla():
+    run = snugfit.train(out="team", **job("bert") | {"device": "xla"})
+    if not RANK:
+        alone = snugfit.train(out="alone", processes=1, **job("bert"))
+        assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(alone.path), rel=1e-5)
+        assert_same_scores(run, alone)
+
+
 def killed():
     """The first attempt loses a process after step 3. torchrun then starts all again."""
     update, steps = Updater.update, []
@@ -212,6 +253,8 @@ def killed():
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
+    snugfit.train  # noqa: B018  Every run collects garbage, and need not search what this imports.
+    gc.freeze()
     for case in sys.argv[2:]:
         globals()[case]()
         print(f"passed {case}", flush=True)

@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from snugfit.batching import Cost, Shapes, buckets, cut
 from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.graphs import Graphs
-from tests import tiny, tiny_language
+from tests import team_cases, tiny, tiny_language
+from tests.test_processes import finished, torchrun
 
 PLAIN = {"optimizer": "sgd", "lr": 0.05, "precision": "fp32", "epochs": 1, "warmup": 0, "keep_best": False}
 NUMBERS = [
@@ -80,12 +81,20 @@ def test_xla_compiles_little_and_reads_nothing_back_in_a_pass(train, device, tmp
     )
     rows = [{"prompt": row["text"], "completion": row["label"]} for row in mixed_rows()]
     seen, first = [], counts()
-    settings = {"model": base, "epochs": 3, "micro_tokens": 300, "eval_size": 0, "max_length": 60}
+    settings = {"model": base, "epochs": 3, "micro_tokens": 300, "max_length": 60}
+    settings["eval_size"] = 0 if family == "t5" else 0.25  # Writing has shapes of its own.
     train(mixed_rows() if family == "bert" else rows, callbacks=[lambda _: seen.append(counts())], **settings)
     after_an_epoch = seen[len(seen) // 3 - 1]
     print(f"{family}: {after_an_epoch[0] - first[0]} compilations")
     assert after_an_epoch[0] - first[0] <= 8
     assert seen[-1] == (after_an_epoch[0], first[1])
+
+
+def test_two_processes_on_xla(device, tmp_path):
+    if device != "xla":
+        pytest.skip("this needs XLA: scripts/test-xla")
+    team_cases.make_models(tmp_path)
+    assert "passed on_xla" in finished(torchrun(tmp_path, "on_xla"))
 
 
 def test_buckets_leave_the_least_padding_and_a_cut_fits_its_shape():

@@ -49,7 +49,7 @@ def torchrun(folder, *cases, processes=2, port=None, flags=()):
     return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, stdout=-1, stderr=subprocess.STDOUT)
 
 
-def finished(launch, seconds=400):
+def finished(launch, seconds=300):
     try:
         said = launch.communicate(timeout=seconds)[0]
     finally:
@@ -66,13 +66,11 @@ def test_three_processes_and_a_resume_on_two_and_on_one(folder):
     for processes in (2, 1):
         run = team_cases.resumed(shutil.copytree("stopped", f"on-{processes}"), given, processes=processes)
         assert tiny.record_of(run.path)["level"] == "equivalent"
-    assert not psutil.Process().children() or all(
-        "snugfit" not in str(one.cmdline()) for one in psutil.Process().children()
-    )
+    assert not [child for child in psutil.Process().children() if "snugfit.api.worker" in child.cmdline()]
 
 
 def test_two_nodes_train_together_whole_and_sharded(folder):
-    port, cases = free_port(), ["data_parallel", "other_tasks", "fsdp", "tensor"]
+    port, cases = free_port(), ["data_parallel", "other_tasks", "fsdp", "tensor", "planned_sharding", "own_disks"]
     nodes = [torchrun(folder, *cases, processes=1, port=port, flags=["--nnodes=2", f"--node-rank={n}"]) for n in (0, 1)]
     try:
         assert [finished(node).count("passed") for node in nodes] == [len(cases)] * 2
@@ -125,11 +123,12 @@ def test_each_launchers_variables_are_read():
         launchers.place(hosts | {"SM_HP_MP_PARAMETERS": '{"partitions": 2}'})
 
 
-def test_sagemakers_folders_are_the_defaults(model, data, tmp_path, monkeypatch):
+def test_sagemakers_folders_serve_as_data_and_output(model, data, tmp_path, monkeypatch):
     monkeypatch.setenv("SM_MODEL_DIR", str(tmp_path / "out"))
-    monkeypatch.setenv("SM_CHANNEL_TEST", str(data))
-    run = snugfit.train(data, model=model, max_steps=1)
-    assert (run.path, "test" in run.metrics) == (tmp_path / "out", True)
+    (channel := tmp_path / "channel").mkdir()
+    shutil.move(data, channel)
+    run = snugfit.train(f"{channel}/*", model=model, max_steps=1)
+    assert (run.path, run.labels) == (tmp_path / "out", sorted(tiny.COLOURS))
 
 
 def test_the_plan_knows_the_ways_to_shard(folder):

@@ -48,7 +48,6 @@ def first_host(hosts: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
-def folders(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """SageMaker's, as `train`'s arguments."""
-    names = {"SM_MODEL_DIR": "out", "SM_CHANNEL_VALIDATION": "eval", "SM_CHANNEL_TEST": "test"}
-    return {argument: environment[name] for name, argument in names.items() if environment.get(name)}
+def output_folder() -> str | None:
+    """The one that SageMaker keeps."""
+    return os.environ.get("SM_MODEL_DIR")

@@ -173,11 +173,12 @@ class Run:
     def _at_work(self) -> Iterator[Predictor | None]:
         """None in a launcher's further processes, whose work is done by then."""
         processes = self._execution.processes or 1
+        if processes > 1:
+            vars(self).pop("_predictor", None)  # One copy of the weights is enough.
         with launched(processes) as joined, started(joined, processes) as team:
             if team.size == 1 or not team.leads:
                 yield self._predictor if team.leads else None
                 return
-            vars(self).pop("_predictor", None)  # One copy of the weights is enough.
             with shared_predictor(team, self._model, self._execution) as predictor:
                 yield predictor
 

@@ -60,8 +60,8 @@ def train(
     `settings` are the fields of `Recipe` and `Execution`. Each callback is called with every finished `Step`.
     """
     settings = with_config(config, {"eval": eval, "test": test, "out": out, **settings})
-    eval, test, out = (_or(settings.pop(name), launchers.folders().get(name)) for name in ("eval", "test", "out"))
-    given, folder = Given.of(settings), RunFolder(out or Path("runs", short_name(data)))
+    eval, test, out = (settings.pop(name) for name in ("eval", "test", "out"))
+    given, folder = Given.of(settings), RunFolder(out or launchers.output_folder() or Path("runs", short_name(data)))
     execution = Execution(**given.execution)
     with ExitStack() as stack:
         team = stack.enter_context(launched(execution.processes))
@@ -74,10 +74,6 @@ def train(
             corpus, execution = read_corpus(data, eval, test, start, stage_model), start.execution
             _lead(stack.enter_context(started(team, execution.processes)), folder, start, corpus, stage_model, watchers)
     return Run(folder.path, execution.device, execution.memory)
-
-
-def _or(given: Any, other: Any) -> Any:
-    return other if given is None else given
 
 
 @dataclass(frozen=True)

@@ -10,4 +10,4 @@ if __name__ == "__main__":
     import snugfit.api.training  # noqa: F401
 
     with suppress(KeyboardInterrupt):
-        work(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+        work(sys.argv[1], *map(int, sys.argv[2:]))

@@ -1,10 +1,11 @@
 """Scores as a table for people."""
 
-from snugfit import metrics
 from snugfit.terminal import printable
 
 
 def score_table(splits: dict[str, dict[str, float]]) -> str:
+    from snugfit import metrics  # It needs NumPy, and --help does not.
+
     blocks = []
     for split, scores in splits.items():
         names = [*metrics.names_in(scores), *(name for name in scores if "/" in name)]

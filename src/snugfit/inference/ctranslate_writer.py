@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.batching import Rows
 from snugfit.config import Generation
 from snugfit.data.sequences import NO_TARGET, Sequences
 from snugfit.data.tokens import Tokens
 from snugfit.engine.ladder import Rung
+from snugfit.engine.passes import Passes
 from snugfit.inference.search import Request
 from snugfit.inference.writer import Writer
 from snugfit.metrics import Array
+from snugfit.tasks.language_job import LanguageJob
 
 
 class CTranslateWriter(Writer):
@@ -51,13 +54,8 @@ class CTranslateWriter(Writer):
             "return_end_token": True,
         } | (sampling | {"sampling_temperature": how.temperature} if how.temperature else {})
 
-    def _measure(self, sequences: Sequences) -> Array:
-        job = self._job(sequences)
-        rows = np.flatnonzero(job.weights)
-        if not len(rows):
-            return np.empty((0, 3))
-        with self.running(job, job.cost.of_longest(job.lengths), False) as passes:
-            found = passes.each(job.lengths[rows], job.cost, lambda part, _: self._sums(sequences.take(rows[part])))
+    def _measure_rows(self, passes: Passes, job: LanguageJob, rows: Rows) -> Array:
+        found = passes.each(job.lengths[rows], job.cost, lambda part, _: self._sums(job.sequences.take(rows[part])))
         return np.array(found)
 
     def _sums(self, batch: Sequences) -> Array:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from snugfit.assessment import Assessment
@@ -50,8 +51,13 @@ def shared_predictor(team: Team, name: str, execution: Execution, base: int | No
 
 
 def _opened_by_all(team: Team, name: str, execution: Execution, base: int | None) -> Predictor | None:
+    """Another machine may have no such folder, or an older one."""
+    folder = Path(name)
+    seen = [(path.stat().st_size, int(path.stat().st_mtime)) for path in sorted(folder.rglob("model*.*"))]
+    if team.size == 1 or len(set(team.gather((folder.exists(), *seen)))) > 1:
+        return None
     try:
-        return team.each(lambda: open_predictor(name, execution, base, team)) if team.size > 1 else None
+        return team.each(lambda: open_predictor(name, execution, base, team))
     except UserError:
         return None
 

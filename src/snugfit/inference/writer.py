@@ -16,6 +16,7 @@ from snugfit.data.examples import Examples
 from snugfit.data.sequences import Sequences
 from snugfit.data.tokens import Tokens
 from snugfit.engine.ladder import Rung
+from snugfit.engine.passes import Passes
 from snugfit.errors import DataError
 from snugfit.inference import search
 from snugfit.inference.filling import fill_masks
@@ -160,7 +161,10 @@ class Writer:
         if not len(rows):
             return np.empty((0, 3))
         with self.running(job, job.cost.of_longest(job.lengths), False) as passes:
-            return np.stack([*passes.outputs(rows), job.weights[rows]], axis=1)
+            return self._measure_rows(passes, job, rows)
+
+    def _measure_rows(self, passes: Passes, job: LanguageJob, rows: Rows) -> Array:
+        return np.stack([*passes.outputs(rows), job.weights[rows]], axis=1)
 
     def _request(self, prompt: Array, most: int, number: int, stops: list[int]) -> search.Request:
         context = [self.task.first] if isinstance(self.task, Seq2Seq) else prompt.tolist()

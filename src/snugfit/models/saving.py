@@ -24,6 +24,8 @@ def set_generation(model: Model, stops: list[int], most: int) -> None:
 
 
 def save(model: Model, tokenizer: Any, folder: Path) -> None:
+    # Else a run of its own, in any process of a launcher but the first, would write nothing and say nothing.
+    model.should_save_on_this_rank = lambda *_: True
     with writing():
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -19,14 +19,22 @@ class LazyUpdater(Updater):
 
     def __init__(self, module: nn.Module, optimizer: str, weight_decay: float, device: Device, team: Team) -> None:
         super().__init__(module, optimizer, weight_decay, HostShelf(), team=team)
-        self._device, self._is_clear = device, False
+        self._device, self._is_adam, self._is_clear = device, optimizer == "adamw", False
 
     def offload(self, offload: bool) -> None:
         """Its state stays on the device."""
 
     def allocate(self, offload: bool) -> None:
-        super().allocate(offload=False)
-        self._device.flush()
+        """Zeros that come from the host need no graph."""
+        for weight in self.parameters.values():
+            weight.grad = self._zeros(weight)
+            if self._is_adam:
+                moments = {"exp_avg": self._zeros(weight), "exp_avg_sq": self._zeros(weight)}
+                self._optimizer.state[weight] = {"step": torch.zeros(()), **moments}
+        self._is_clear = True
+
+    def _zeros(self, weight: Tensor) -> Tensor:
+        return torch.zeros(weight.shape, dtype=weight.dtype).to(weight.device)
 
     def clear_gradients(self, *, keep: bool) -> None:
         if not (keep and self._is_clear):
@@ -49,7 +57,7 @@ class LazyUpdater(Updater):
     @torch.no_grad()
     def update(self, lr: float, gradient_factor: float = 1.0) -> None:
         """torch's optimizers read the rate back to the host, or divide by it. The state is laid out as theirs is."""
-        number, is_adam = cache(self._device.number), isinstance(self._optimizer, torch.optim.AdamW)
+        number, is_adam = cache(self._device.number), self._is_adam
         rate, factor = self._device.number(lr), self._device.number(gradient_factor)
         for group in self._optimizer.param_groups:
             for weight in group["params"]:
@@ -61,8 +69,6 @@ class LazyUpdater(Updater):
 
     def _adam(self, weight: Tensor, gradient: Tensor, group: dict[str, Any], number: Callable[[float], Any]) -> Tensor:
         state, (first, second) = self._optimizer.state[weight], group["betas"]
-        if not state:
-            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
         step = int(state["step"].add_(1))
         mean = state["exp_avg"].mul_(first).add_(gradient * (1 - first)) / number(1 - first**step)
         square = state["exp_avg_sq"].mul_(second).add_(gradient.square() * (1 - second)) / number(1 - second**step)

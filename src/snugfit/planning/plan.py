@@ -36,7 +36,14 @@ class Plan:
 
     @classmethod
     def of(
-        cls, fit: Fit, shape: Shape, steps: int, seconds: float, measured: bool, processes: int, shard: str | None
+        cls,
+        fit: Fit,
+        shape: Shape,
+        steps: int,
+        seconds: float,
+        measured: bool,
+        processes: int = 1,
+        shard: str | None = None,
     ) -> "Plan":
         parts, rung = fit.footprint, fit.rungs[0]
         sizes = [int(size) for size in (parts.weights, parts.gradients, parts.optimizer, parts.activations)]

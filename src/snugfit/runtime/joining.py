@@ -15,6 +15,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import distributed
 
@@ -118,6 +119,7 @@ def started(team: Team, processes: int | None) -> Iterator[Team]:
                 if any(worker.poll() is not None for worker in workers):
                     raise Lost("A process could not start.")
                 time.sleep(0.05)
+            store.add("go", 1)
             _begin(store, 0, processes)
             stack.callback(distributed.destroy_process_group)
             with _serving(_team()) as own:
@@ -144,15 +146,19 @@ def _start(meeting: Path, rank: int, size: int, threads: int) -> subprocess.Pope
     """In a session of its own, so that Ctrl-C reaches the leader alone."""
     paths = os.pathsep.join(path or os.getcwd() for path in sys.path)  # noqa: PTH109
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": paths}
-    command = [sys.executable, "-P", "-m", "snugfit.api.worker", str(meeting), str(rank), str(size)]
+    command = [sys.executable, "-P", "-m", "snugfit.api.worker", *map(str, (meeting, rank, size, os.getpid()))]
     quiet = subprocess.DEVNULL
     return subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, start_new_session=True)
 
 
-def work(meeting: str, rank: int, size: int) -> None:
+def work(meeting: str, rank: int, size: int, leader: int) -> None:
     """The life of a process that `started` made. The leader reports what goes wrong."""
     store = distributed.FileStore(meeting, -1)
     store.add("ready", 1)
+    while not store.add("go", 0):
+        if not psutil.pid_exists(leader):
+            return
+        time.sleep(0.05)
     _begin(store, rank, size)
     with suppress(SnugfitError), _serving(_team()):
         pass
