@@ -10,6 +10,7 @@ from sklearn import metrics as reference
 
 import snugfit
 from snugfit import metrics
+from snugfit.api.campaign import Campaign
 from snugfit.data import split
 from snugfit.runs.record import unpack_rows
 from snugfit.sweeping.space import space_of
@@ -69,6 +70,13 @@ def test_the_time_limit_stops_a_trial_that_a_resume_finishes(cli, data, model):
     assert done["trials"][0]["settings"] == {name: first[name] for name in ("lr", "batch_size", "warmup")}
     assert (len(done["trials"]), done["finished"]) == (3, True)
     assert "best" in cli(*command, "--resume")[1]
+
+
+def test_with_only_a_time_limit_trials_go_on_until_it_is_near(sweep, monkeypatch):
+    monkeypatch.setattr(Campaign, "seconds_left", property(lambda self: 3600 * (len(self.ledger.trials) < 4) or -1))
+    done = sweep(search={"lr": (1e-4, 1e-2)}, time="1h")
+    assert [trial["state"] == "running" for trial in done.trials] == [False, False, False, True]
+    assert done.best
 
 
 def test_models_are_searched_and_the_winner_is_repeated(sweep, model, tmp_path):

@@ -18,7 +18,8 @@ _RANDOM_TRIALS, _TRIALS_BEFORE_PRUNING, _DRAWS = 4, 2, 30
 def next_settings(ledger: Ledger, seed: int, most: float) -> dict[str, Any] | None:
     """None once all have been tried. A space that `most` trials can cover is gone through in order."""
     tried = [trial.settings for trial in ledger.trials]
-    if size_of(ledger.search) > most:
+    has_range = any("low" in dimension for dimension in ledger.search.values())
+    if has_range or size_of(ledger.search) > most:
         for draw in range(_DRAWS):
             sampler = optuna.samplers.TPESampler(
                 n_startup_trials=_RANDOM_TRIALS if draw < _DRAWS / 2 else 2**31,
@@ -27,7 +28,6 @@ def next_settings(ledger: Ledger, seed: int, most: float) -> dict[str, Any] | No
             drawn = _study(ledger, sampler).ask(_distributions(ledger)).params
             if (settings := {name: _rounded(ledger.search[name], value) for name, value in drawn.items()}) not in tried:
                 return settings
-    has_range = any("low" in dimension for dimension in ledger.search.values())
     return None if has_range else next((settings for settings in grid(ledger.search) if settings not in tried), None)
 
 
