@@ -91,7 +91,7 @@ def export(
             writer.write(source, head, staged, int8)
             _add_the_rest(source, staged)
             after = Trial.of(open_predictor(str(staged), Execution()), schema, examples, labelled=bool(rows))
-            sizes = source.weight_bytes, sum(path.stat().st_size for path in staged.glob("model.*"))
+            sizes = source.weight_bytes, runtimes.export_bytes(staged)
             scores = {name: (old, after.scores[name]) for name, old in before.scores.items() if name in after.scores}
             speeds = before.rows_a_second, after.rows_a_second
             made = Export(folder, runtime, int8, len(after.predictions), before.agreement(after), sizes, speeds, scores)

@@ -12,7 +12,7 @@ from typing import Any
 from snugfit.api.push import push
 from snugfit.config import Execution, Generation, Recipe
 from snugfit.config.given import generation_of, named_metric
-from snugfit.config.settings import LABEL_TASKS
+from snugfit.config.settings import LABEL_TASKS, parsed
 from snugfit.config.values import columns, share
 from snugfit.data.conversations import holds_turns
 from snugfit.data.matching import open_table
@@ -188,10 +188,7 @@ class Run:
             return predictor
         if not (isinstance(predictor, LabelPredictor) and predictor.schema.task == "classification"):
             raise SettingsError(f"--min-precision is for classification, not {predictor.schema.task}. Leave it out.")
-        try:
-            wanted = share(min_precision)
-        except ValueError as expected:
-            raise SettingsError(f"--min-precision cannot be {min_precision!r}. Give {expected}.") from None
+        wanted = parsed("min_precision", share, min_precision)
         assert isinstance(predictor.task, Classification)
         return replace(predictor, task=predictor.task.abstaining(wanted))
 

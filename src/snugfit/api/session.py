@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from snugfit import files
+from snugfit import files, sharding
 from snugfit.api.reports import refresh_report
 from snugfit.api.start import Start
 from snugfit.batching import Order
@@ -63,7 +63,7 @@ def new_record(start: Start, recipe: Recipe, fit: Fit, *, keyed: bool, processes
         device=device.name if processes == 1 else device.kind,
         micro_tokens=rung.tokens,
         recompute=rung.recompute,
-        offload=bool(start.execution.offload) if start.execution.shard not in (None, "none") else rung.offload,
+        offload=bool(start.execution.offload) if sharding.way_of(start.execution) else rung.offload,
     )
     machine = f"{platform.system()} {platform.machine()}; {device.describe()}"
     machine += f"; {processes} processes{f', {execution.shard}' * bool(execution.shard)}" * (processes > 1)

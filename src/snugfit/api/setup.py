@@ -61,11 +61,11 @@ class Setup:
 
     @property
     def shard(self) -> str | None:
-        return None if self.start.execution.shard == "none" else self.start.execution.shard
+        return sharding.way_of(self.start.execution)
 
     @property
     def is_fixed(self) -> bool:
-        return self.device.kind == "xla" or bool(self.start.execution.fixed_shapes)
+        return _is_fixed(self.start.execution, self.device)
 
     def shapes(self, rung: Rung) -> Shapes:
         """A share by cost may have more rows than the mean, and then takes a second micro-batch."""
@@ -247,9 +247,13 @@ def _set_up(start: Start, corpus: Corpus, device: Device, model: str | None, tea
     return Setup(start, course, recipe, order, defaults.total_steps(recipe, order), memory, budget, extra, team.size)
 
 
+def _is_fixed(execution: Execution, device: Device) -> bool:
+    return device.kind == "xla" or bool(execution.fixed_shapes)
+
+
 def _needs_stock_path(execution: Execution, skeleton: Model, recipe: Recipe, device: Device, team: Team) -> bool:
     """The tuned path has a new shape each time, and passes by the hooks that gather a sharded layer's weights."""
-    is_sharded, is_fixed = execution.shard not in (None, "none"), device.kind == "xla" or bool(execution.fixed_shapes)
+    is_sharded, is_fixed = bool(sharding.way_of(execution)), _is_fixed(execution, device)
     if is_sharded and is_fixed:
         raise SettingsError("A sharded model runs neither on XLA nor with --fixed-shapes. Give --shard none.")
     if device.kind == "xla" and execution.offload:

@@ -18,6 +18,7 @@ from snugfit.api.start import Start
 from snugfit.api.training import Location
 from snugfit.config import Execution, Recipe, flag, values
 from snugfit.config.given import Given, with_config
+from snugfit.config.settings import parsed
 from snugfit.data.sources import Source, settled, short_name
 from snugfit.engine.state import Callback
 from snugfit.errors import FolderError, SettingsError, listing
@@ -97,9 +98,9 @@ def sweep(
     own = {"eval": eval, "test": test, "out": out, "search": search, "trials": trials, "time": time}
     settings = with_config(config, own | {"seeds": seeds, "folds": folds} | settings)
     eval, test, out, search, time = (settings.pop(name) for name in ("eval", "test", "out", "search", "time"))
-    limits = {name: _parsed(name, values.whole(1 + (name == "folds")), settings.pop(name)) for name in _LIMITS}
+    limits = {name: parsed(name, values.whole(1 + (name == "folds")), settings.pop(name)) for name in _LIMITS}
     given, space = Given.of(settings), space_of(search)
-    seconds = _parsed("time", values.duration, time) or given.execution.pop("stop_after", None)
+    seconds = parsed("time", values.duration, time) or given.execution.pop("stop_after", None)
     folder = RunFolder(out or Path("runs", f"{short_name(data)}-sweep"))
     with folder.claimed():
         earlier = _earlier(folder, resume, overwrite)
@@ -118,13 +119,6 @@ def sweep(
         finished = (not searches or ledger.best is not None) and repeat(campaign, corpus)
     best, winner = (Run(folder.path / BEST), ledger.best.settings) if ledger.best else (None, {})
     return Sweep(folder.path, ledger.metric, [*map(asdict, ledger.trials)], best, winner, ledger.summary, finished)
-
-
-def _parsed(name: str, parse: Any, value: Any) -> Any:
-    try:
-        return None if value is None else parse(value)
-    except ValueError as expected:
-        raise SettingsError(f"{flag(name)} cannot be {value!r}. Give {expected}.") from None
 
 
 def _earlier(folder: RunFolder, resume: bool, overwrite: bool) -> Ledger | None:

@@ -19,6 +19,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def parsed(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
+    """`parse` is one of those in `values`. None stays None."""
+    try:
+        return None if value is None else parse(value)
+    except ValueError as expected:
+        raise SettingsError(f"{flag(name)} cannot be {value!r}. Give {expected}.") from None
+
+
 def help_text(setting: Field[Any]) -> str:
     default = "on" if setting.default is True else setting.default
     return setting.metadata["help"] + ("" if default is None or default is False else f" Default: {default}.")
@@ -37,11 +45,8 @@ class _Settings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
-            try:
-                parsed = setting.default if value is None else setting.metadata["parse"](value)
-            except ValueError as expected:
-                raise SettingsError(f"{flag(setting.name)} cannot be {value!r}. Give {expected}.") from None
-            object.__setattr__(self, setting.name, parsed)
+            checked = setting.default if value is None else parsed(setting.name, setting.metadata["parse"], value)
+            object.__setattr__(self, setting.name, checked)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from snugfit.data.tokens import tokenize
 from snugfit.engine.job import Job
 from snugfit.engine.passes import Passes
 from snugfit.errors import SettingsError
-from snugfit.inference.runtimes import load_export
+from snugfit.inference.runtimes import export_bytes, load_export
 from snugfit.models import narrow
 from snugfit.models.placing import move
 from snugfit.models.shape import Shape
@@ -109,7 +109,7 @@ def _load_export(source: ModelSource, head: Head, execution: Execution, team: Te
     manifest.read(source.folder, EXPORT)
     if execution.device not in (None, "cpu"):
         raise SettingsError("snugfit runs an export on the CPU. Leave out --device, or give the run that it is from.")
-    device, size = Device("cpu"), sum(path.stat().st_size for path in source.folder.glob("model.*"))
+    device, size = Device("cpu"), export_bytes(source.folder)
     # A runtime reads the file, and then lays the weights out in its own way.
     shape = replace(Shape.of(source.skeleton(head, source.config.num_labels), head), weights=size // 2, table=0)
     memory = ModelMemory(shape, None, 0, device, "fp32", device.used(), torch.float32, chunked=False)

@@ -62,6 +62,11 @@ def _vocabulary(folder: Path) -> Path:
     return next((path for path in folder.glob("*_vocabulary.json")), folder / "vocabulary.json")
 
 
+def export_bytes(folder: Path) -> int:
+    """Of its weights, for either runtime."""
+    return sum(path.stat().st_size for path in folder.glob("model.*"))
+
+
 def writes(head: Head) -> bool:
     """Such a model goes to CTranslate2, and any other to ONNX."""
     return head in (Head.SEQ2SEQ, Head.CAUSAL)

@@ -73,6 +73,3 @@ class LazyUpdater(Updater):
         mean = state["exp_avg"].mul_(first).add_(gradient * (1 - first)) / number(1 - first**step)
         square = state["exp_avg_sq"].mul_(second).add_(gradient.square() * (1 - second)) / number(1 - second**step)
         return mean / (square.sqrt() + group["eps"])
-
-    def _gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self.parameters.values() if weight.grad is not None]

@@ -68,7 +68,7 @@ class Updater:
 
     def reduce(self) -> float:
         """Sum the processes' gradients, and return the norm."""
-        self.team.sum([weight.grad for weight in self.parameters.values() if weight.grad is not None])
+        self.team.sum(self._gradients())
         return gradient_norm(self.parameters.values())
 
     def latest_norm(self, reduced: float) -> float:
@@ -82,8 +82,7 @@ class Updater:
                 None if gradient_factor == 1 else torch.tensor(1 / gradient_factor).float()
             )
         elif gradient_factor != 1:
-            gradients = [weight.grad for weight in self.parameters.values() if weight.grad is not None]
-            torch._foreach_mul_(gradients, gradient_factor)
+            torch._foreach_mul_(self._gradients(), gradient_factor)
         groups = self._optimizer.param_groups
         for group in groups:
             group["lr"] = lr
@@ -129,6 +128,9 @@ class Updater:
             self.assign(state[key], tensor)
         else:
             state[key] = tensor.item()
+
+    def _gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self.parameters.values() if weight.grad is not None]
 
     def _stow(self, weight: Tensor) -> None:
         state = self._optimizer.state[weight]

@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -89,7 +90,7 @@ class Team:
     def relay(self, items: Iterable[Value]) -> Iterator[Value]:
         """The leader's items, one at a time. The others' are not read."""
         source = iter(items if self.leads else ())
-        while box := self.lead(lambda: [item for _, item in zip(range(1), source, strict=False)]):
+        while box := self.lead(lambda: list(islice(source, 1))):
             yield box[0]
 
     def sum(self, tensors: Sequence[Tensor]) -> None:

@@ -8,6 +8,10 @@ from snugfit.runtime.device import Device
 from snugfit.runtime.team import Team
 
 
+def way_of(execution: Execution) -> str | None:
+    return None if execution.shard == "none" else execution.shard
+
+
 def shard(model: Model, recipe: Recipe, execution: Execution, device: Device, team: Team) -> Updater:
     """The model comes on the CPU, and each process moves only its own part to its device."""
     if str(execution.shard).startswith("zero"):

@@ -53,9 +53,8 @@ class MeshUpdater(Updater):
         return (sum(self.team.gather(squares[0])) + self.team.tell(squares[1])) ** 0.5
 
     def update(self, lr: float, gradient_factor: float = 1.0) -> None:
-        for weight in self.parameters.values() if gradient_factor != 1 else ():
-            if weight.grad is not None:
-                weight.grad.mul_(gradient_factor)
+        for gradient in self._gradients() if gradient_factor != 1 else ():
+            gradient.mul_(gradient_factor)
         super().update(lr)
 
     def whole(self, tensor: Tensor) -> Tensor:
