@@ -16,7 +16,7 @@ from snugfit.models import narrow
 from snugfit.models.adapters import adapt
 from snugfit.models.source import Head
 from snugfit.runtime import products
-from snugfit.speedups import ragged
+from snugfit.speedups import attention, ragged
 from snugfit.speedups.families import family_of
 from snugfit.speedups.networks import Packed, Padded
 from snugfit.speedups.vocabulary import Vocabulary
@@ -171,6 +171,39 @@ def test_variable_length_attention_is_used_only_if_it_matches(family, is_right, 
     monkeypatch.setattr(ragged, "TRIALS", ragged.Trials())
     assert_same(step(tuned, rows, SPLITS[0]), step(stock, rows, WHOLE))
     assert (calls.count(False), any(calls)) == (1, is_right)
+
+
+@pytest.fixture
+def rows_count_as_long(monkeypatch):
+    """Gives the blocks that attention has run."""
+    ran, attend = [], attention.attend
+    for name in ("LEAST_SCORES", "LEAST_IN_ROW"):
+        monkeypatch.setattr(attention, name, 0)
+    monkeypatch.setattr(attention, "BLOCK_SCORES", 500)
+    monkeypatch.setattr(attention, "attend", lambda *given: ran.extend(given[-1]) or attend(*given))
+    return ran
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("family", ["t5", "gpt2", "bert", "deberta-v3"])
+def test_attention_and_logits_in_blocks_change_no_loss_or_gradient(family, lora, rows_count_as_long, monkeypatch):
+    model, rows = build(family, lora, "cpu"), rows_for(family)
+    stock, *_, tuned = ways(model, family, "cpu")
+    monkeypatch.setattr(products, "CACHED_ROWS", 7)
+    for training in (True, False):
+        model.train(training)
+        expected = step(stock, rows, WHOLE, 0.1)
+        for parts in (WHOLE, SPLITS[0]):
+            assert_same(step(tuned, rows, parts, 0.1, recompute=parts is WHOLE), expected)
+    assert {block.key_count for block in rows_count_as_long} >= set(LENGTHS)
+
+
+@pytest.mark.parametrize("family", tiny.TUNED)
+def test_attention_in_blocks_changes_no_classifiers_gradient(family, rows_count_as_long):
+    model, where = tiny.classifier(family).train(), torch.device("cpu")
+    expected = test_speedups.step(model, Padded(model, where), WHOLE)
+    assert_same(test_speedups.step(model, Packed(family_of(model), where), WHOLE), expected)
+    assert rows_count_as_long
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

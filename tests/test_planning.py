@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -23,6 +24,13 @@ def planner(budget):
         return training_footprint(100 * MIB, 5 * MIB, "adamw", rung.offload, activations, other=0, device=Device("cpu"))
 
     return Planner(footprint, step_cost=3000, device=Device("cpu"), budget=budget * MIB)
+
+
+def test_a_tuned_writer_takes_larger_micro_batches_only_where_they_fit():
+    roomy, tight = (replace(planner(budget), tuned_writer=True).fit(Execution()) for budget in (8000, 1000))
+    assert (roomy.rungs[0].tokens, planner(8000).fit(Execution()).rungs[0].tokens) == (3000, 1024)
+    assert tight.fits
+    assert tight.rungs[0].tokens < 1024
 
 
 def test_less_memory_takes_lower_rungs_and_each_fits():

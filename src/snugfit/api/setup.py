@@ -111,7 +111,8 @@ class Setup:
             return sharded(whole, self.memory, self.shard, self.processes, bool(self.start.execution.offload))
 
         # A share is at most one row over the mean.
-        return Planner(footprint, min(step_cost, step_cost / self.sharers + longest), self.device, self.budget)
+        share = min(step_cost, step_cost / self.sharers + longest)
+        return Planner(footprint, share, self.device, self.budget, tuned_writer=self.memory.is_tuned_writer)
 
     def fit(self) -> Fit:
         return self.start.choose_fit(self.planner())

@@ -125,7 +125,11 @@ class Machine:
         recipe, longest = Recipe(optimizer=optimizer or "adamw", galore_rank=128), job.cost.of_longest(job.lengths)
         step = _LATER_STEPS * job.cost.of(job.lengths) / self.team.size
         planner = Planner(
-            lambda rung: replace(memory.training(recipe, rung, longest), ends=0), step, self.device, self.budget
+            lambda rung: replace(memory.training(recipe, rung, longest), ends=0),
+            step,
+            self.device,
+            self.budget,
+            tuned_writer=memory.is_tuned_writer,
         )
         fit = planner.fit(Execution(recompute=recompute, offload=None if optimizer else False))
         rungs = self.team.tell(fit.rungs)

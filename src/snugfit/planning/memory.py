@@ -16,7 +16,7 @@ from snugfit.models.shape import Shape
 from snugfit.optim.optimizers import KINDS, state_bytes
 from snugfit.runtime import products
 from snugfit.runtime.device import Device
-from snugfit.speedups.families import Family
+from snugfit.speedups.families.base import Decoder, Family
 
 MIB = 2**20
 # What the first passes bring in: on a CPU, library code and matrix buffers; on an accelerator, its workspaces.
@@ -97,6 +97,11 @@ class ModelMemory:
         return self.correction * (
             self._width * (copies * shape.width + family.inner_copies * shape.inner) + 8 * shape.width
         )
+
+    @property
+    def is_tuned_writer(self) -> bool:
+        writes = self.shape.has_source or isinstance(self.family, Decoder)
+        return bool(self.family and writes and self.shape.vocabulary and not self.shapes)
 
     @property
     def cost(self) -> Cost:

@@ -27,6 +27,8 @@ class _Pace:
 
 
 _CPU, _ACCELERATOR = _Pace(1024, 50, 300), _Pace(32_768, 4000, 25_000)
+# Few of its tokens have a target, and each micro-batch reads the vocabulary's and the decoder's weights for those few.
+_CPU_WRITER = _Pace(4096, 50, 300)
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Planner:
     """`step_cost` is that of the largest step, uncut. A step that cannot be split is never cut.
 
     A job whose cost is not in tokens is a module of the user's, with no layers that snugfit could checkpoint.
+    A `tuned_writer` is a model that writes, on the tuned path, where rows of unequal length waste little on padding.
     """
 
     footprint: Callable[[Rung], Footprint]
@@ -86,6 +89,7 @@ class Planner:
     budget: int
     splittable: bool = True
     counts_tokens: bool = True
+    tuned_writer: bool = False
 
     def fit(self, execution: Execution) -> Fit:
         """What `execution` sets is kept for the planned rung. The rungs under it may use anything."""
@@ -119,7 +123,9 @@ class Planner:
 
     @property
     def _pace(self) -> _Pace:
-        return _CPU if self.device.is_cpu else _ACCELERATOR
+        if not self.device.is_cpu:
+            return _ACCELERATOR
+        return _CPU_WRITER if self.tuned_writer else _CPU
 
     def _candidates(self, largest: int | None) -> list[Rung]:
         whole = math.ceil(self.step_cost)

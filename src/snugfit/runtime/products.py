@@ -16,6 +16,8 @@ from torch.nn import functional
 SMALLEST = 2**16
 # A larger one, such as a vocabulary's, is taken so many rows at a time, which keeps every copy small.
 BLOCK = 4096
+# MKL is a third faster with a vocabulary's rows taken so many at a time, which stay in the cache.
+CACHED_ROWS = 512
 
 
 @cache
@@ -41,11 +43,15 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def linear_into(out: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-    if not serves(inputs, weight):
-        return torch.mm(inputs, weight.T, out=out)
-    filled = _filled(inputs)
-    for columns, block in zip(out.split(BLOCK, 1), weight.split(BLOCK), strict=True):
-        columns.copy_(_product(filled, block)[: len(inputs)])
+    if serves(inputs, weight):
+        filled = _filled(inputs)
+        for columns, block in zip(out.split(BLOCK, 1), weight.split(BLOCK), strict=True):
+            columns.copy_(_product(filled, block)[: len(inputs)])
+    elif weight.is_cpu and weight.dtype == torch.float32:
+        for columns, block in zip(out.split(CACHED_ROWS, 1), weight.split(CACHED_ROWS), strict=True):
+            torch.mm(inputs, block.T, out=columns)
+    else:
+        torch.mm(inputs, weight.T, out=out)
     return out
 
 

@@ -47,11 +47,12 @@ class Masks:
 
     def apply(self, values: Tensor, rate: float, key: Tensor) -> Tensor:
         """`key` has an entry for each vector along the last dimension of `values`."""
-        if not rate:
-            return values
-        offsets = ((key & _KEY_BITS) * _salt(self.site) >> 24) & (_BANK - 1)
+        return _Drop.apply(values, self.next_offsets(key), rate) if rate else values
+
+    def next_offsets(self, key: Tensor) -> Tensor:
+        """Where the next site's windows start."""
         self.site += 1
-        return _Drop.apply(values, offsets, rate)
+        return ((key & _KEY_BITS) * _salt(self.site - 1) >> 24) & (_BANK - 1)
 
     def apply_to_rows(self, values: Tensor, rate: float, row_keys: Tensor) -> Tensor:
         """For [rows, ..., positions, width]. A tensor with another first dimension is shared by all rows."""
@@ -124,14 +125,14 @@ class _Drop(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, offsets: Tensor, rate: float) -> Tensor:
         ctx.offsets, ctx.rate = offsets, rate
-        return _masked(values, offsets, rate)
+        return masked(values, offsets, rate)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _masked(gradient, ctx.offsets, ctx.rate), None, None
+        return masked(gradient, ctx.offsets, ctx.rate), None, None
 
 
-def _masked(values: Tensor, offsets: Tensor, rate: float) -> Tensor:
+def masked(values: Tensor, offsets: Tensor, rate: float) -> Tensor:
     width = values.shape[-1]
     # A bank that holds the scale spares a pass over the values, but half precision would round the scale.
     scale, holds_scale = 1 / (1 - rate), values.dtype == torch.float32

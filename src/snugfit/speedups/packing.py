@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugfit.data.tokens import Tokens
 from snugfit.runtime.device import upload
-from snugfit.speedups import ragged
+from snugfit.speedups import attention, ragged
 from snugfit.speedups.dropout import KeyedDropout, Masks, place
 
 # cuDNN's attention builds a kernel for every new shape, and every micro-batch has one.
@@ -114,6 +114,11 @@ class Queries:
                 if ragged.TRIALS.allow((query.dtype, query.shape[-1], causal, source is None), unpadded, padded):
                     return unpadded()
             return padded()
+        if attention.serves(query, key):
+            offsets = self.masks.next_offsets(self._keys(self.masks, len(query))) if self.masks and rate else None
+            counts = self.layout.tokens.lengths.clip(max=len(self.columns)), (source or self.layout).tokens.lengths
+            blocks = attention.blocks(len(query), *counts)
+            return self.from_grid(attention.attend(query, key, value, bias, allowed, scale, offsets, rate, blocks))
         scores = query @ key.mT if bias is None else query @ key.mT + bias
         return self.from_grid(self.weigh(scores, allowed, rate, scale) @ value)
 
@@ -146,10 +151,10 @@ class Queries:
     def weigh(self, scores: Tensor, allowed: Tensor, rate: float, scale: float) -> Tensor:
         """From a grid of scores to attention weights, with dropout."""
         weights = torch.add(torch.where(allowed, 0.0, -torch.inf), scores, alpha=scale).softmax(-1)
-        if self.masks is None:
-            return weights
-        heads = torch.arange(len(scores), device=scores.device)[:, None, None]
-        return self.masks.apply(weights, rate, place(self.masks.rows[:, None], self.columns, heads))
+        return self.masks.apply(weights, rate, self._keys(self.masks, len(scores))) if self.masks else weights
+
+    def _keys(self, masks: Masks, heads: int) -> Tensor:
+        return place(masks.rows[:, None], self.columns, torch.arange(heads, device=self.columns.device)[:, None, None])
 
 
 def rotate(grid: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
