@@ -8,7 +8,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import jobs
+from benchmarks import curve, jobs
 from benchmarks.harness import GIB, measure, print_table, watch
 from benchmarks.jobs import Job
 
@@ -38,17 +38,21 @@ def row(name: str, job: Job) -> list[str]:
     return found
 
 
-def compare(names: list[str]) -> None:
+def compare(names: list[str], picture: Path | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         job = Job(jobs.DISTILBERT, jobs.founding_split(Path(folder)), 128, test=str(jobs.TWEETS / "test.csv"))
         rows = [row(name, job) for name in names]
     print_table(["run", "test macro-F1", "test accuracy", "seconds", "peak GiB"], rows)
+    if picture:
+        picture.write_text(curve.drawn({name: (float(took), float(f1)) for name, f1, _, took, _ in rows}, "peer"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="RUN", help=f"Of {', '.join(CONTENDERS | FLAGS)}. Default: all.")
-    compare(parser.parse_args().names or [*CONTENDERS, *FLAGS])
+    parser.add_argument("--curve", type=Path, metavar="FILE", help="Draw quality against time there, as SVG.")
+    given = parser.parse_args()
+    compare(given.names or [*CONTENDERS, *FLAGS], given.curve)
 
 
 if __name__ == "__main__":
