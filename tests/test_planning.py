@@ -13,7 +13,7 @@ from snugfit.planning.memory import training_footprint
 from snugfit.planning.planner import Planner
 from snugfit.runtime import host
 from snugfit.runtime.device import Device
-from tests import tiny
+from tests import tiny, tiny_language
 
 MIB = 2**20
 
@@ -26,11 +26,18 @@ def planner(budget):
     return Planner(footprint, step_cost=3000, device=Device("cpu"), budget=budget * MIB)
 
 
-def test_a_tuned_writer_takes_larger_micro_batches_only_where_they_fit():
-    roomy, tight = (replace(planner(budget), tuned_writer=True).fit(Execution()) for budget in (8000, 1000))
+def test_larger_micro_batches_are_taken_only_where_they_fit():
+    roomy, tight = (replace(planner(budget), gains_from_size=True).fit(Execution()) for budget in (8000, 1000))
     assert (roomy.rungs[0].tokens, planner(8000).fit(Execution()).rungs[0].tokens) == (3000, 1024)
     assert tight.fits
     assert tight.rungs[0].tokens < 1024
+
+
+@pytest.mark.parametrize(("family", "is_large"), [("t5", True), ("gpt2", True), ("llama", False)])
+def test_only_families_that_gain_from_it_take_larger_micro_batches(family, is_large, tmp_path):
+    model = tiny_language.save_model(tmp_path / "model", family)
+    plan = snugfit.plan(tiny_language.pairs(400), model=model, batch_size=400, eval_size=0, estimate=True, device="cpu")
+    assert (plan.micro_tokens > 1024) == is_large
 
 
 def test_less_memory_takes_lower_rungs_and_each_fits():

@@ -112,7 +112,7 @@ class Setup:
 
         # A share is at most one row over the mean.
         share = min(step_cost, step_cost / self.sharers + longest)
-        return Planner(footprint, share, self.device, self.budget, tuned_writer=self.memory.is_tuned_writer)
+        return Planner(footprint, share, self.device, self.budget, gains_from_size=self.memory.gains_from_size)
 
     def fit(self) -> Fit:
         return self.start.choose_fit(self.planner())

@@ -129,7 +129,7 @@ class Machine:
             step,
             self.device,
             self.budget,
-            tuned_writer=memory.is_tuned_writer,
+            gains_from_size=memory.gains_from_size,
         )
         fit = planner.fit(Execution(recompute=recompute, offload=None if optimizer else False))
         rungs = self.team.tell(fit.rungs)

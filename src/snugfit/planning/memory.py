@@ -16,7 +16,7 @@ from snugfit.models.shape import Shape
 from snugfit.optim.optimizers import KINDS, state_bytes
 from snugfit.runtime import products
 from snugfit.runtime.device import Device
-from snugfit.speedups.families.base import Decoder, Family
+from snugfit.speedups.families import Family
 
 MIB = 2**20
 # What the first passes bring in: on a CPU, library code and matrix buffers; on an accelerator, its workspaces.
@@ -99,9 +99,10 @@ class ModelMemory:
         )
 
     @property
-    def is_tuned_writer(self) -> bool:
-        writes = self.shape.has_source or isinstance(self.family, Decoder)
-        return bool(self.family and writes and self.shape.vocabulary and not self.shapes)
+    def gains_from_size(self) -> bool:
+        """Only a model that writes does, and only where long rows attend one at a time, with no padding."""
+        is_unpadded = self.precision == "fp32" and not self.shapes
+        return bool(self.family and self.family.gains_from_size and self.shape.vocabulary and is_unpadded)
 
     @property
     def cost(self) -> Cost:

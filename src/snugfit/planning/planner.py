@@ -80,7 +80,7 @@ class Planner:
     """`step_cost` is that of the largest step, uncut. A step that cannot be split is never cut.
 
     A job whose cost is not in tokens is a module of the user's, with no layers that snugfit could checkpoint.
-    A `tuned_writer` is a model that writes, on the tuned path, where rows of unequal length waste little on padding.
+    A model that `gains_from_size` takes larger micro-batches on a CPU.
     """
 
     footprint: Callable[[Rung], Footprint]
@@ -89,7 +89,7 @@ class Planner:
     budget: int
     splittable: bool = True
     counts_tokens: bool = True
-    tuned_writer: bool = False
+    gains_from_size: bool = False
 
     def fit(self, execution: Execution) -> Fit:
         """What `execution` sets is kept for the planned rung. The rungs under it may use anything."""
@@ -125,7 +125,7 @@ class Planner:
     def _pace(self) -> _Pace:
         if not self.device.is_cpu:
             return _ACCELERATOR
-        return _CPU_WRITER if self.tuned_writer else _CPU
+        return _CPU_WRITER if self.gains_from_size else _CPU
 
     def _candidates(self, largest: int | None) -> list[Rung]:
         whole = math.ceil(self.step_cost)

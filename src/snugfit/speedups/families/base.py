@@ -30,6 +30,8 @@ class Family(ABC):
     width_copies = 6
     inner_copies = 2
     pair_copies = 2
+    # Whether it writes faster on a CPU with larger micro-batches. Llama does not, and takes twice the memory.
+    gains_from_size = False
 
     serves: tuple[Head, ...] = (Head.LABELS, Head.TAGS, Head.ANSWERS, Head.MASKED)
     encoder: "Family | None" = None

@@ -10,6 +10,8 @@ from snugfit.speedups.packing import Layout, Queries
 
 
 class Gpt2(Decoder):
+    gains_from_size = True
+
     @property
     def layers(self) -> Any:
         return self.base.h

@@ -101,6 +101,8 @@ class _Stack(Family):
 
 
 class T5(_Stack):
+    gains_from_size = True
+
     def __init__(self, model: Model) -> None:
         super().__init__(model, model.decoder)
         self.encoder = _Stack(model, model.encoder)
