@@ -33,9 +33,12 @@ def test_larger_micro_batches_are_taken_only_where_they_fit():
     assert tight.rungs[0].tokens < 1024
 
 
-@pytest.mark.parametrize(("family", "is_large"), [("t5", True), ("gpt2", True), ("llama", False)])
-def test_only_families_that_gain_from_it_take_larger_micro_batches(family, is_large, tmp_path):
-    model = tiny_language.save_model(tmp_path / "model", family)
+@pytest.mark.parametrize(
+    ("family", "changes", "is_large"),
+    [("t5", {}, True), ("gpt2", {}, True), ("gpt2", {"num_hidden_layers": 7}, False), ("llama", {}, False)],
+)
+def test_only_models_that_gain_from_it_take_larger_micro_batches(family, changes, is_large, tmp_path):
+    model = tiny_language.save_model(tmp_path / "model", family, **changes)
     plan = snugfit.plan(tiny_language.pairs(400), model=model, batch_size=400, eval_size=0, estimate=True, device="cpu")
     assert (plan.micro_tokens > 1024) == is_large
 

@@ -19,6 +19,8 @@ from snugfit.runtime.device import Device
 from snugfit.speedups.families import Family
 
 MIB = 2**20
+# With more layers than this, as in t5-base or gpt2, larger micro-batches only take more memory.
+_SHALLOW = 6
 # What the first passes bring in: on a CPU, library code and matrix buffers; on an accelerator, its workspaces.
 WARM_UP = 70 * MIB
 # Allocators cannot pack tensors of ever-changing sizes without holes.
@@ -102,7 +104,8 @@ class ModelMemory:
     def gains_from_size(self) -> bool:
         """Only a model that writes does, and only where long rows attend one at a time, with no padding."""
         is_unpadded = self.precision == "fp32" and not self.shapes
-        return bool(self.family and self.family.gains_from_size and self.shape.vocabulary and is_unpadded)
+        is_apt = self.family and self.family.gains_from_size and len(self.family.layers) <= _SHALLOW
+        return bool(is_apt and self.shape.vocabulary and is_unpadded)
 
     @property
     def cost(self) -> Cost:
