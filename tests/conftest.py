@@ -18,7 +18,7 @@ torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def quick_garbage_collection():
     """Every run collects garbage a few times. This spares it the libraries' million objects."""
     gc.collect()

@@ -283,8 +283,8 @@ def killed():
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    snugfit.train  # noqa: B018  Every run collects garbage, and need not search what this imports.
-    gc.freeze()
+    # Every run collects garbage, and need not search again what outlived the last search: mostly the libraries.
+    gc.callbacks.append(lambda phase, pass_: phase == "stop" and pass_["generation"] == 2 and gc.freeze())
     for case in sys.argv[2:]:
         globals()[case]()
         print(f"passed {case}", flush=True)
