@@ -58,7 +58,7 @@ def label(base: str, metric: str, train: list, test: list) -> float:
         for rows in (train, test)
     ]
     outputs = len(classes) if classes else np.size(first)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=outputs)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=outputs, use_kernels=False)
     logits, truth, _ = predict(model, transformers.DataCollatorWithPadding(tokenizer), *splits)
     if metric == "pearson":
         return pearsonr(logits.flatten(), truth).statistic
@@ -77,7 +77,7 @@ def tag(base: str, train: list, test: list) -> float:
         starts = [None if word == before else word for word, before in zip(words, [None, *words], strict=False)]
         return {**encoded, "labels": [-100 if word is None else tags.index(row[word]) for word in starts]}
 
-    model = transformers.AutoModelForTokenClassification.from_pretrained(base, num_labels=len(tags))
+    model = transformers.AutoModelForTokenClassification.from_pretrained(base, num_labels=len(tags), use_kernels=False)
     splits = [[encode(*row) for row in rows] for rows in (train, test)]
     logits, labels, _ = predict(model, transformers.DataCollatorForTokenClassification(tokenizer), *splits)
     truth, found = (

@@ -36,7 +36,7 @@ def run(job: Job, out: str, padded=False, sampling="random", accumulation=1, trl
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     is_seq2seq = AutoConfig.from_pretrained(job.model).is_encoder_decoder
     model = (AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM).from_pretrained(
-        job.model, dtype=torch.float32
+        job.model, dtype=torch.float32, use_kernels=False
     )
     rows = [
         seq2seq_row(tokenizer, row, padded) if is_seq2seq else chat_row(tokenizer, row) for row in read_csv(job.train)

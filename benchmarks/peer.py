@@ -56,7 +56,9 @@ def run(job: Job, out: str, sampling: str = "random", accumulation: int = 1, com
         report_to="none",
         disable_tqdm=True,
     )
-    model = AutoModelForSequenceClassification.from_pretrained(job.model, num_labels=len(labels), dtype=torch.float32)
+    model = AutoModelForSequenceClassification.from_pretrained(
+        job.model, num_labels=len(labels), dtype=torch.float32, use_kernels=False
+    )
     clock = Clock()
     trainer = Trainer(model, arguments, DataCollatorWithPadding(tokenizer), encode(job.train), callbacks=[clock])
     trainer.train()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -15,6 +16,7 @@ import pytest
 import snugfit
 from snugfit import launchers
 from snugfit.batching import Cost, share
+from snugfit.runtime import joining
 from tests import team_cases, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -159,3 +161,12 @@ def test_the_plan_knows_the_ways_to_shard(folder):
 def test_ways_that_cannot_work_are_refused(cli, data, model, flags, said):
     code, _, err = cli("plan", data, "--model", model, *flags.split())
     assert (code, said in err) == (2, True), err
+
+
+def test_processes_talk_over_the_loopback_wherever_it_is_listed(monkeypatch):
+    addresses = {"Ethernet": "192.0.2.7", "Loopback Pseudo-Interface 1": "127.0.0.1"}
+    listed = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: listed)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    with joining._own_share(1):
+        assert os.environ["GLOO_SOCKET_IFNAME"] == "Loopback Pseudo-Interface 1"

@@ -55,6 +55,16 @@ def test_a_mapped_store_trains_like_memory_and_a_second_run_reads_nothing(
         assert tiny.log_of(run.path)[-1]["eval"] == pytest.approx(tiny.log_of(expected.path)[-1]["eval"], rel=1e-4)
 
 
+def test_a_folder_is_renamed_before_its_files_are_mapped(monkeypatch):
+    """Windows refuses the other order."""
+    mapped, read = [], store._read
+    monkeypatch.setattr(store, "_read", lambda path, *rest: mapped.append(path) or read(path, *rest))
+    values = np.arange(3 * 2**20)
+    stored = cache.cached("renamed", lambda writer: writer.append({"values": values}) or {})[0]
+    assert np.array_equal(stored.arrays["values"], values)
+    assert [path.is_file() for path in mapped] == [True]
+
+
 def test_scattered_rows_of_a_large_store_come_back_in_order():
     values = np.arange(3 * 2**20).reshape(-1, 3)
     mapped = cache.cached(None, lambda writer: writer.append({"values": values}) or {})[0].arrays["values"]

@@ -45,7 +45,7 @@ _LOGGED = ("step", "epoch", "loss", "lr", "grad_norm", "rows", "seconds")
 def holding(device: Device, budget: int) -> Iterator[None]:
     """Hold the device to the budget. Whatever this changes in the process is put back."""
     try:
-        with device.capped(budget), device.own_randomness(), host.keeping_freed_memory():
+        with device.current(), device.capped(budget), device.own_randomness(), host.keeping_freed_memory():
             yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):

@@ -53,28 +53,43 @@ def cached(
     An entry is made again unless it `serves`.
     """
     entry = folder() / hashlib.sha256(json.dumps([key, _VERSION], default=str).encode()).hexdigest()
-    if key is not None:
-        with suppress(OSError, ValueError):
-            if serves((stored := Stored.open(entry)).facts):
-                with suppress(OSError):
-                    os.utime(entry)
-                return stored, True
+    if key is not None and (found := _find(entry, serves)):
+        return found, True
     with ExitStack() as stack:
         writer = Writer(cache(lambda: Path(stack.enter_context(scratch()))))
         try:
             facts = make(writer)
-            if writer.spilled:
+            held = None if writer.spilled else Stored(writer.held(), facts)
+            if not held:
                 writer.close(facts)
-            stored = Stored.open(writer.folder(), verify=False) if writer.spilled else Stored(writer.held(), facts)
+            # Windows renames no folder whose files are mapped, so they are opened last.
+            is_kept = key is not None and _keep(writer, facts, entry)
+            stored = held or Stored.open(entry if is_kept else writer.folder(), verify=False)
         except OSError as error:
             raise no_room(error) from None
+    if is_kept:
         with suppress(OSError):
-            if key is not None:
-                writer.close(facts)
-                files.remove(entry)
-                writer.folder().rename(entry)
-                _evict()
+            _evict()
     return stored, False
+
+
+def _find(entry: Path, serves: Callable[[dict[str, Any]], bool]) -> Stored | None:
+    with suppress(OSError, ValueError):
+        if serves((stored := Stored.open(entry)).facts):
+            with suppress(OSError):
+                os.utime(entry)
+            return stored
+    return None
+
+
+def _keep(writer: Writer, facts: dict[str, Any], entry: Path) -> bool:
+    try:
+        writer.close(facts)
+        files.remove(entry)
+        writer.folder().rename(entry)
+    except OSError:
+        return False
+    return True
 
 
 def tokenizer_key(tokenizer: Any) -> object:

@@ -10,6 +10,7 @@ from torch import nn
 from snugfit.batching import Rows
 from snugfit.engine.job import Job
 from snugfit.keys import Draw
+from snugfit.runtime.device import highest_precision
 
 _TOLERANCE = 1e-4
 
@@ -39,8 +40,9 @@ def untouched(module: nn.Module, training: bool) -> Iterator[None]:
 
 
 def _total(job: Job, rows: Rows, parts: list[Rows], training: bool) -> float:
-    with untouched(job.module, training), torch.no_grad():
-        return sum(float(job.forward(rows[p], Draw(0, 0, p) if training else None)[0].double().sum()) for p in parts)
+    with untouched(job.module, training), torch.no_grad(), highest_precision():
+        losses = [job.forward(rows[part], Draw(0, 0, part) if training else None)[0] for part in parts]
+    return sum(float(some.cpu().double().sum()) for some in losses)
 
 
 def _halves_agree(job: Job, rows: Rows, training: bool) -> bool:

@@ -63,8 +63,9 @@ class Room:
     @contextmanager
     def running(self, job: Job, longest: float, writes: bool = False) -> Iterator[Passes]:
         fit = self.fit(longest, writes)
-        with fit.device.capped(fit.budget), host.keeping_freed_memory(), changing_shapes(self.memory.precision):
-            yield Passes(job, fit.device, self.memory.precision, fit.ladder(), fit.guard(), team=self.team)
+        device, precision = fit.device, self.memory.precision
+        with device.current(), device.capped(fit.budget), host.keeping_freed_memory(), changing_shapes(precision):
+            yield Passes(job, device, precision, fit.ladder(), fit.guard(), team=self.team)
 
 
 def load(

@@ -54,6 +54,20 @@ def changing_shapes(precision: str) -> Iterator[None]:
         backend.enabled = before
 
 
+@contextmanager
+def highest_precision() -> Iterator[None]:
+    """For comparisons in fp32. With TF32 allowed, a GPU would round each product's inputs to 10 bits."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
 @dataclass(frozen=True)
 class Device:
     name: str
@@ -128,6 +142,10 @@ class Device:
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         return torch.autocast(self.kind, _HALVES[precision]) if precision in _HALVES else nullcontext()
 
+    def current(self) -> AbstractContextManager[Any]:
+        """Streams, graphs and Triton's kernels go to the current device, whichever one holds their tensors."""
+        return torch.cuda.device(self._index) if self.kind == "cuda" else nullcontext()
+
     def number(self, value: float) -> Any:
         """In the form that a calculation on the device should be given it."""
         return value
@@ -191,6 +209,8 @@ class Device:
 def upload(values: Any, device: torch.device) -> torch.Tensor:
     """An array or a tensor. CUDA copies it in its turn, while the host goes on to prepare the next micro-batch."""
     tensor = torch.as_tensor(values)
+    if tensor.dtype == torch.float64:  # numpy's default, which Apple's GPUs refuse.
+        tensor = tensor.float()
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -149,7 +149,7 @@ def _own_share(processes: int) -> Iterator[int]:
     """Of the threads. Their connections stay on the loopback interface, since they carry pickles."""
     threads, before = torch.get_num_threads(), os.environ.get("GLOO_SOCKET_IFNAME")
     torch.set_num_threads(max(1, threads // processes))
-    os.environ["GLOO_SOCKET_IFNAME"] = before or socket.if_nameindex()[0][1]
+    os.environ["GLOO_SOCKET_IFNAME"] = before or _loopback()
     try:
         yield torch.get_num_threads()
     finally:
@@ -158,13 +158,22 @@ def _own_share(processes: int) -> Iterator[int]:
             del os.environ["GLOO_SOCKET_IFNAME"]
 
 
+def _loopback() -> str:
+    """Its name differs between systems, and it need not be their first interface."""
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, own in interfaces if any(found.address in ("127.0.0.1", "::1") for found in own))
+
+
 def _start(meeting: Path, rank: int, size: int, threads: int) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that Ctrl-C reaches the leader alone."""
+    """In a process group of its own, so that Ctrl-C reaches the leader alone."""
     paths = os.pathsep.join(path or os.getcwd() for path in sys.path)  # noqa: PTH109
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": paths}
     command = [sys.executable, "-P", "-m", "snugfit.api.worker", *map(str, (meeting, rank, size, os.getpid()))]
     quiet = subprocess.DEVNULL
-    return subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, start_new_session=True)
+    group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # Windows has no sessions, and ignores that option.
+    return subprocess.Popen(
+        command, env=environment, stdin=quiet, stdout=quiet, start_new_session=True, creationflags=group
+    )
 
 
 def work(meeting: str, rank: int, size: int, leader: int) -> None:
@@ -184,8 +193,9 @@ def _cause(workers: list[subprocess.Popen[bytes]]) -> str:
     _wait(workers)
     for rank, code in enumerate((worker.returncode for worker in workers), 1):
         if code and code < 0:
-            hint = ", as the kernel does when memory runs out" * (code == -signal.SIGKILL)
-            return f"Process {rank} was killed by {signal.Signals(-code).name}{hint}. "
+            name = signal.Signals(-code).name
+            hint = ", as the kernel does when memory runs out" * (name == "SIGKILL")
+            return f"Process {rank} was killed by {name}{hint}. "
         if code:
             return f"Process {rank} failed, with the error above. "
     return ""

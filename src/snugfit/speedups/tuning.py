@@ -14,7 +14,7 @@ from snugfit.data.sequences import Sequences, probe_of
 from snugfit.data.tokens import Tokens
 from snugfit.models.source import Head, Model
 from snugfit.optim.updater import gradient_norm
-from snugfit.runtime.device import is_out_of_memory
+from snugfit.runtime.device import highest_precision, is_out_of_memory
 from snugfit.runtime.shelf import Shelf
 from snugfit.speedups.families import family_of
 from snugfit.speedups.networks import Network, Packed, Padded
@@ -112,7 +112,8 @@ def _distance(found: Tensor, expected: Tensor) -> float:
 
 def _matches(speedup: str, difference: Callable[[], float]) -> bool:
     try:
-        found = difference()
+        with highest_precision():
+            found = difference()
         problem = None if found <= TOLERANCE else f"differs from the stock model by {found:.1e}"
     except Exception as error:  # A model that this release has not met may fail in any way.
         if is_out_of_memory(error):

@@ -45,5 +45,5 @@ class TextJob:
     def _reduce(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.targets is None:
             return logits.new_zeros(len(logits)), logits
-        targets = upload(targets, logits.device).to(torch.long if targets.dim() == 1 else torch.float)
+        targets = upload(targets.to(torch.long if targets.dim() == 1 else torch.float), logits.device)
         return self.task.losses(logits, targets), logits
