@@ -13,7 +13,7 @@ import torch
 from snugfit.errors import SettingsError
 from snugfit.runtime import host, products
 
-_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -123,28 +123,28 @@ class Device:
         return torch.get_device_module(self.kind)
 
     @property
-    def _index(self) -> int:
+    def index(self) -> int:
         return self._backend.current_device() if self.torch.index is None else self.torch.index
 
     def describe(self) -> str:
         if self.is_cpu:
             return f"CPU, {torch.get_num_threads()} threads" + ", oneDNN" * products.prefers_onednn()
-        return self._backend.get_device_name(self._index) if self.kind != "mps" and self.present else self.name
+        return self._backend.get_device_name(self.index) if self.kind != "mps" and self.present else self.name
 
     def default_precision(self, *, overflows_fp16: bool = False) -> str:
         """Half precision only where the hardware makes it faster."""
         if self.kind in ("cpu", "mps"):
             return "fp32"
         old = self.kind == "cuda" and self.present and not torch.version.hip
-        major = torch.cuda.get_device_capability(self._index)[0] if old else 8
+        major = torch.cuda.get_device_capability(self.index)[0] if old else 8
         return "bf16" if major >= 8 else "fp16" if major == 7 and not overflows_fp16 else "fp32"
 
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
-        return torch.autocast(self.kind, _HALVES[precision]) if precision in _HALVES else nullcontext()
+        return nullcontext() if precision == "fp32" else torch.autocast(self.kind, DTYPES[precision])
 
     def current(self) -> AbstractContextManager[Any]:
         """Streams, graphs and Triton's kernels go to the current device, whichever one holds their tensors."""
-        return torch.cuda.device(self._index) if self.kind == "cuda" else nullcontext()
+        return torch.cuda.device(self.index) if self.kind == "cuda" else nullcontext()
 
     def number(self, value: float) -> Any:
         """In the form that a calculation on the device should be given it."""
@@ -160,14 +160,14 @@ class Device:
         """What the budget counts: the resident set on a CPU, the allocator's memory on an accelerator."""
         if self.is_cpu:
             return host.resident()
-        return torch.mps.driver_allocated_memory() if self.kind == "mps" else self._backend.memory_reserved(self._index)
+        return torch.mps.driver_allocated_memory() if self.kind == "mps" else self._backend.memory_reserved(self.index)
 
     def default_budget(self, seats: int = 1) -> int:
         if self.is_cpu:
             return self.used() + int(_SHARE_OF_FREE * host.available() / seats)
         if self.kind == "mps":
             return min(self._total(), self.used() + int(_SHARE_OF_FREE * host.available()))
-        free = self._backend.mem_get_info(self._index)[0]
+        free = self._backend.mem_get_info(self.index)[0]
         return min(self.used() + int(_SHARE_OF_FREE * free), int(self._cap() * self._total()))
 
     def release(self) -> None:
@@ -184,7 +184,7 @@ class Device:
             yield
             return
         before = self._cap()
-        where = [] if self.kind == "mps" else [self._index]
+        where = [] if self.kind == "mps" else [self.index]
         self._backend.set_per_process_memory_fraction(min(before, budget / self._total()), *where)
         try:
             yield
@@ -193,17 +193,17 @@ class Device:
 
     def own_randomness(self) -> AbstractContextManager[Any]:
         """Leave the caller's random generators as they were."""
-        accelerators = [] if self.is_cpu else [0 if self.kind == "mps" else self._index]
+        accelerators = [] if self.is_cpu else [0 if self.kind == "mps" else self.index]
         return torch.random.fork_rng(accelerators, device_type="cuda" if self.is_cpu else self.kind)
 
     def _total(self) -> int:
         if self.kind == "mps":
             return torch.mps.recommended_max_memory()
-        return self._backend.mem_get_info(self._index)[1]
+        return self._backend.mem_get_info(self.index)[1]
 
     def _cap(self) -> float:
         read = getattr(self._backend, "get_per_process_memory_fraction", None)
-        return float(read(self._index)) if read else 1.0
+        return float(read(self.index)) if read else 1.0
 
 
 def upload(values: Any, device: torch.device) -> torch.Tensor:

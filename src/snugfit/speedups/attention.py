@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snugfit.batching import Rows
-from snugfit.speedups.dropout import masked
+from snugfit.kernels.masks import masked
 
 # It pays from so many scores in a micro-batch, and in each of its rows.
 LEAST_SCORES, LEAST_IN_ROW = 2**21, 2**16

@@ -1,7 +1,7 @@
 """Keyed dropout: a mask is a function of seed, step, row, site and position, so no split of the step changes it.
 
-A mask is a window into one fixed bank of zeros and ones. Its key picks where the window starts. A site is one call
-of dropout, numbered in the order in which the stock model makes them.
+A site is one call of dropout, numbered in the order in which the stock model makes them. `kernels.masks` turns a key
+and a site's salt into a mask.
 """
 
 import copy
@@ -18,11 +18,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from snugfit import keys
+from snugfit.kernels.masks import Dropout, offsets, place
 from snugfit.runtime.device import upload
 
-_BANK = 2**20
-_KEY_BITS = 2**31 - 1
-_POSITION_STRIDE, _LANE_STRIDE = 0x4F1BBCDD, 0x6A09E667
 _SHARED_SLOT = 2**32
 
 
@@ -47,12 +45,16 @@ class Masks:
 
     def apply(self, values: Tensor, rate: float, key: Tensor) -> Tensor:
         """`key` has an entry for each vector along the last dimension of `values`."""
-        return _Drop.apply(values, self.next_offsets(key), rate) if rate else values
+        return self.next_site(rate, key)(values) if rate else values
+
+    def next_site(self, rate: float, key: Tensor) -> Dropout:
+        self.site += 1
+        return Dropout(rate, _salt(self.site - 1), key)
 
     def next_offsets(self, key: Tensor) -> Tensor:
         """Where the next site's windows start."""
         self.site += 1
-        return ((key & _KEY_BITS) * _salt(self.site - 1) >> 24) & (_BANK - 1)
+        return offsets(key, _salt(self.site - 1))
 
     def apply_to_rows(self, values: Tensor, rate: float, row_keys: Tensor) -> Tensor:
         """For [rows, ..., positions, width]. A tensor with another first dimension is shared by all rows."""
@@ -65,12 +67,6 @@ class Masks:
             lanes = torch.arange(math.prod(inner[:-1]), device=key.device)[:, None]
             key = place(key[:, None, None], torch.arange(inner[-1], device=key.device), lanes)
         return self.apply(values, rate, key.view(values.shape[:-1]))
-
-
-def place(row_key: Tensor | int, position: Tensor, lane: Tensor | None = None) -> Tensor:
-    """The key of a position in a row; in attention, the lane is the head."""
-    key = row_key + position * _POSITION_STRIDE
-    return key if lane is None else key + lane * _LANE_STRIDE
 
 
 class KeyedDropout(TorchFunctionMode):
@@ -117,41 +113,6 @@ class KeyedDropout(TorchFunctionMode):
         elif attn_mask is not None:
             scores = scores + attn_mask
         return self._dropout(scores.softmax(-1), dropout_p).to(value.dtype) @ value
-
-
-class _Drop(torch.autograd.Function):
-    """Keeps the offsets for the backward pass, not the mask."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, offsets: Tensor, rate: float) -> Tensor:
-        ctx.offsets, ctx.rate = offsets, rate
-        return masked(values, offsets, rate)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return masked(gradient, ctx.offsets, ctx.rate), None, None
-
-
-def masked(values: Tensor, offsets: Tensor, rate: float) -> Tensor:
-    width = values.shape[-1]
-    # A bank that holds the scale spares a pass over the values, but half precision would round the scale.
-    scale, holds_scale = 1 / (1 - rate), values.dtype == torch.float32
-    bank = _bank(rate, scale if holds_scale else 1, -(-width // 2**14) * 2**14, values.dtype, values.device)
-    if values.device.type == "xla":  # It has no views, and would build every window.
-        mask = bank[offsets[..., None] + torch.arange(width, device=bank.device)]
-    else:
-        windows = bank.unfold(0, width, 1)
-        # index_select is the faster on a CPU, but other devices may first copy all the overlapping windows.
-        mask = windows.index_select(0, offsets.flatten()).view(values.shape) if values.is_cpu else windows[offsets]
-    mask.mul_(values)
-    return mask if holds_scale else mask.mul_(scale)
-
-
-@lru_cache(maxsize=16)
-def _bank(rate: float, scale: float, overhang: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    blocks = np.split(np.arange(_BANK + overhang), range(2**16, _BANK + overhang, 2**16))
-    kept = np.concatenate([keys.mix(keys.BANK, block) >= np.uint64(rate * 2**64) for block in blocks])
-    return torch.from_numpy(kept).to(dtype).mul_(scale).to(device)
 
 
 @lru_cache(maxsize=4096)

@@ -11,9 +11,10 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugfit.data.tokens import Tokens
+from snugfit.kernels.masks import place
 from snugfit.runtime.device import upload
 from snugfit.speedups import attention, ragged
-from snugfit.speedups.dropout import KeyedDropout, Masks, place
+from snugfit.speedups.dropout import KeyedDropout, Masks
 
 # cuDNN's attention builds a kernel for every new shape, and every micro-batch has one.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

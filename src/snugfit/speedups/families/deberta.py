@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugfit.kernels.masks import place
 from snugfit.runtime.device import upload
-from snugfit.speedups.dropout import place
 from snugfit.speedups.families.base import Source
 from snugfit.speedups.families.bert import Bert
 from snugfit.speedups.packing import Layout, Queries
