@@ -36,19 +36,21 @@ def narrow(model: nn.Module, precision: str, device: torch.device) -> None:
             from bitsandbytes.functional import quantize_4bit
 
             linear.weight.data, state = quantize_4bit(linear.weight.data.to(device), quant_type="nf4")
-        linear.forward = _Narrow(linear, state)
+        linear.forward = Narrow(linear, state)
 
 
 def restore(model: nn.Module) -> None:
     """Stock modules again, with their matrices in half precision on the CPU."""
     for linear in narrowable(model):
-        if isinstance(linear.forward, _Narrow):
+        if isinstance(linear.forward, Narrow):
             linear.weight.data = linear.forward.stored().cpu()
             del linear.forward
 
 
 @dataclass(frozen=True)
-class _Narrow:
+class Narrow:
+    """Stands in for the `forward` of a linear module."""
+
     linear: Any
     state: Any
 
@@ -74,7 +76,7 @@ class _Product(torch.autograd.Function):
     """Autograd would keep the wide copy until the backward pass. This makes it again."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, narrowed: _Narrow) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, narrowed: Narrow) -> Tensor:
         ctx.narrowed = narrowed
         return functional.linear(inputs, narrowed.matrix(inputs.dtype), narrowed.linear.bias)
 

@@ -1,4 +1,4 @@
-"""On a CPU: products by the faster library, and weight gradients added straight into `.grad`.
+"""Weight gradients added straight into `.grad`, and on a CPU, products by the faster library.
 
 Autograd builds each weight's gradient in new memory and then adds it. With many micro-batches a step, that is a pass
 over all the weights that a matrix product can do for nothing.
@@ -15,15 +15,20 @@ from torch.overrides import TorchFunctionMode
 from snugfit.runtime import products
 
 
-class OwnProducts(TorchFunctionMode):
+class OwnEmbeddings(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.embedding and _accumulates(args[1]):
+            return _Embedding.apply(*args, kwargs["padding_idx"])
+        return func(*args, **kwargs or {})
+
+
+class OwnProducts(OwnEmbeddings):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and len(args) == 3 and _pays(args[0], args[1]):
             return _Linear.apply(*args, False)
         if func is torch.addmm and len(args) == 3 and not kwargs and args[0].dim() == 1 and _pays(args[1], args[2]):
             return _Linear.apply(args[1], args[2], args[0], True)
-        if func is functional.embedding and _accumulates(args[1]):
-            return _Embedding.apply(*args, kwargs["padding_idx"])
-        return func(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _accumulates(weight: Tensor) -> bool:

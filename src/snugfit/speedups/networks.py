@@ -23,7 +23,7 @@ from snugfit.speedups.dropout import KeyedDropout, Masks
 from snugfit.speedups.families import Family, Source
 from snugfit.speedups.filler import filled
 from snugfit.speedups.gradients import OwnProducts
-from snugfit.speedups.packing import Layout, Queries
+from snugfit.speedups.packing import Layout, Pack, Queries
 
 
 def in_rows(states: Tensor, tokens: Tokens) -> Any:
@@ -141,37 +141,48 @@ class Packed:
     device: torch.device
 
     def __call__(self, tokens: Tokens, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        batch, draw = self._filled(Sequences(tokens, tokens), draw)
-        family, layout = self.family, Layout(batch.inputs, self.device)
-        masks = Masks(draw, self.device) if draw else None
-        read = Queries(layout, masks, family.reads_first_token, family.pooled_token(layout))
-        pooled = family.pool(self._stack(family, read, recompute), layout)
-        with Queries(layout, masks, first_only=True).dropout():
-            return family.head(pooled)[: len(tokens.lengths)]
+        return self.logits_of(self._pack(Sequences(tokens, tokens), draw), recompute)[: len(tokens.lengths)]
 
     def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        batch, draw = self._filled(batch, draw)
-        masks, picked = Masks(draw, self.device) if draw else None, self._picked(batch.places, batch.inputs)
-        read = Queries(Layout(batch.inputs, self.device), masks, picked=picked)
+        return self.marks_of(self._pack(batch, draw, picks=True), recompute)
+
+    def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+        return self.predictors_of(self._pack(batch, draw, picks=True), recompute)
+
+    def encode(self, tokens: Tokens) -> Tensor:
+        assert self.family.encoder
+        return self._predictors(self.family.encoder, Queries(Layout.of(tokens, self.device), None), recompute=False)
+
+    def logits_of(self, pack: Pack, recompute: bool) -> Tensor:
+        family, layout = self.family, pack.layout
+        read = Queries(layout, pack.masks, family.reads_first_token, family.pooled_token(layout))
+        pooled = family.pool(self._stack(family, read, recompute), layout)
+        with Queries(layout, pack.masks, first_only=True).dropout():
+            return family.head(pooled)
+
+    def marks_of(self, pack: Pack, recompute: bool) -> Tensor:
+        read = Queries(pack.layout, pack.masks, picked=pack.picked)
         hidden = self._stack(self.family, read, recompute)
         with read.dropout():
             return self.family.marks(hidden)
 
-    def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        batch, draw = self._filled(batch, draw)
-        masks, source = Masks(draw, self.device) if draw else None, None
-        if batch.source and self.family.encoder:
-            layout = Layout(batch.source, self.device)
-            states = batch.read
+    def predictors_of(self, pack: Pack, recompute: bool) -> Tensor:
+        source = None
+        if pack.source and self.family.encoder:
+            states = pack.read
             if states is None:
-                states = self._predictors(self.family.encoder, Queries(layout, masks), recompute)
-            source = Source(states, layout)
-        read = Queries(Layout(batch.inputs, self.device), masks, picked=self._picked(batch.places, batch.inputs))
-        return self._predictors(self.family, read, recompute, source)
+                states = self._predictors(self.family.encoder, Queries(pack.source, pack.masks), recompute)
+            source = Source(states, pack.source, was_given=pack.read is not None)
+        return self._predictors(self.family, Queries(pack.layout, pack.masks, picked=pack.picked), recompute, source)
 
-    def encode(self, tokens: Tokens) -> Tensor:
-        assert self.family.encoder
-        return self._predictors(self.family.encoder, Queries(Layout(tokens, self.device), None), recompute=False)
+    def _pack(self, batch: Sequences, draw: Draw | None, picks: bool = False) -> Pack:
+        batch, draw = self._filled(batch, draw)
+        masks, picked = (
+            Masks(draw, self.device) if draw else None,
+            self._picked(batch.places, batch.inputs) if picks else None,
+        )
+        source = Layout.of(batch.source, self.device) if batch.source else None
+        return Pack(Layout.of(batch.inputs, self.device), masks, picked, source, batch.read)
 
     def _filled(self, batch: Sequences, draw: Draw | None) -> tuple[Sequences, Draw | None]:
         pays = (

@@ -1,42 +1,51 @@
 """A micro-batch as one list of real tokens. Only attention sees rows, side by side in a padded grid."""
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugfit.data.tokens import Tokens
+from snugfit.kernels import Rows
 from snugfit.kernels.masks import place
 from snugfit.runtime.device import upload
-from snugfit.speedups import attention, ragged
+from snugfit.speedups import attention
 from snugfit.speedups.dropout import KeyedDropout, Masks
-
-# cuDNN's attention builds a kernel for every new shape, and every micro-batch has one.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Layout:
-    """Where the tokens are. Grids are [heads, rows, length, head width]."""
+    """Where the tokens are, in rows no longer than `length`. Grids are [heads, rows, length, head width]."""
 
-    def __init__(self, tokens: Tokens, device: torch.device) -> None:
-        self.tokens = tokens
-        self.rows, self.length = len(tokens.lengths), int(tokens.lengths.max())
-        row = np.repeat(np.arange(self.rows), tokens.lengths)
-        by_token = np.stack([tokens.ids, tokens.types, tokens.positions, row, row * self.length + tokens.positions])
-        self.ids, self.types, self.positions, self.row, self._cells = upload(by_token, device)
-        self.starts, self.lengths = upload(np.stack([tokens.starts, tokens.lengths]), device)
-        self.columns = torch.arange(self.length, device=device)
-        self.real = self.columns < self.lengths[:, None]
+    def __init__(self, by_token: Tensor, by_row: Tensor, length: int) -> None:
+        self.ids, self.types, self.positions, self.row, self._cells = by_token
+        self.starts, self.lengths = by_row
+        self.rows, self.length = len(self.lengths), length
+        self.bounds = Rows(self.starts, self.lengths, self._cells, length)
 
-    @cached_property
-    def bounds(self) -> Tensor:
-        """Where each row starts, and where the last one ends."""
-        return torch.cat([self.starts, self.starts[-1:] + self.lengths[-1:]]).int()
+    @staticmethod
+    def arrays(tokens: Tokens, length: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        row = np.repeat(np.arange(len(tokens.lengths)), tokens.lengths)
+        by_token = np.stack([tokens.ids, tokens.types, tokens.positions, row, row * length + tokens.positions])
+        return by_token, np.stack([tokens.starts, tokens.lengths])
+
+    @classmethod
+    def of(cls, tokens: Tokens, device: torch.device) -> "Layout":
+        by_token, by_row = cls.arrays(tokens, length := int(tokens.lengths.max()))
+        return cls(upload(by_token, device), upload(by_row, device), length)
+
+    @property
+    def columns(self) -> Tensor:
+        return self.bounds.columns
+
+    @property
+    def real(self) -> Tensor:
+        return self.bounds.real
 
     def to_grid(self, packed: Tensor, heads: int, picked: Tensor | None = None) -> Tensor:
         """With `picked`, `packed` holds only those tokens."""
@@ -47,6 +56,20 @@ class Layout:
     def from_grid(self, grid: Tensor, picked: Tensor | None = None) -> Tensor:
         cells = self._cells if picked is None else self._cells[picked]
         return grid.flatten(1, 2).transpose(0, 1).index_select(0, cells).flatten(1)
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A micro-batch on the device. `picked` are the tokens that have a target, unless all do.
+
+    `source` is what an encoder reads first, and `read` its output, where that is at hand already.
+    """
+
+    layout: Layout
+    masks: Masks | None
+    picked: Tensor | None = None
+    source: Layout | None = None
+    read: Tensor | None = None
 
 
 class _Spread(torch.autograd.Function):
@@ -74,7 +97,10 @@ class Queries:
         self.masks = masks
         self.first_only = first_only
         self.picked = layout.starts if first_only else picked
-        self.columns = layout.columns[:1] if first_only else layout.columns
+
+    @property
+    def columns(self) -> Tensor:
+        return self.layout.columns[:1] if self.first_only else self.layout.columns
 
     def pick(self, packed: Tensor) -> Tensor:
         return packed if self.picked is None else packed.index_select(0, self.picked)
@@ -87,14 +113,16 @@ class Queries:
     def from_grid(self, grid: Tensor) -> Tensor:
         return grid[:, :, 0].transpose(0, 1).flatten(1) if self.first_only else self.layout.from_grid(grid, self.picked)
 
+    @cached_property
+    def keys(self) -> Tensor:
+        """Of each picked token's dropout."""
+        assert self.masks
+        rows = self.masks.rows
+        return rows if self.first_only else self.pick(place(rows[self.layout.row], self.layout.positions))
+
     def dropout(self) -> AbstractContextManager[Any]:
         """Enter this around stock modules that take the picked tokens."""
-        if self.masks is None:
-            return nullcontext()
-        rows = self.masks.rows
-        return KeyedDropout(
-            self.masks, rows if self.first_only else self.pick(place(rows[self.layout.row], self.layout.positions))
-        )
+        return KeyedDropout(self.masks, self.keys) if self.masks else nullcontext()
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float, bias: Tensor | None = None,
@@ -109,33 +137,14 @@ class Queries:
             key, value = (grid.repeat_interleave(len(query) // len(key), 0) for grid in (key, value))
         if bias is None and not (self.masks and rate):
             mask: Any = {"is_causal": True} if causal and reach is None else {"attn_mask": allowed[None]}
-            padded = partial(self._padded, query, key, value, scale, mask)
-            if self.picked is None and reach is None and (kernel := ragged.kernel_for(query)):
-                unpadded = partial(self._ragged, kernel, query, key, value, scale, causal, source or self.layout)
-                if ragged.TRIALS.allow((query.dtype, query.shape[-1], causal, source is None), unpadded, padded):
-                    return unpadded()
-            return padded()
+            return self.from_grid(functional.scaled_dot_product_attention(query, key, value, scale=scale, **mask))
         if attention.serves(query, key):
             offsets = self.masks.next_offsets(self._keys(self.masks, len(query))) if self.masks and rate else None
-            counts = self.layout.tokens.lengths.clip(max=len(self.columns)), (source or self.layout).tokens.lengths
+            counts = self.layout.lengths.numpy().clip(max=len(self.columns)), (source or self.layout).lengths.numpy()
             blocks = attention.blocks(len(query), *counts)
             return self.from_grid(attention.attend(query, key, value, bias, allowed, scale, offsets, rate, blocks))
         scores = query @ key.mT if bias is None else query @ key.mT + bias
         return self.from_grid(self.weigh(scores, allowed, rate, scale) @ value)
-
-    def _padded(self, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Any) -> Tensor:
-        with sdpa_kernel(_KERNELS):
-            return self.from_grid(functional.scaled_dot_product_attention(query, key, value, scale=scale, **mask))
-
-    def _ragged(
-        self, kernel: ragged.Kernel, query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, keys: Layout
-    ) -> Tensor:
-        own, grids = self.layout, ((self.layout, query), (keys, key), (keys, value))
-        packed = [layout.from_grid(grid).unflatten(1, (len(grid), -1)) for layout, grid in grids]
-        window = (-1, 0 if causal else -1)
-        return kernel(
-            *packed, own.bounds, keys.bounds, own.length, keys.length, scale=scale, window_size=window
-        ).flatten(1)
 
     def _allowed(self, reach: int | None, causal: bool) -> Tensor:
         if causal:

@@ -7,15 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from snugfit.models.source import Head, Model
+from snugfit.speedups.ops import FusedOps, LayerPass, Stream
 from snugfit.speedups.packing import Layout, Queries
 
 
 @dataclass(frozen=True)
 class Source:
-    """An encoder's output, packed."""
+    """An encoder's output, packed. If it `was_given`, the encoder has not run in this pass."""
 
     states: Tensor
     layout: Layout
+    was_given: bool = False
 
 
 class Family(ABC):
@@ -23,6 +25,8 @@ class Family(ABC):
 
     It reaches them by the names of their weights. Checkpoints freeze those, while `forward` methods move between
     releases of transformers. Dropout must be called in the stock model's order.
+
+    A layer is written twice: `layer` does the least arithmetic, for a CPU, and `fused_layer` the fewest launches.
     """
 
     # What a layer keeps for the backward pass: copies of its width and its inner width for a token, and numbers for
@@ -30,6 +34,8 @@ class Family(ABC):
     width_copies = 6
     inner_copies = 2
     pair_copies = 2
+    # The last of these under the attention kernel, which keeps only what a bias needs.
+    fused_pair_copies = 0
     # Whether it writes faster on a CPU with larger micro-batches. Llama does not, and takes twice the memory.
     gains_from_size = False
 
@@ -68,6 +74,16 @@ class Family(ABC):
 
     @abstractmethod
     def layer(self, layer: Any, hidden: Tensor, queries: Queries, shared: Any) -> Tensor: ...
+
+    def fused_shared(self, hidden: Tensor, ops: FusedOps, source: Source | None) -> Any:
+        return None
+
+    def first_norm(self, layer: Any) -> Any:
+        """In a model that normalises before attention. It is fused with the sum that ends the layer before."""
+        return None
+
+    @abstractmethod
+    def fused_layer(self, layer: Any, hidden: Tensor, normed: Tensor, step: LayerPass) -> Stream: ...
 
     def pool(self, hidden: Tensor, layout: Layout) -> Tensor:
         return hidden

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from snugfit.models.layers import is_plain
 from snugfit.speedups.families.base import Family
+from snugfit.speedups.ops import FusedOps, LayerPass, Stream
 from snugfit.speedups.packing import Layout, Queries
 
 
@@ -49,6 +50,20 @@ class Bert(Family):
         mixed = (weights[:, :, 0].transpose(0, 1) @ rows).transpose(0, 1)
         values = mixed @ to_value.weight.view(self.heads, -1, width).mT
         return (values + weights.sum(-1) * to_value.bias.view(self.heads, 1, -1)).transpose(0, 1).flatten(1)
+
+    def fused_layer(self, layer: Any, hidden: Tensor, normed: Tensor, step: LayerPass) -> Stream:
+        ops, first, inner, second = step.read, layer.attention.output, layer.intermediate, layer.output
+        branch = ops.linear(ops.pick(self.fused_attend(layer.attention.self, normed, step)), first.dense)
+        hidden, normed = ops.add_norm(ops.pick(hidden), branch, first.dropout.p, first.LayerNorm, post=True)
+        branch = ops.linear(ops.activate(ops.linear(normed, inner.dense), inner.intermediate_act_fn), second.dense)
+        return ops.add_norm(hidden, branch, second.dropout.p, second.LayerNorm, post=True)
+
+    def fused_attend(self, attention: Any, normed: Tensor, step: LayerPass) -> Tensor:
+        query, key, value = self.fused_project(attention, normed, step.every)
+        return step.every.attend(query, key, value, attention.dropout.p, query.shape[-1] ** -0.5)
+
+    def fused_project(self, attention: Any, normed: Tensor, ops: FusedOps) -> tuple[Tensor, ...]:
+        return ops.linear(normed, *self.projections(attention)).unflatten(1, (3, self.heads, -1)).unbind(1)
 
     def projections(self, attention: Any) -> tuple[Any, Any, Any]:
         return attention.query, attention.key, attention.value
@@ -94,6 +109,13 @@ class DistilBert(Bert):
         hidden = layer.sa_layer_norm(layer.attention.out_lin(attended) + picked)
         with queries.dropout():
             return layer.output_layer_norm(layer.ffn(hidden) + hidden)
+
+    def fused_layer(self, layer: Any, hidden: Tensor, normed: Tensor, step: LayerPass) -> Stream:
+        ops, ffn = step.read, layer.ffn
+        branch = ops.linear(ops.pick(self.fused_attend(layer.attention, normed, step)), layer.attention.out_lin)
+        hidden, normed = ops.add_norm(ops.pick(hidden), branch, 0, layer.sa_layer_norm, post=True)
+        branch = ops.linear(ops.activate(ops.linear(normed, ffn.lin1), ffn.activation), ffn.lin2)
+        return ops.add_norm(hidden, branch, ffn.dropout.p, layer.output_layer_norm, post=True)
 
     def projections(self, attention: Any) -> tuple[Any, Any, Any]:
         return attention.q_lin, attention.k_lin, attention.v_lin

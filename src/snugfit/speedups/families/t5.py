@@ -1,15 +1,17 @@
 """T5, Flan-T5 and mT5: two stacks, each with one relative-position bias for all its layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from snugfit.kernels import Bias
 from snugfit.models.layers import is_plain
 from snugfit.models.source import Head, Model
 from snugfit.speedups.families.base import Family, Source
+from snugfit.speedups.ops import FusedOps, LayerPass, Stream
 from snugfit.speedups.packing import Layout, Queries
 
 
@@ -28,6 +30,7 @@ class _Shared:
 class _Stack(Family):
     serves = (Head.SEQ2SEQ,)
     width_copies = 9
+    fused_pair_copies = 1
 
     def __init__(self, model: Model, stack: Any) -> None:
         super().__init__(model)
@@ -46,19 +49,22 @@ class _Stack(Family):
         return self.stack.dropout(self.stack.embed_tokens(layout.ids[:, None]))
 
     def shared(self, hidden: Tensor, layout: Layout, source: Source | None) -> _Shared:
-        """The bias depends only on the distance, so it is looked up once for each distance and not for each pair."""
-        attention, length = self.layers[0].layer[0].SelfAttention, layout.length
+        shared = _Shared(self._bias(layout.length, hidden.device, source)[:, None], source)
+        if source:
+            shared.rows  # noqa: B018  Made here, so that a layer does the same work when it runs again.
+        return shared
+
+    def _bias(self, length: int, device: torch.device, source: Source | None) -> Tensor:
+        """It depends only on the distance, so it is looked up once for each distance and not for each pair."""
+        attention = self.layers[0].layer[0].SelfAttention
         buckets = attention._relative_position_bucket(
-            torch.arange(1 - length, length, device=hidden.device),
+            torch.arange(1 - length, length, device=device),
             bidirectional=source is None,
             num_buckets=attention.relative_attention_num_buckets,
             max_distance=attention.relative_attention_max_distance,
         )
         by_distance = attention.relative_attention_bias(buckets).T.contiguous()
-        shared = _Shared(by_distance.unfold(1, length, 1).flip(1)[:, None], source)
-        if source:
-            shared.rows  # noqa: B018  Made here, so that a layer does the same work when it runs again.
-        return shared
+        return by_distance.unfold(1, length, 1).flip(1)
 
     def layer(self, layer: Any, hidden: Tensor, queries: Queries, shared: _Shared) -> Tensor:
         own, attention = layer.layer[0], layer.layer[0].SelfAttention
@@ -95,6 +101,38 @@ class _Stack(Family):
         weights = queries.weigh(by_head(scores), source.layout.real[:, None], attention.dropout, 1)
         mixed = by_head(by_row(weights) @ shared.rows).flatten(1, 2) @ attention.v.weight.view(heads, narrow, -1).mT
         return queries.from_grid(mixed.unflatten(1, (rows, length)))
+
+    def fused_shared(self, hidden: Tensor, ops: FusedOps, source: Source | None) -> _Shared:
+        bias = self._bias(ops.queries.layout.length, hidden.device, source).contiguous()
+        return _Shared(bias, replace(source, states=source.states.to(ops.dtype)) if source else None)
+
+    def first_norm(self, layer: Any) -> Any:
+        return layer.layer[0].layer_norm
+
+    def fused_layer(self, layer: Any, hidden: Tensor, normed: Tensor, step: LayerPass) -> Stream:
+        """Attention needs whole rows, so the tokens that are read are picked after the layer's last."""
+        every, ops, source, (last, *others) = step.every, step.read, step.shared.source, layer.layer
+        attention, dense = last.SelfAttention, others[-1].DenseReluDense
+        query, key, value = self._fused_project(every, normed, attention.q, attention.k, attention.v)
+        attended = every.attend(
+            query, key, value, attention.dropout, 1, causal=bool(source), bias=Bias(step.shared.bias)
+        )
+        if source:
+            branch = every.linear(attended, attention.o)
+            hidden, normed = every.add_norm(hidden, branch, last.dropout.p, others[0].layer_norm)
+            last, attention = others[0], others[0].EncDecAttention
+            (query,) = self._fused_project(every, normed, attention.q)
+            key, value = self._fused_project(every, source.states, attention.k, attention.v)
+            attended = every.attend(query, key, value, attention.dropout, 1, source=source.layout)
+        branch = ops.linear(ops.pick(attended), attention.o)
+        hidden, normed = ops.add_norm(ops.pick(hidden), branch, last.dropout.p, others[-1].layer_norm)
+        is_gated = self.model.config.is_gated_act
+        inner = ops.linear(normed, *((dense.wi_0, dense.wi_1) if is_gated else (dense.wi,)))
+        branch = ops.linear(ops.activate(inner, dense.act, is_gated, dense.dropout.p), dense.wo)
+        return ops.add_norm(hidden, branch, others[-1].dropout.p, step.next_norm)
+
+    def _fused_project(self, ops: FusedOps, inputs: Tensor, *modules: Any) -> tuple[Tensor, ...]:
+        return ops.linear(inputs, *modules).unflatten(1, (len(modules), self.heads, -1)).unbind(1)
 
     def predictors(self, hidden: Tensor) -> Tensor:
         return self.stack.dropout(self.stack.final_layer_norm(hidden))
