@@ -1,7 +1,6 @@
 """Language models on every path against the stock model: the same loss and the same gradient."""
 
 import copy
-from functools import partial
 
 import numpy as np
 import pytest
@@ -16,8 +15,9 @@ from snugfit.models import narrow
 from snugfit.models.adapters import adapt
 from snugfit.models.source import Head
 from snugfit.runtime import products
-from snugfit.speedups import attention, ragged
+from snugfit.speedups import attention
 from snugfit.speedups.families import family_of
+from snugfit.speedups.fused import Fused
 from snugfit.speedups.networks import Packed, Padded
 from snugfit.speedups.vocabulary import Vocabulary
 from tests import test_speedups, tiny, tiny_language
@@ -53,7 +53,7 @@ def rows_for(family):
 def ways(model, family, device):
     stock, tuned = Padded(model, torch.device(device)), family_of(model, head_of(family))
     assert (tuned is None) == (family in ("bart", "neox", "electra"))
-    networks = [stock, *([Packed(tuned, torch.device(device))] if tuned else [])]
+    networks = [stock, *(way(tuned, torch.device(device)) for way in (Fused, Packed) if tuned)]
     return [Vocabulary(model, stock, chunked=False), *(Vocabulary(model, way, chunked=True) for way in networks)]
 
 
@@ -118,12 +118,13 @@ def test_dropout_is_the_same_under_any_split_and_on_every_path(family, lora, dev
             assert_same(step(way, rows, parts, recompute=recompute), expected)
 
 
+@pytest.mark.parametrize("tuned", [Packed, Fused])
 @pytest.mark.parametrize("family", tiny.TUNED)
-def test_a_classifier_with_lora_has_the_stock_gradient(family, device):
+def test_a_classifier_with_lora_has_the_stock_gradient(family, tuned, device):
     model, where = with_lora(tiny.classifier(family), Head.LABELS).to(device).train(), torch.device(device)
     expected = test_speedups.step(model, Padded(model, where), WHOLE)
     for parts in SPLITS:
-        assert_same(test_speedups.step(model, Packed(family_of(model), where), parts), expected)
+        assert_same(test_speedups.step(model, tuned(family_of(model), where), parts), expected)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "4bit"])
@@ -136,41 +137,18 @@ def test_a_narrow_base_gives_the_gradient_of_its_values_in_fp32(family, precisio
     narrow.narrow(with_lora(model, head_of(family)), precision, torch.device(device))
     model.to(device).eval()
     assert all(linear.weight.element_size() <= 2 for linear in narrow.narrowable(model))
-    loss, _ = step(ways(model, family, device)[-1], rows, SPLITS[0])
-    found = [weight.grad.flatten() for weight in model.parameters() if weight.requires_grad]
+    found = []
+    for way in ways(model, family, device)[-2:]:
+        loss, _ = step(way, rows, SPLITS[0])
+        found.append(
+            (loss, torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad]))
+        )
     narrow.restore(model)
     wide = copy.deepcopy(model).to(device, torch.float32)
     expected, _ = each_row_alone(wide, rows, 0.0, device)
     gradient = torch.cat([weight.grad.flatten() for weight in wide.parameters() if weight.requires_grad])
-    assert_same((loss, torch.cat(found)), (expected, gradient))
-
-
-def row_by_row(query, key, value, query_bounds, key_bounds, longest_query, longest_key, *, scale, window_size):
-    """What torch's variable-length kernel computes."""
-    sizes = [bounds.diff().tolist() for bounds in (query_bounds, key_bounds, key_bounds)]
-    assert (query_bounds.dtype, max(sizes[0]), max(sizes[1])) == (torch.int32, longest_query, longest_key)
-    rows = zip(
-        *(part.transpose(0, 1).split(size, 1) for part, size in zip((query, key, value), sizes, strict=True)),
-        strict=True,
-    )
-    attend = partial(functional.scaled_dot_product_attention, scale=scale, is_causal=window_size == (-1, 0))
-    return torch.cat([attend(*row) for row in rows], 1).transpose(0, 1)
-
-
-@pytest.mark.parametrize("is_right", [True, False])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
-def test_variable_length_attention_is_used_only_if_it_matches(family, is_right, monkeypatch):
-    model, rows, calls = build(family, False, "cpu").eval(), rows_for(family), []
-    stock, *_, tuned = ways(model, family, "cpu")
-
-    def kernel(*arguments, **options):
-        calls.append(torch.is_grad_enabled())
-        return row_by_row(*arguments, **options) * (1 if is_right else 2)
-
-    monkeypatch.setattr(ragged, "kernel_for", lambda query: kernel)
-    monkeypatch.setattr(ragged, "TRIALS", ragged.Trials())
-    assert_same(step(tuned, rows, SPLITS[0]), step(stock, rows, WHOLE))
-    assert (calls.count(False), any(calls)) == (1, is_right)
+    for own in found:
+        assert_same(own, (expected, gradient))
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from snugfit.data.examples import Examples
 from snugfit.keys import Draw
 from snugfit.models.source import Head
 from snugfit.speedups.families import family_of
+from snugfit.speedups.fused import Fused
 from snugfit.speedups.networks import Packed, Padded
 from snugfit.tasks.extractive_qa import END, START, ExtractiveQa
 from snugfit.tasks.spans import SpanJob
@@ -101,7 +102,10 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("family", [*ENCODERS, "electra"])
 def test_loss_and_gradient_are_the_stock_models_under_any_split(family, head, device):
     model, where = marker(head, family, device).eval(), torch.device(device)
-    networks = [Padded(model, where), *([Packed(family_of(model, head), where)] if family in ENCODERS else [])]
+    networks = [
+        Padded(model, where),
+        *(way(family_of(model, head), where) for way in (Packed, Fused) if family in ENCODERS),
+    ]
     jobs = [job_of(head, model, network) for network in networks]
     rows = np.arange(len(jobs[0].lengths))
     assert len(rows) > 4

@@ -13,6 +13,7 @@ from snugfit.runtime.shelf import HostShelf
 from snugfit.speedups.dropout import Masks
 from snugfit.speedups.families import family_of
 from snugfit.speedups.families.bert import Bert
+from snugfit.speedups.fused import Fused
 from snugfit.speedups.networks import Packed, Padded
 from snugfit.speedups.slicing import SlicedEmbedding, can_slice
 from tests import tiny
@@ -61,7 +62,8 @@ def test_tuned_path_gives_the_stock_models_own_loss_and_gradient(family, device)
     loss.backward()
     expected = loss.item(), tiny.gradient(model)
     for parts in [WHOLE, *SPLITS]:
-        assert_same(step(model, Packed(family_of(model), torch.device(device)), parts), expected)
+        for tuned in (Packed, Fused):
+            assert_same(step(model, tuned(family_of(model), torch.device(device)), parts), expected)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -71,7 +73,10 @@ def test_dropout_is_the_same_under_any_split_and_on_either_path(family, recomput
     without_dropout = step(model.eval(), Padded(model, where), WHOLE)
     expected = step(model.train(), Padded(model, where), WHOLE)
     assert tiny.distance(expected[1], without_dropout[1]) > 0.05
-    networks = [Padded(model, where), *([Packed(family_of(model), where)] if family in tiny.TUNED else [])]
+    networks = [
+        Padded(model, where),
+        *(way(family_of(model), where) for way in (Packed, Fused) if family in tiny.TUNED),
+    ]
     for network in networks:
         for parts in SPLITS:
             assert_same(step(model, network, parts, recompute), expected)

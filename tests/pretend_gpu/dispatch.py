@@ -66,9 +66,9 @@ class Dispatch(TorchDispatchMode):
         if name in ("is_pinned", "_pin_memory"):
             return name == "_pin_memory" and args[0].clone()
         tensors = tensors_in([*args, *kwargs.values()])
-        if all(tensor.is_cpu or tensor.is_meta for tensor in tensors):
-            if getattr(kwargs.get("device"), "type", "cpu") in ("cpu", "meta"):
-                return func(*args, **kwargs | ({"pin_memory": False} if kwargs.get("pin_memory") else {}))
+        stays = getattr(kwargs.get("device"), "type", "cpu") in ("cpu", "meta")
+        if stays and all(tensor.is_cpu or tensor.is_meta for tensor in tensors):
+            return func(*args, **kwargs | ({"pin_memory": False} if kwargs.get("pin_memory") else {}))
         device = _device(func, name, args, kwargs, tensors)
         card.ops.add(func)
         result = self._run(func, name, args, kwargs, tensors, device)

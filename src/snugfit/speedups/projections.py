@@ -107,9 +107,17 @@ class _Group:
             yield up, scale, columns, own
 
 
-class _Project(torch.autograd.Function):
-    """A weight that has a gradient already gets the new one added in place, with no copy in its own type between."""
+class _Gradients(dict[Tensor, Tensor]):
+    """Holds those of weights that have none yet. Any other is added in place, with no copy in its own type between."""
 
+    def add(self, weight: Tensor, found: Tensor, scale: float = 1.0) -> None:
+        if weight.requires_grad and weight.grad is not None:
+            weight.grad.add_(found, alpha=scale)
+        elif weight.requires_grad:
+            self[weight] = found.to(weight.dtype) * scale
+
+
+class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, group: _Group, *trained: Tensor) -> Tensor:
         copies, dtype, low, at = group.copies, group.dtype, None, 0
@@ -132,32 +140,25 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, low), group, d_inputs = ctx.saved_tensors, ctx.group, None
-        copies, dtype, first = group.copies, group.dtype, {}
-
-        def add(weight: Tensor, found: Tensor, scale: float = 1.0) -> None:
-            if weight.requires_grad and weight.grad is not None:
-                weight.grad.add_(found, alpha=scale)
-            elif weight.requires_grad:
-                first[weight] = found.to(weight.dtype) * scale
-
+        copies, dtype, first = group.copies, group.dtype, _Gradients()
         for matrix, columns in group.blocks(gradient) if ctx.needs_input_grad[0] else ():
             d_inputs = columns @ matrix if d_inputs is None else d_inputs.addmm_(columns, matrix)
         if any(weight.requires_grad for weight in group.weights):
             for member, found in zip(group.members, (gradient.T @ inputs).split(group.sizes), strict=True):
-                add(member.base.weight, found.T if isinstance(member.base, Conv1D) else found)
+                first.add(member.base.weight, found.T if isinstance(member.base, Conv1D) else found)
         if any(bias.requires_grad for bias in group.biases):
             for bias, found in zip(group.biases, gradient.sum(0).split(group.sizes), strict=True):
-                add(bias, found)
+                first.add(bias, found)
         if group.downs:
             d_low = torch.empty_like(low)
             for (up, scale, columns, own), d_own in zip(
                 group.adapters(gradient, low), d_low.split(group.ranks, 1), strict=True
             ):
-                add(up, columns.T @ own, scale)
+                first.add(up, columns.T @ own, scale)
                 d_own.addmm_(columns, copies.of([up], dtype), beta=0, alpha=scale)
             if inputs is not None:
                 for down, found in zip(group.downs, (d_low.T @ inputs).split(group.ranks), strict=True):
-                    add(down, found)
+                    first.add(down, found)
             if d_inputs is not None:
                 d_inputs.addmm_(d_low, copies.of(group.downs, dtype))
         return d_inputs, None, *map(first.get, ctx.trained)
