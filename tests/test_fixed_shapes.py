@@ -1,4 +1,4 @@
-"""The path for XLA and CUDA graphs. Here it runs on the CPU; scripts/test-xla runs these tests on XLA."""
+"""Fixed shapes, packed and padded. Here it runs on the CPU; scripts/test-xla runs these tests on XLA."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from snugfit.batching import Cost, Shapes, buckets, cut
-from snugfit.speedups.fixed import Fixed
-from snugfit.speedups.graphs import Graphs
+from snugfit.runs.folder import RunFolder
+from snugfit.runtime.program import Program
 from tests import team_cases, tiny, tiny_language
 from tests.test_processes import finished, torchrun
 
@@ -31,12 +31,14 @@ def weights(folder):
     return torch.cat([stored[name].flatten() for name in sorted(stored)])
 
 
+@pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("family", JOBS)
-def test_losses_updates_and_scores_are_those_of_the_usual_path(train, tmp_path, family):
+def test_losses_updates_and_scores_are_those_of_the_usual_path(train, tmp_path, family, packed):
     rows, settings = JOBS[family]
     save = tiny_language.save_model if family in ("t5", "llama", "distilbert") else tiny.save_model
     settings = PLAIN | settings | {"model": save(tmp_path / "base", family), "test": rows[:9]}
-    run = train(rows, fixed_shapes=True, micro_tokens=120, **settings)
+    run = train(rows, fixed_shapes=True, micro_tokens=120, speedups=packed, **settings)
+    assert ("packing" in RunFolder(run.path).record().speedups) == packed
     usual, start = (train(rows, str(lr), **settings | {"device": "cpu", "lr": lr}) for lr in (0.05, 1e-30))
     assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(usual.path), rel=1e-4)
     assert tiny.distance(weights(run.path) - weights(start.path), weights(usual.path) - weights(start.path)) < 1e-4
@@ -59,10 +61,11 @@ def mixed_rows():
     return [row | {"text": row["text"] + " w1" * (n * 7 % 50) * (n % 4 == 0)} for n, row in enumerate(tiny.rows(150))]
 
 
-def test_an_epoch_meets_three_shapes(train, monkeypatch):
-    shapes, compute = set(), Fixed._compute
-    monkeypatch.setattr(Fixed, "_compute", lambda *given: shapes.add(given[3]["input_ids"].shape) or compute(*given))
-    train(mixed_rows(), fixed_shapes=True, micro_tokens=200, epochs=1)
+@pytest.mark.parametrize("packed", [True, False])
+def test_an_epoch_meets_three_shapes(train, monkeypatch, packed):
+    shapes, run = set(), Program.run
+    monkeypatch.setattr(Program, "run", lambda program, device: shapes.add(program.shape) or run(program, device))
+    train(mixed_rows(), fixed_shapes=True, micro_tokens=200, epochs=1, eval_size=0, speedups=packed)
     assert len(shapes) == 3
 
 
@@ -106,27 +109,3 @@ def test_buckets_leave_the_least_padding_and_a_cut_fits_its_shape():
     assert {cost.shape_for(lengths[part, None], 999) for part in parts} == {(2, 61), (8, 16), (12, 8)}
     assert all(len(part) <= cost.shape_for(lengths[part, None], 999)[0] for part in parts)
     assert [cost.shape_for(np.array([[length]]), 64) for length in (3, 62, 70)] == [(8, 8), (1, 64), (1, 100)]
-
-
-@pytest.mark.parametrize("records", [True, False])
-def test_graphs_get_each_batch_through_the_same_tensors(train, device, monkeypatch, capsys, records):
-    """A stand-in for the recording keeps the first call's code and tensors, as a graph does."""
-    if device != "cpu":
-        pytest.skip("the stand-in is for a CPU")
-    recorded, of = [], Fixed.of
-
-    def record(graphs, passes):
-        if not records:
-            raise RuntimeError("operation not permitted when stream is capturing")
-        recorded.append(passes)
-        return passes
-
-    settings = PLAIN | {"fixed_shapes": True, "micro_tokens": 200, "epochs": 2}
-    plain = train(mixed_rows(), "plain", **settings)
-    monkeypatch.setattr(Graphs, "_record", record)
-    monkeypatch.setattr(
-        Fixed, "of", lambda model, *rest: Fixed(model, torch.device("cpu"), of(model, *rest).cost, Graphs(model))
-    )
-    run = train(mixed_rows(), **settings)
-    assert tiny.weights_of(run.path) == tiny.weights_of(plain.path)
-    assert (len(recorded), "cannot run as a CUDA graph" in capsys.readouterr().err) == (3 * records, not records)

@@ -13,7 +13,8 @@ from snugfit.runtime.device import Device
 def check_recipe(recipe: Recipe, task: str) -> None:
     """A setting that would have no effect is refused, not ignored."""
     needs = {
-        **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets", "base_precision"], (recipe.lora, "--lora")),
+        **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets"], (recipe.lora, "--lora")),
+        "base_precision": (recipe.lora or recipe.base_precision == "fp32", "--lora"),
         **dict.fromkeys(["galore_rank", "galore_every"], (recipe.optimizer == "galore", "--optimizer galore")),
         "class_weights": (task in LABEL_TASKS, f"a task with labels for whole rows, not {task}"),
         "label_names": (task in (*LABEL_TASKS, "tagging"), f"a task with labels, not {task}"),

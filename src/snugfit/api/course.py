@@ -54,6 +54,10 @@ class Course(ABC):
         """How often each id occurs."""
         return self.tokens.census()
 
+    @property
+    def storage(self) -> str:
+        return self.recipe.base_precision or "fp32"
+
     def row_ids(self, rows: Rows) -> Rows:
         """A job's rows as the training data numbers them."""
         return self.corpus.in_file(rows if self.owners is None else self.owners[rows])
@@ -78,10 +82,9 @@ class Course(ABC):
 
     def _network(self, model: Model, memory: ModelMemory) -> Network:
         """For a model with no vocabulary to write in."""
-        device = memory.device.torch
         if memory.family:
-            return choose_network(model, self.tokens, device, self.head, training=True)
-        return Padded(model, device)
+            return choose_network(model, self.tokens, memory.target, self.head, training=True)
+        return Padded(model, memory.device.torch)
 
     def _owned_by(self, rows: Rows) -> Array:
         """Which of a job's rows come from these rows of the corpus."""

@@ -72,6 +72,14 @@ def precision(recipe: Recipe, source: ModelSource, device: Device) -> str:
     return recipe.precision or safe
 
 
+def base_precision(recipe: Recipe, source: ModelSource, device: Device, is_sharded: bool) -> str:
+    """On a GPU the passes read the frozen weights in half precision anyway, so holding them in fp32 buys nothing."""
+    if not recipe.lora or device.kind not in ("cuda", "xpu") or is_sharded or recipe.precision == "fp32":
+        return "fp32"
+    passes = recipe.precision or device.default_precision()
+    return "fp16" if passes == "fp16" and not source.is_t5 else "bf16"
+
+
 def with_length(recipe: Recipe, rows: int) -> Recipe:
     """Settle the batch size and the length of training."""
     is_language = recipe.task in LANGUAGE_TASKS

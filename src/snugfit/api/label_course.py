@@ -45,9 +45,7 @@ class LabelCourse(Course):
 
     def read_model(self) -> tuple[Model, set[str]]:
         task = self.task
-        model, new, self._knows_labels = self.source.load_classifier(
-            task.labels, task.problem_type, self.recipe.base_precision
-        )
+        model, new, self._knows_labels = self.source.load_classifier(task.labels, task.problem_type, self.storage)
         return model, new
 
     def take_over(self, model: Model, trained: bool) -> None:

@@ -112,11 +112,11 @@ class LanguageCourse(Course):
         return min(usual, self.recipe.max_target_length or self.recipe.max_length or usual)
 
     def read_model(self) -> tuple[Model, set[str]]:
-        return self.source.load_language_model(self.head, self.recipe.base_precision)
+        return self.source.load_language_model(self.head, self.storage)
 
     def job(self, model: Model, memory: ModelMemory) -> tuple[Job, list[str]]:
         probe = probe_of(self.sequences.take(*probe_places(self.lengths[:, 0])))
-        way = choose_vocabulary(model, self.head, probe, memory.device.torch, memory.chunked, training=True)
+        way = choose_vocabulary(model, self.head, probe, memory.target, memory.chunked, training=True)
         job = LanguageJob(way, memory.cost, self.task, self.sequences, self.recipe.label_smoothing)
         return job, ["packing"] * isinstance(way.network, Packed) + ["chunked loss"] * way.chunked
 
@@ -174,7 +174,7 @@ class LanguageCourse(Course):
         return result.outputs.spelt()
 
     def finish(self, model: Model) -> dict[str, Any]:
-        storage = {"4bit": "bf16"}.get(self.recipe.base_precision, self.recipe.base_precision)
+        storage = {"4bit": "bf16"}.get(self.storage, self.storage)
         model.to(narrow.DTYPES[storage])
         if self.corpus.schema.task != "masked-lm":
             set_generation(model, self.task.stops(model), self.most)

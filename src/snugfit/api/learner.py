@@ -14,13 +14,16 @@ import torch
 from snugfit import sharding
 from snugfit.api.session import holding
 from snugfit.api.setup import Setup
+from snugfit.api.shaping import plan_buckets, replay_for
 from snugfit.api.time_limit import timed
-from snugfit.config import Recipe
+from snugfit.batching.token_buckets import ROOM
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.job import Job
 from snugfit.engine.passes import Passes
+from snugfit.engine.replay import Replay
 from snugfit.engine.splitting import is_keyed
 from snugfit.errors import FolderError, ModelError
+from snugfit.kernels import TWINS
 from snugfit.keys import Draw
 from snugfit.models import narrow
 from snugfit.models.adapters import Adapter, adapt, rate_factors
@@ -28,6 +31,7 @@ from snugfit.models.layers import matrices
 from snugfit.models.placing import move
 from snugfit.models.shape import Shape
 from snugfit.models.source import Model
+from snugfit.optim.flat import FlatUpdater
 from snugfit.optim.lazy import LazyUpdater
 from snugfit.optim.optimizers import Projection
 from snugfit.optim.updater import Updater
@@ -39,7 +43,11 @@ from snugfit.runs.folder import RunFolder
 from snugfit.runtime.device import Device, changing_shapes
 from snugfit.runtime.shelf import HostShelf, Shelf, raw_bytes, shelf_for
 from snugfit.runtime.team import Team
+from snugfit.speedups.bucketed import Bucketed
+from snugfit.speedups.families import family_of
 from snugfit.speedups.fixed import Fixed
+from snugfit.speedups.fused import Fused
+from snugfit.speedups.projections import WeightCopies
 from snugfit.speedups.tuning import probe_places, slice_rows
 
 log = logging.getLogger(__name__)
@@ -59,6 +67,7 @@ class Learner:
     keyed: bool
     base_checksum: int
     spent: float
+    replay: Replay | None = None
 
 
 def planned(setup: Setup, learner: Learner) -> tuple[Setup, Plan]:
@@ -89,7 +98,11 @@ def loaded(setup: Setup, folder: Path | None, timing_seconds: float, team: Team 
         rungs, footprint, pace, spent = team.tell(
             (learner.fit.rungs, learner.fit.footprint, learner.pace, learner.spent)
         )
-        yield replace(learner, fit=replace(learner.fit, rungs=rungs, footprint=footprint), pace=pace, spent=spent)
+        try:
+            yield replace(learner, fit=replace(learner.fit, rungs=rungs, footprint=footprint), pace=pace, spent=spent)
+        finally:
+            if learner.replay:
+                learner.replay.release()
 
 
 def _load_sharded(setup: Setup, folder: Path | None, shelf: Shelf, team: Team) -> Learner:
@@ -114,24 +127,51 @@ def _load_fixed(setup: Setup, folder: Path | None, shelf: Shelf, timing_seconds:
     job: Any = course.job(model, replace(setup.memory, device=Device("cpu")))[0]
     rows, limits = probe_places(course.lengths[:, 0])
     keyed = is_keyed(course.trial(job, rows, limits), np.arange(len(rows)), splittable=True)
+    bucketed = _bucketed(setup, model, fit, team)
     _place(model, setup)
     memory = replace(setup.memory, shapes=setup.shapes(fit.rungs[0]))
-    job.cost = memory.cost
+    job.cost = replace(memory.cost, packed=bucketed.buckets.cost if bucketed else None)
     job.use(Fixed.of(model, device, memory.cost))
+    job.shaped = bucketed or job.shaped
     if device.kind == "xla":
         factors = rate_factors(model, recipe)
         updater: Updater = LazyUpdater(model, recipe.optimizer, recipe.weight_decay, device, team, factors)
     else:
-        updater = _updater(model, recipe, shelf, team)
-    speedups = ["fixed shapes"] + ["row slicing"] * sliced
-    return Learner(
-        job, adapter, updater, memory, fit, setup.estimated_pace(fit), speedups, keyed, checksum, setup.elapsed()
+        updater = _updater(model, setup, fit, shelf, team)
+    replay = replay_for(setup, job, fit.rungs[0], team, None) if fit.rungs[0].graphs else None
+    speedups, pace = (
+        ["fixed shapes"] + ["packing"] * bool(bucketed) + ["row slicing"] * sliced,
+        setup.estimated_pace(fit),
     )
+    return Learner(job, adapter, updater, memory, fit, pace, speedups, keyed, checksum, setup.elapsed(), replay)
 
 
-def _updater(model: Model, recipe: Recipe, shelf: Shelf, team: Team) -> Updater:
+def _bucketed(setup: Setup, model: Model, fit: Fit, team: Team) -> Bucketed | None:
+    """The tuned path for training in fixed shapes, if it passes its check on the CPU and keeps within the plan."""
+    start, rung, family = setup.start, fit.rungs[0], family_of(model, setup.course.head)
+    was_padded = start.checkpoint and start.previous and "packing" not in start.previous.speedups
+    if not (family and start.execution.speedups) or was_padded:
+        return None
+    memory = replace(setup.memory, family=family, kernels=TWINS, chunked=True)
+    job: Any = setup.course.job(model, replace(memory, device=Device("cpu")))[0]
+    if not isinstance(job.network, Fused):
+        return None
+    # The rung's limit is in the stock model's tokens.
+    if memory.kept(1) > ROOM * setup.memory.kept(1):
+        return None
+    buckets = plan_buckets(setup, job, memory.cost, rung, team)
+    return Bucketed(Fused(family, setup.device.torch, copies=WeightCopies(keeps=False)), buckets)
+
+
+def _updater(model: Model, setup: Setup, fit: Fit, shelf: Shelf, team: Team) -> Updater:
+    recipe = setup.recipe
     projection = Projection([m.weight for m in matrices(model).values()], recipe.galore_rank or 0, recipe.galore_every)
-    return Updater(model, recipe.optimizer, recipe.weight_decay, shelf, projection, team, rate_factors(model, recipe))
+    given = model, recipe.optimizer, recipe.weight_decay, shelf, projection, team, rate_factors(model, recipe)
+    if setup.device.kind != "cuda" or not setup.start.execution.speedups:
+        return Updater(*given)
+    updater = FlatUpdater(*given)
+    updater.records = fit.rungs[0].graphs
+    return updater
 
 
 def stock_model(setup: Setup, learner: Learner, folder: RunFolder, step: int) -> tuple[Model, Adapter | None]:
@@ -148,27 +188,35 @@ def stock_model(setup: Setup, learner: Learner, folder: RunFolder, step: int) ->
 
 
 def _load(setup: Setup, folder: Path | None, shelf: Shelf, timing_seconds: float, team: Team) -> Learner:
-    recipe, device, course = setup.recipe, setup.device, setup.course
+    device, course = setup.device, setup.course
     model, adapter, checksum = _read_weights(setup, folder)
     memory = replace(setup.memory, shape=Shape.of(model, course.head))
     sliced = setup.slices and slice_rows(model, course.tokens, shelf)
     _place(model, setup)
+    job: Any
     job, speedups = course.job(model, memory)
-    memory = replace(memory, table=memory.table if sliced else memory.shape.table, chunked="chunked loss" in speedups)
+    memory = replace(
+        memory.running(job.network),
+        table=memory.table if sliced else memory.shape.table,
+        chunked="chunked loss" in speedups,
+    )
     if not (packed := "packing" in speedups):
-        memory = _corrected(replace(memory, family=None), setup, job)
+        memory = _corrected(memory, setup, job)
     setup, job.cost = replace(setup, memory=memory), memory.cost
     fit = setup.require_fit()
     rows, limits = probe_places(course.lengths[:, 0])
     keyed = packed or is_keyed(course.trial(job, rows, limits), np.arange(len(rows)), splittable=True)
-    updater = _updater(model, recipe, shelf, team)
+    updater, replay = _updater(model, setup, fit, shelf, team), None
+    if fit.rungs[0].graphs and packed:
+        job.shaped = Bucketed(job.network, plan_buckets(setup, job, job.cost, fit.rungs[0], team))
+        replay = replay_for(setup, job, fit.rungs[0], team, job.shaped.buckets)
     device.release()
-    passes = Passes(job, device, memory.precision, fit.ladder(), fit.guard())
+    passes = Passes(job, device, memory.precision, fit.ladder(), fit.guard(), replay=replay)
     passes.allocate(updater)
     spent = setup.elapsed()
     pace = measure_step(passes, updater, setup.order, timing_seconds)
     return Learner(
-        job, adapter, updater, memory, fit, pace, speedups + ["row slicing"] * sliced, keyed, checksum, spent
+        job, adapter, updater, memory, fit, pace, speedups + ["row slicing"] * sliced, keyed, checksum, spent, replay
     )
 
 
@@ -193,8 +241,8 @@ def _read_weights(setup: Setup, folder: Path | None) -> tuple[Model, Adapter | N
 
 def _place(model: Model, setup: Setup) -> None:
     recipe, device = setup.recipe, setup.device
-    if recipe.base_precision != "fp32":
-        narrow.narrow(model, recipe.base_precision, device.torch)
+    if setup.memory.storage != "fp32":
+        narrow.narrow(model, setup.memory.storage, device.torch)
     for weight in model.parameters() if device.kind != "xla" else ():
         # A copy lets go of the mapped file, whose pages would count as resident. Under LoRA they are the only copy.
         weight.data = weight.data.to(device.torch, copy=not recipe.lora)

@@ -21,6 +21,7 @@ from snugfit.engine.checkpoints import Checkpoints, trained_tensors
 from snugfit.engine.job import Job
 from snugfit.engine.loop import Diverged, Evaluation, Loop, Result
 from snugfit.engine.passes import LossScale, Passes
+from snugfit.engine.replay import Replay
 from snugfit.engine.state import Callback, State, Step
 from snugfit.errors import Stopped, TrainingError
 from snugfit.optim.optimizers import KINDS
@@ -101,12 +102,12 @@ class Session:
     @classmethod
     def of(
         cls, folder: RunFolder, start: Start, record: Record, job: Job, updater: Updater, fit: Fit, order: Order,
-        evaluation: Evaluation | None, whole_evaluation: Evaluation | None = None,
+        evaluation: Evaluation | None, whole_evaluation: Evaluation | None = None, replay: Replay | None = None,
     ) -> "Session":  # fmt: skip
         recipe, precision = record.recipe, str(record.recipe.precision)
         shard = record.execution.shard if updater.is_sharded else None
         stopper = Stopper(start.began + (record.execution.stop_after or math.inf))
-        passes = Passes(job, fit.device, precision, fit.ladder(), fit.guard(), stopper, updater.team, shard)
+        passes = Passes(job, fit.device, precision, fit.ladder(), fit.guard(), stopper, updater.team, shard, replay)
         schedule = Schedule(recipe.schedule, recipe.lr or 0, recipe.warmup, record.first_step, record.steps)
         state = (
             start.checkpoint.state if start.checkpoint else State(record.first_step, scale=LossScale.first(precision))

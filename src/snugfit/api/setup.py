@@ -1,11 +1,13 @@
 """All that can be settled about a run before its weights are read."""
 
 import logging
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from snugfit import sharding
 from snugfit.api import defaults
@@ -22,6 +24,7 @@ from snugfit.data.store import blocks
 from snugfit.engine.ladder import Rung
 from snugfit.errors import BudgetError, ModelError, SettingsError, listing
 from snugfit.extra_metrics import NAMES, ExtraMetric, extra_metric
+from snugfit.kernels.verdicts import proven
 from snugfit.metrics import LOWER_IS_BETTER
 from snugfit.models.adapters import adapt
 from snugfit.models.layers import stacks
@@ -42,6 +45,8 @@ log = logging.getLogger(__name__)
 # Each is compiled twice: to train and to evaluate.
 _BUCKETS = 3
 _DISK_BYTES_A_SECOND = 400e6
+# In tokens times width squared. Past this, a layer's arithmetic outlasts its launches, and graphs only take memory.
+_LAUNCH_BOUND = 1e10
 # What importing them adds to a process on a CPU.
 _PEFT_BYTES, _BITSANDBYTES_BYTES = 20 * 2**20, 60 * 2**20
 
@@ -66,7 +71,18 @@ class Setup:
 
     @property
     def is_fixed(self) -> bool:
-        return _is_fixed(self.start.execution, self.device)
+        """Whether even an eager pass has one of a few shapes. On CUDA the tuned path needs them only for its graphs."""
+        return _is_fixed(self.start.execution, self.device) and not (self.device.kind == "cuda" and self.memory.family)
+
+    @property
+    def _graphs_up_to(self) -> float:
+        execution, memory = self.start.execution, self.memory
+        if self.device.kind != "cuda" or self.shard or execution.fixed_shapes is False:
+            return 0
+        if execution.fixed_shapes:
+            return math.inf
+        is_recent = not self.device.present or torch.cuda.get_device_capability(self.device.torch)[0] >= 8
+        return (_LAUNCH_BOUND if is_recent else _LAUNCH_BOUND / 5) / memory.shape.width**2 if memory.family else 0
 
     def shapes(self, rung: Rung) -> Shapes:
         """A share by cost may have more rows than the mean, and then takes a second micro-batch."""
@@ -112,7 +128,8 @@ class Setup:
 
         # A share is at most one row over the mean.
         share = min(step_cost, step_cost / self.sharers + longest)
-        return Planner(footprint, share, self.device, self.budget, gains_from_size=self.memory.gains_from_size)
+        gains, graphs = self.memory.gains_from_size, self._graphs_up_to
+        return Planner(footprint, share, self.device, self.budget, gains_from_size=gains, graphs_up_to=graphs)
 
     def fit(self) -> Fit:
         return self.start.choose_fit(self.planner())
@@ -150,14 +167,19 @@ class Setup:
         except SettingsError:
             return {}
         shape = Shape.of(skeleton, self.course.head)
+        usual = defaults.base_precision(
+            replace(recipe, precision=self.start.recipe.precision), self.source, self.device, bool(self.shard)
+        )
         base = self.memory.base + _PEFT_BYTES * (self.device.is_cpu and not self.recipe.lora)
         return {
-            "--lora" + f" --base-precision {storage}" * (storage != "fp32"): replace(
+            "--lora" + f" --base-precision {storage}" * (storage != usual): replace(
                 self,
                 recipe=recipe,
                 memory=replace(self.memory, shape=shape, table=shape.table, base=base, storage=storage),
             )
-            for storage in ("fp32", "bf16", "4bit")[: 2 + (self.device.kind == "cuda")]
+            for storage in dict.fromkeys(
+                [usual, "bf16" if usual == "fp32" else usual, *["4bit"] * (self.device.kind == "cuda")]
+            )
         }
 
     @property
@@ -213,9 +235,11 @@ def _set_up(start: Start, corpus: Corpus, device: Device, model: str | None, tea
     recipe = replace(recipe, freeze=defaults.frozen_layers(recipe, schema.task, layers))
     adapt(skeleton, head, recipe)
     shape = Shape.of(skeleton, head)
+    is_sharded = bool(sharding.way_of(start.execution))
     recipe = replace(
         recipe,
         model=name,
+        base_precision=recipe.base_precision or defaults.base_precision(recipe, source, device, is_sharded),
         task=schema.task,
         text=schema.text_columns,
         label=schema.label_columns or None,
@@ -230,7 +254,7 @@ def _set_up(start: Start, corpus: Corpus, device: Device, model: str | None, tea
     recipe = replace(defaults.with_length(course.recipe, len(course.train_rows)), metric=_metric(recipe, course, extra))
     census = course.census()
     _check_tokens(source, census, shape)
-    is_stock = _needs_stock_path(start.execution, skeleton, recipe, device, team)
+    is_stock = _needs_stock_path(start.execution, skeleton, head, recipe, device, team)
     speedups = start.execution.speedups and not is_stock
     sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
     # A language model meets every id when it writes or is masked.
@@ -240,18 +264,22 @@ def _set_up(start: Start, corpus: Corpus, device: Device, model: str | None, tea
         if slices and str(start.execution.shard).startswith("zero"):
             raise SettingsError("ZeRO cannot go on with a run that trains part of its embedding. Give --shard fsdp.")
     order = Order(course.train_rows, recipe.batch_size or 0, recipe.seed, course.row_ids)
+    family = family_of(skeleton, head) if speedups else None
+    # The trials' process has to end first, or its memory would count as another program's.
+    kernels = proven(device, str(recipe.precision)) if family else None
     if device.present:
         device.release()
     memory = ModelMemory(
         shape=shape,
-        family=family_of(skeleton, head) if speedups else None,
+        family=family,
         table=min(sliced, shape.table) if slices else shape.table,
         device=device,
         precision=str(recipe.precision),
         base=device.used() if device.present else 0,
         stored_as=source.stored_as,
-        storage=recipe.base_precision,
+        storage=course.storage,
         chunked=speedups,
+        kernels=kernels,
     )
     budget = start.execution.memory or device.default_budget(team.seats)
     return Setup(start, course, recipe, order, defaults.total_steps(recipe, order), memory, budget, extra, team.size)
@@ -261,8 +289,11 @@ def _is_fixed(execution: Execution, device: Device) -> bool:
     return device.kind == "xla" or bool(execution.fixed_shapes)
 
 
-def _needs_stock_path(execution: Execution, skeleton: Model, recipe: Recipe, device: Device, team: Team) -> bool:
-    """The tuned path has a new shape each time, and passes by the hooks that gather a sharded layer's weights."""
+def _needs_stock_path(
+    execution: Execution, skeleton: Model, head: Head, recipe: Recipe, device: Device, team: Team
+) -> bool:
+    """The tuned path passes by the hooks that gather a sharded layer's weights. With fixed shapes off CUDA it can
+    only train, so the plan is that of the stock model."""
     is_sharded, is_fixed = bool(sharding.way_of(execution)), _is_fixed(execution, device)
     if is_sharded and is_fixed:
         raise SettingsError("A sharded model runs neither on XLA nor with --fixed-shapes. Give --shard none.")
@@ -270,7 +301,7 @@ def _needs_stock_path(execution: Execution, skeleton: Model, recipe: Recipe, dev
         raise SettingsError("On XLA the optimizer's state stays on the device. Leave out --offload.")
     if is_sharded:
         sharding.check(skeleton, recipe, str(execution.shard), team.size)
-    return is_sharded or is_fixed
+    return is_sharded or (is_fixed and not (device.kind == "cuda" and family_of(skeleton, head)))
 
 
 def _metric(recipe: Recipe, course: Course, extra: ExtraMetric | None) -> str:

@@ -55,7 +55,7 @@ class SpanCourse(Course):
 
     def read_model(self) -> tuple[Model, set[str]]:
         labels = self.task.labels or ("start", "end")
-        return self.source.load_classifier(labels, None, self.recipe.base_precision, self.head)[:2]
+        return self.source.load_classifier(labels, None, self.storage, self.head)[:2]
 
     def job(self, model: Model, memory: ModelMemory) -> tuple[Job, list[str]]:
         network = self._network(model, memory)

@@ -28,6 +28,7 @@ from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.passes import Passes
 from snugfit.engine.state import Callback
 from snugfit.errors import SettingsError
+from snugfit.kernels.verdicts import start_trials
 from snugfit.messages import showing_messages
 from snugfit.planning.plan import Plan
 from snugfit.runs.folder import RunFolder
@@ -73,6 +74,7 @@ def train(
             start = begin(folder, given, resume, resume_from, overwrite)
             watchers = Watchers(stack.enter_context(tracking(start.execution.track)), callbacks, quiet, warnings)
             stage_model = str(folder.path / "model") if start.first_step and not start.recipe.lora else None
+            _start_trials(start, team)
             corpus, execution = read_corpus(data, eval, test, start, stage_model), start.execution
             _lead(stack.enter_context(started(team, execution.processes)), folder, start, corpus, stage_model, watchers)
     return Run(folder.path, execution.device, execution.memory)
@@ -86,6 +88,13 @@ class Watchers:
     callbacks: Sequence[Callback] = ()
     quiet: bool = True
     warnings: list[str] = field(default_factory=list)
+
+
+def _start_trials(start: Start, team: Team) -> None:
+    """The kernels are tried while the data is read. A model that needs another precision has its trials later."""
+    if start.execution.speedups:
+        device = Device.choose(start.execution.device, team.seat, team.seats)
+        start_trials(device, start.recipe.precision or device.default_precision())
 
 
 def _lead(team: Team, folder: RunFolder, start: Start, corpus: Corpus, model: str | None, watchers: Watchers) -> None:
@@ -157,8 +166,9 @@ def _session(folder: RunFolder, setup: Setup, learner: Learner, plan: Plan) -> S
     )
     rows, watched = setup.course.eval_rows, corpus.watched_rows(setup.recipe)
     on = partial(_evaluation, setup, learner)
-    evaluations = [on(watched), on(rows) if len(watched) < len(rows) else None] if len(rows) else [None, None]
-    return Session.of(folder, setup.start, record, learner.job, learner.updater, learner.fit, setup.order, *evaluations)
+    evaluations = (on(watched), on(rows) if len(watched) < len(rows) else None) if len(rows) else (None, None)
+    parts = learner.job, learner.updater, learner.fit, setup.order
+    return Session.of(folder, setup.start, record, *parts, *evaluations, learner.replay)
 
 
 def _evaluation(setup: Setup, learner: Learner, rows: Rows) -> Evaluation:

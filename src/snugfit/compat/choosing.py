@@ -6,6 +6,8 @@ from snugfit.compat.batches import Batch
 from snugfit.compat.job import ScriptLoss, StepJob
 from snugfit.compat.machine import Machine
 from snugfit.compat.paths import Path
+from snugfit.kernels.verdicts import proven
+from snugfit.speedups.tuning import Target
 
 
 @dataclass
@@ -32,7 +34,9 @@ class Chooser:
         return StepJob(loss, path, self.machine.cost(path), False, False)
 
     def _offered(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:
-        return Path.choose(loss.model, batch, loss.device, self.machine.args.label_smoothing_factor, training)
+        precision = self.machine.precision
+        target = Target(loss.device, proven(self.machine.device, precision, tries=training), precision)
+        return Path.choose(loss.model, batch, target, self.machine.args.label_smoothing_factor, training)
 
     def _proven(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:
         path = self._offered(batch, loss, training)

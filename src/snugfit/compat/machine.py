@@ -102,7 +102,8 @@ class Machine:
         shape, family = Shape.of(path.model, path.head), family_of(path.model, path.head) if path.is_packed else None
         chunked, base = bool(path.vocabulary and path.vocabulary.chunked), max(0, self.device.used() - held)
         storage = "fp32" if held > 3 * shape.weights else "bf16" if held > 1.5 * shape.weights else "4bit"
-        return ModelMemory(shape, family, shape.table, self.device, self.precision, base, None, storage, chunked)
+        memory = ModelMemory(shape, family, shape.table, self.device, self.precision, base, None, storage, chunked)
+        return memory.running(path.network)
 
     def cost(self, path: Path | None) -> Cost:
         return self.memory(path).cost if path else Cost()

@@ -19,7 +19,7 @@ from snugfit.models.source import Head, Model
 from snugfit.runtime.device import upload
 from snugfit.speedups.gradients import OwnProducts
 from snugfit.speedups.networks import Network, Packed, Padded
-from snugfit.speedups.tuning import choose_network, choose_vocabulary, probe_places
+from snugfit.speedups.tuning import Target, choose_network, choose_vocabulary, probe_places
 from snugfit.speedups.vocabulary import Vocabulary
 
 
@@ -37,7 +37,7 @@ class Path:
     smoothing: float
 
     @classmethod
-    def choose(cls, model: Any, batch: Batch, device: torch.device, smoothing: float, training: bool) -> "Path | None":
+    def choose(cls, model: Any, batch: Batch, target: Target, smoothing: float, training: bool) -> "Path | None":
         """None where the batch cannot be unpadded. A prompt that peft learns lies outside the model."""
         inner = inner_of(model)
         adapters = model.peft_config.values() if inner is not model else ()
@@ -45,12 +45,12 @@ class Path:
         if head is None or (rows := unpadded(batch, inner, head)) is None:
             return None
         if head is Head.ANSWERS:
-            return cls(inner, head, Padded(inner, device), None, smoothing)
+            return cls(inner, head, Padded(inner, target.device), None, smoothing)
         if not head.has_vocabulary:
-            network = choose_network(inner, rows.sequences.inputs, device, head, training=training)
+            network = choose_network(inner, rows.sequences.inputs, target, head, training=training)
             return cls(inner, head, network, None, smoothing)
         probe = probe_of(rows.sequences.take(*probe_places(rows.sequences.lengths[:, 0])))
-        vocabulary = choose_vocabulary(inner, head, probe, device, speedups=True, training=training)
+        vocabulary = choose_vocabulary(inner, head, probe, target, speedups=True, training=training)
         return cls(inner, head, vocabulary.network, vocabulary, smoothing)
 
     @property

@@ -133,11 +133,11 @@ class Recipe(_Settings):
     lora_targets: tuple[str, ...] | None = _setting(
         None, values.names, "NAMES", "Layers to adapt, such as 'q_proj,v_proj'. Default: every linear layer."
     )
-    base_precision: str = _setting(
-        "fp32",
+    base_precision: str | None = _setting(
+        None,
         values.one_of("fp32", "bf16", "fp16", "4bit"),
         "P",
-        "Of weights frozen by LoRA: fp32, bf16, fp16 or 4bit.",
+        "Of weights frozen by LoRA: fp32, bf16, fp16 or 4bit. Default: half precision on a GPU.",
     )
     freeze: int | None = _setting(None, values.whole(0), "N", "Freeze the embeddings and the lowest N layers.")
     optimizer: str = _setting("adamw", values.one_of(*OPTIMIZERS), "NAME", f"{', '.join(OPTIMIZERS)}.")
@@ -194,7 +194,9 @@ class Execution(_Settings):
     recompute: bool | None = _switch(None, "Activation checkpointing. Default: planned.")
     offload: bool | None = _switch(None, "Keep optimizer state on the host, or on disk on a CPU. Default: planned.")
     speedups: bool = _switch(True, "Use the tuned path where the model has one.")
-    fixed_shapes: bool | None = _switch(None, "Pad to a few shapes; on CUDA, replay them as graphs. Default: on XLA.")
+    fixed_shapes: bool | None = _switch(
+        None, "Use a few shapes; on CUDA, as graphs. Default: on XLA, and on CUDA if faster."
+    )
     checkpoint_every: int | str = _setting(
         "10m", values.steps_or_duration, "STEPS|TIME", "Steps or time between checkpoints."
     )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from snugfit.batching import PLAIN, Cost, Effort, Rows
 from snugfit.keys import Draw
+from snugfit.runtime.program import Program
 
 
 class Job(Protocol):
@@ -21,3 +22,8 @@ class Job(Protocol):
 
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
         """Each row's summed loss, and each row's output."""
+
+
+class ShapedJob(Job, Protocol):
+    def program(self, rows: Rows, draw: Draw, effort: Effort) -> Program | None:
+        """The same forward pass in one of a few shapes, or None if these rows have none."""

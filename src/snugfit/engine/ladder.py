@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from snugfit.batching import Effort
 from snugfit.errors import TrainingError
 from snugfit.runtime.device import Device, is_out_of_memory
 
@@ -24,15 +25,19 @@ class Rung:
     forward_tokens: int
     recompute: bool = False
     offload: bool = False
+    graphs: bool = False
 
     @property
     def chunk(self) -> int:
         """The targets whose logits are held at once. It shrinks with the micro-batch, but goes under one row."""
         return min(max(self.tokens // 4, 16), 4096)
 
+    def effort(self, factor: float) -> Effort:
+        return Effort(self.recompute, self.chunk, factor, self.tokens)
+
     def __str__(self) -> str:
         extras = [", activation checkpointing"] * self.recompute + [", optimizer state offloaded"] * self.offload
-        return f"micro-batches of {self.tokens:,} tokens" + "".join(extras)
+        return f"micro-batches of {self.tokens:,} tokens" + "".join(extras) + ", as CUDA graphs" * self.graphs
 
 
 class Ladder:

@@ -84,6 +84,7 @@ class Loop:
 
     def finish(self) -> Result | None:
         """Put the weights to keep in the module, and return their evaluation."""
+        self.passes.release()
         self.updater.release()
         step = self.state.step
         if self.state.best_step is not None and (step in self._results or self._last_is_no_better()):
@@ -116,7 +117,8 @@ class Loop:
         scale = state.scale.use() if self.passes.precision == "fp16" else 1.0
         self.half_updated = True
         self.updater.update(lr, clipped / scale)
-        self.passes.device.synchronize()
+        if self.passes.device.kind != "cuda":  # There the update runs while the host prepares the next step.
+            self.passes.device.synchronize()
         self.half_updated, norm = False, self.updater.latest_norm(norm)
         state.step += 1
         state.mean_loss = loss if state.mean_loss is None else 0.9 * state.mean_loss + 0.1 * loss

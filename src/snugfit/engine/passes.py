@@ -15,6 +15,7 @@ from snugfit import keys
 from snugfit.batching import Cost, Effort, Rows, cut, share
 from snugfit.engine.job import Job
 from snugfit.engine.ladder import Ladder, Rung
+from snugfit.engine.replay import Replay
 from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
 from snugfit.runtime.guard import Guard, watching
@@ -66,6 +67,7 @@ class Passes:
     stopper: Stopper = field(default_factory=Stopper)
     team: Team = field(default_factory=Team)
     shard: str | None = None
+    replay: Replay | None = None
 
     def allocate(self, updater: Updater) -> None:
         if self.shard:
@@ -92,19 +94,41 @@ class Passes:
             return self.team.gather(work(self.ladder.rung))
         before = self.ladder.retries
         results, retries = zip(
-            *self.team.agree(lambda: (self.ladder.attempt(work), self.ladder.retries - before)), strict=True
+            *self.team.agree(lambda: (self.attempt(work), self.ladder.retries - before)), strict=True
         )
         self.ladder.retries = before + sum(retries)
         return list(results)
+
+    def attempt(self, work: Callable[[Rung], Output]) -> Output:
+        """Running out of memory also frees the graphs, whose pool no other work can use."""
+
+        def freeing(rung: Rung) -> Output:
+            try:
+                return work(rung)
+            except (RuntimeError, MemoryError):
+                self.release()
+                raise
+
+        return self.ladder.attempt(freeing)
+
+    def release(self) -> None:
+        if self.replay:
+            self.replay.release()
+
+    def prepare(self, updater: Updater, rung: Rung) -> None:
+        """Get ready for backward passes on this rung."""
+        updater.offload(rung.offload)
+        if self.replay and rung.graphs:
+            self.replay.prepare(updater, rung.effort(0.0))
+        updater.clear_gradients(keep=self.job.uses_every_weight)
+        if not self.job.module.training:
+            self.job.module.train()
 
     def _accumulate(
         self, rows: Rows, seed: int, step: int, updater: Updater, scale: float, rung: Rung
     ) -> tuple[Rows, Array]:
         """This process's slots in the step, and their losses."""
-        updater.offload(rung.offload)
-        updater.clear_gradients(keep=self.job.uses_every_weight)
-        if not self.job.module.training:
-            self.job.module.train()
+        self.prepare(updater, rung)
         # Randomness that cannot be keyed is at least the same after a resume.
         rank = 0 if self.shard == "tensor" else self.team.rank
         torch.manual_seed(int(keys.mix(seed, keys.GENERATOR, step, *[rank] * bool(rank))[0]))
@@ -114,12 +138,13 @@ class Passes:
             for part, weight in [*((part, factor) for part in parts), *[(_FILLER, 0.0)] * idle]
         ]
         # Only now does the host wait for the device. A fixed shape has further rows, as filler.
-        losses = [some.cpu().numpy()[: len(part)] for some, part in zip(found, parts, strict=False)]
+        losses = [some.numpy()[: len(part)] for some, part in zip(updater.to_host(found), parts, strict=False)]
         return np.concatenate([rows[:0], *parts]), np.concatenate([np.empty(0), *losses])
 
     def _parts(self, rows: Rows, rung: Rung) -> tuple[list[Rows], int]:
         """This process's micro-batches, and how many more it must run to keep in step."""
-        lengths, cost, count = self.job.lengths[rows], self.job.cost, 1 if self.shard == "tensor" else self.team.size
+        lengths, cost = self.job.lengths[rows], self.job.cost.in_training
+        count = 1 if self.shard == "tensor" else self.team.size
         shares = share(lengths, cost, count)
         own = shares[self.team.rank % count]
         parts = [own[part] for part in cut(lengths[own], cost, rung.tokens)]
@@ -131,11 +156,12 @@ class Passes:
         differentiate: Callable[[torch.Tensor], None] = torch.Tensor.backward,
     ) -> torch.Tensor:  # fmt: skip
         """Add one micro-batch's gradient to the weights', and return its rows' losses."""
+        effort = rung.effort(factor)
         with self._watched():
+            if self.replay and rung.graphs and (losses := self.replay.backward(rows, draw, effort)) is not None:
+                return losses
             with self.device.autocast(self.precision):
-                losses = self.job.forward(rows, draw, Effort(rung.recompute, rung.chunk, factor, rung.tokens))[
-                    0
-                ].float()
+                losses = self.job.forward(rows, draw, effort)[0].float()
             differentiate(losses.sum() * self.device.number(factor))
         losses = losses.detach()
         self.device.flush()

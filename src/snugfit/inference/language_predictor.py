@@ -27,7 +27,6 @@ from snugfit.inference.writer import Prediction, Watch, Writer
 from snugfit.models.source import ModelSource
 from snugfit.runtime.team import Team
 from snugfit.speedups.fixed import Fixed
-from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary
 from snugfit.speedups.vocabulary import Vocabulary
 from snugfit.tasks import LANGUAGE_TASKS
@@ -63,12 +62,11 @@ class LanguagePredictor:
         tokens = tokenize(source.tokenizer, PROBE, limits.max_length)[0]
         probe = probe_of(Sequences(tokens, tokens, tokens if schema.task == "seq2seq" else None))
         vocabulary = choose_vocabulary(
-            model, kind.head, probe, room.memory.device.torch, room.execution.speedups, training=False
+            model, kind.head, probe, room.memory.target, room.execution.speedups, training=False
         )
         if room.memory.shapes:
             vocabulary = replace(vocabulary, network=Fixed.of(model, room.memory.device, room.memory.cost))
-        family = room.memory.family if isinstance(vocabulary.network, Packed) else None
-        room = replace(room, memory=replace(room.memory, family=family, chunked=vocabulary.chunked))
+        room = replace(room, memory=replace(room.memory.running(vocabulary.network), chunked=vocabulary.chunked))
         return cls(source, schema, limits, stored.get("max_new_tokens"), vocabulary, room)
 
     def with_prompt(self, prompt: str | None) -> "LanguagePredictor":

@@ -15,6 +15,7 @@ from snugfit.engine.job import Job
 from snugfit.engine.passes import Passes
 from snugfit.errors import SettingsError
 from snugfit.inference.runtimes import export_bytes, load_export
+from snugfit.kernels.verdicts import proven
 from snugfit.models import narrow
 from snugfit.models.placing import move
 from snugfit.models.shape import Shape
@@ -27,7 +28,7 @@ from snugfit.runtime.device import Device, changing_shapes
 from snugfit.runtime.team import Team
 from snugfit.speedups.families import family_of
 from snugfit.speedups.fixed import Fixed
-from snugfit.speedups.networks import Network, Packed, Padded
+from snugfit.speedups.networks import Network, Padded
 from snugfit.speedups.tuning import choose_network
 
 Running = Callable[[Job, float, bool], AbstractContextManager[Passes]]
@@ -81,9 +82,19 @@ def load(
     storage = stored.get("storage", "fp32")
     skeleton = source.skeleton(head, source.config.num_labels)
     shape, family = Shape.of(skeleton, head), family_of(skeleton, head) if execution.speedups else None
+    kernels = proven(device, precision, tries=False) if family else None
     base = device.used() if base is None else base
     memory = ModelMemory(
-        shape, family, shape.table, device, precision, base, source.stored_as, storage, execution.speedups
+        shape,
+        family,
+        shape.table,
+        device,
+        precision,
+        base,
+        source.stored_as,
+        storage,
+        execution.speedups,
+        kernels=kernels,
     )
     execution = replace(execution, memory=execution.memory or device.default_budget(team.seats))
     is_tight = memory.inference(4 * (stored.get("max_length") or source.max_length(None))).peak > (
@@ -127,9 +138,11 @@ def tuned_network(source: ModelSource, model: Model, head: Head, room: Room, max
         return Fixed.of(model, room.memory.device, room.memory.cost), room
     device, probe = room.memory.device.torch, tokenize(source.tokenizer, PROBE, max_length)[0]
     network = (
-        choose_network(model, probe, device, head, training=False) if room.memory.family else Padded(model, device)
+        choose_network(model, probe, room.memory.target, head, training=False)
+        if room.memory.family
+        else Padded(model, device)
     )
-    return network, room if isinstance(network, Packed) else replace(room, memory=replace(room.memory, family=None))
+    return network, replace(room, memory=room.memory.running(network))
 
 
 def refuse_writing(task: str, option: object) -> None:

@@ -115,10 +115,11 @@ def start_trials(device: Device, precision: str) -> None:
         trials.start()
 
 
-def proven(device: Device, precision: str, *, tries: bool = True) -> Kernels:
-    """Unless it `tries` the others, these are the kernels that have passed before."""
+def proven(device: Device, precision: str, *, tries: bool = True) -> Kernels | None:
+    """Unless it `tries` the others, these are the kernels that have passed before. None on a CPU, where the layers
+    are faster unfused."""
     if not (trials := _trials(device, precision)):
-        return Kernels()
+        return None if device.is_cpu else Kernels()
     if tries:
         trials.finish()
     return Kernels(frozenset(name for name in candidates(device, precision) if trials.verdicts.get(name) == ""))

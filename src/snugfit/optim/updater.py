@@ -1,6 +1,6 @@
 """From a step's gradient to new weights, with the optimizer's state on the device or on a shelf."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -44,20 +44,27 @@ class Updater:
 
     def allocate(self, offload: bool) -> None:
         """Take all the memory that updates need now, through an update that changes nothing."""
-        self.release()
+        self._drop_state()
         self._offloaded = offload
-        for weight in self.parameters.values():
-            weight.grad = torch.zeros_like(weight)
+        self._allocate_gradients()
         self.update(lr=0.0)
         for state in self._optimizer.state.values():
             if "step" in state:
                 state["step"] *= 0
 
+    def _allocate_gradients(self) -> None:
+        self.clear_gradients(keep=False)
+        for weight in self.parameters.values():
+            weight.grad = torch.zeros_like(weight)
+
     def release(self) -> None:
+        self._drop_state()
+        self.clear_gradients(keep=False)
+
+    def _drop_state(self) -> None:
         self._optimizer.state.clear()
         for keys in self._shelved.values():
             keys.clear()
-        self.clear_gradients(keep=False)
 
     def clear_gradients(self, *, keep: bool) -> None:
         """Zero is not the same as absent: a weight with no gradient is not updated at all."""
@@ -72,6 +79,10 @@ class Updater:
 
     def differentiate(self, loss: Tensor) -> None:
         loss.backward()
+
+    def to_host(self, losses: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Those of a step's micro-batches, once all have added their gradients."""
+        return [some.cpu() for some in losses]
 
     def reduce(self) -> float:
         """Sum the processes' gradients, and return the norm."""

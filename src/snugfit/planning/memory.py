@@ -8,15 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.batching import Cost, Rows, Shapes
+from snugfit.batching.token_buckets import ROOM
 from snugfit.config import Recipe
 from snugfit.engine.ladder import Rung
 from snugfit.engine.tensor_store import SHARD_BYTES
+from snugfit.kernels import Kernels
 from snugfit.models import narrow
 from snugfit.models.shape import Shape
 from snugfit.optim.optimizers import KINDS, state_bytes
 from snugfit.runtime import products
 from snugfit.runtime.device import Device
 from snugfit.speedups.families import Family
+from snugfit.speedups.fused import Fused
+from snugfit.speedups.networks import Network, Packed
+from snugfit.speedups.tuning import Target
 
 MIB = 2**20
 # With more layers than this, as in t5-base or gpt2, larger micro-batches only take more memory.
@@ -85,6 +90,17 @@ class ModelMemory:
     # For a padded model: how much more a layer was measured to keep than a BERT layer of its shape.
     correction: float = 1.0
     shapes: Shapes | None = None
+    # Those of fused layers. None where the layers are not fused.
+    kernels: Kernels | None = None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.device.torch, self.kernels, self.precision)
+
+    def running(self, network: Network) -> "ModelMemory":
+        """With what passed the comparison with the stock model."""
+        family = self.family if isinstance(network, Packed) else None
+        return replace(self, family=family, kernels=network.kernels if isinstance(network, Fused) else None)
 
     @property
     def _width(self) -> int:
@@ -109,6 +125,9 @@ class ModelMemory:
 
     @property
     def cost(self) -> Cost:
+        family, shape = self.family, self.shape
+        if family and self.kernels and self.kernels.attends_unpadded(shape.width // shape.heads):
+            return Cost(0.0, 4 * shape.heads * family.fused_pair_copies / self._layer, self.shapes)
         pair = 4 * self.shape.heads * (self.family or Family).pair_copies * self.correction
         padded = 3 * self._width * self.shape.width / self._layer if self.family else 1.0
         return Cost(padded, pair / self._layer, self.shapes)
@@ -145,13 +164,15 @@ class ModelMemory:
         shape, cost, trained = self.shape, max(rung.tokens, longest), self.trained
         largest = 4 * max(shape.largest, self.table * shape.trains_table)
         if rung.recompute:
-            activations = cost * (2.4 * self._layer + 4 * shape.width * shape.layers)
+            activations = cost * (2.4 * self._layer + (6 if self.kernels else 4) * shape.width * shape.layers)
         else:
             activations = self.kept(cost) + 0.6 * cost * self._layer
         logits = self._logits(cost, rung.chunk)
+        # The graphs keep a pool to themselves, beside what evaluation and any eager pass need.
+        pool = ROOM * (SLACK * activations + logits) + largest + WARM_UP if rung.graphs else 0
         activations = max(activations + logits / SLACK, written * self._layer)
         in_place = self.device.is_cpu and self.family and self.precision == "fp32"
-        other = self.base + WARM_UP + (0 if in_place else largest) + self._casts + self._kernels
+        other = pool + self.base + WARM_UP + (0 if in_place else largest) + self._casts + self._kernels
         footprint = training_footprint(
             trained, largest, recipe.optimizer, rung.offload, activations, other, self.device
         )

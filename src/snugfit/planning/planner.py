@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from snugfit.config import Execution
@@ -81,6 +81,7 @@ class Planner:
 
     A job whose cost is not in tokens is a module of the user's, with no layers that snugfit could checkpoint.
     A model that `gains_from_size` takes larger micro-batches on a CPU.
+    Micro-batches of `graphs_up_to` so many tokens are replayed as CUDA graphs, if there is room for their pool.
     """
 
     footprint: Callable[[Rung], Footprint]
@@ -90,6 +91,7 @@ class Planner:
     splittable: bool = True
     counts_tokens: bool = True
     gains_from_size: bool = False
+    graphs_up_to: float = 0
 
     def fit(self, execution: Execution) -> Fit:
         """What `execution` sets is kept for the planned rung. The rungs under it may use anything."""
@@ -108,12 +110,15 @@ class Planner:
                 rungs.append(rung)
         if rungs[-1] != candidates[-1]:
             rungs.append(candidates[-1])
+        recorded = replace(rungs[0], graphs=True)
+        if recorded.tokens <= self.graphs_up_to and self.footprint(recorded).peak <= self.budget:
+            rungs.insert(0, recorded)
         return Fit(rungs, self.footprint(rungs[0]), self.budget, self.device)
 
     def resume(self, execution: Execution, lower: bool) -> Fit | None:
         """The stored rung, or the one under it. None if this machine has no room for it."""
         rungs = self.fit(execution).rungs
-        rungs = (rungs[1:] or rungs) if lower else rungs
+        rungs = (rungs[1 + rungs[0].graphs :] or rungs) if lower else rungs
         fit = Fit(rungs, self.footprint(rungs[0]), self.budget, self.device, leeway=_JITTER)
         return fit if fit.fits else None
 

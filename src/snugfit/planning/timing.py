@@ -35,7 +35,7 @@ def measure_step(passes: Passes, updater: Updater, order: Order, seconds: float)
             yield from ((rows[part], part) for part in parts[len(parts) // 2 :] + parts[: len(parts) // 2])
 
     def work(rung: Rung) -> float:
-        job.module.train()
+        passes.prepare(updater, rung)
         spent = tokens = 0.0
         for number, (rows, slots) in enumerate(micro_batches(rung)):
             took = _timed(passes.device, lambda: passes.backward(rows, Draw(0, 0, slots), rung, 1.0))  # noqa: B023
@@ -45,7 +45,7 @@ def measure_step(passes: Passes, updater: Updater, order: Order, seconds: float)
                 break
         return spent / tokens
 
-    per_token = passes.ladder.attempt(work)
+    per_token = passes.attempt(work)
 
     def update() -> None:
         updater.clear_gradients(keep=True)

@@ -60,9 +60,9 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], name: object) -> "Record":
-        """Older formats only lack fields, whose defaults are what they meant; but they had no cap or calibration."""
+        """Older formats only lack fields, whose defaults are what they meant; but for those given here."""
         check_format(stored, name)
-        recipe = Recipe(**{"eval_cap": 0, "calibrate": False, **stored["recipe"]})
+        recipe = Recipe(**{"eval_cap": 0, "calibrate": False, "base_precision": "fp32", **stored["recipe"]})
         return cls(
             **{**stored, "format_version": FORMAT, "recipe": recipe, "execution": Execution(**stored["execution"])}
         )

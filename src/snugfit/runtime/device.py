@@ -57,7 +57,7 @@ def changing_shapes(precision: str) -> Iterator[None]:
 @contextmanager
 def highest_precision() -> Iterator[None]:
     """For comparisons in fp32. With TF32 allowed, a GPU would round each product's inputs to 10 bits."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:

@@ -20,9 +20,9 @@ from snugfit.keys import Draw
 from snugfit.metrics import Array
 from snugfit.models.hub import quietly
 from snugfit.models.source import Model
-from snugfit.runtime.device import Device, upload
+from snugfit.runtime.device import Device
+from snugfit.runtime.program import Program
 from snugfit.speedups.dropout import Masks, keys_of
-from snugfit.speedups.graphs import Graphs
 from snugfit.speedups.networks import Padded
 
 Reduce = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -31,25 +31,42 @@ Reduce = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Fixed(Padded):
-    """`cost` has the shapes. Without a draw, results come to the host; with one they stay, filler rows and all."""
+    """`cost` has the shapes."""
 
     cost: Cost = field(default_factory=Cost)
-    graphs: Graphs | None = None
 
     @classmethod
     def of(cls, model: Model, device: Device, cost: Cost) -> "Fixed":
         with quietly():
             model.set_attn_implementation("eager")  # The fused kind looks at each mask to choose its kernel.
-        return cls(model, device.torch, cost, Graphs(model) if device.kind == "cuda" else None)
+        return cls(model, device.torch, cost)
 
-    def by_row(self, tokens: Tokens, targets: Array, reduce: Reduce, draw: Draw | None, effort: Effort) -> Any:
-        return self._through(Sequences(tokens, tokens), targets, reduce, draw, effort)
+    def by_row(self, tokens: Tokens, targets: Array, reduce: Reduce, draw: Draw | None, effort: Effort) -> Program:
+        return self._program(Sequences(tokens, tokens), targets, reduce, draw, effort)
 
-    def by_token(self, batch: Sequences, reduce: Reduce, draw: Draw | None = None, effort: Effort = PLAIN) -> Any:
-        return self._through(batch, batch.targets, reduce, draw, effort)
+    def by_token(self, batch: Sequences, reduce: Reduce, draw: Draw | None = None, effort: Effort = PLAIN) -> Program:
+        return self._program(batch, batch.targets, reduce, draw, effort)
+
+    def by_target(self, batch: Sequences, smoothing: float, draw: Draw | None, effort: Effort) -> Program:
+        """For a language model. A row's output is the number of targets that were its first choice."""
+
+        def reduce(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return summed_cross_entropy(logits, targets, smoothing), (logits.argmax(2) == targets).float().sum(1)
+
+        return self.by_token(batch, reduce, draw, effort)
+
+    def results(self, program: Program | None, draw: Draw | None = None) -> tuple[Tensor, Tensor]:
+        """Without a draw they come to the host. With one they stay, filler rows and all."""
+        assert program
+        losses, outputs = program.run(self.device)
+        if draw:
+            return losses, outputs
+        Device.named(self.device.type).flush()
+        count = int(program.arrays["real"].sum())
+        return losses.cpu()[:count], outputs.cpu()[:count]
 
     def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        grid = self.by_token(batch, lambda logits, targets: (logits.new_zeros(len(logits)), logits))[1]
+        grid = self.results(self.by_token(batch, lambda logits, targets: (logits.new_zeros(len(logits)), logits)))[1]
         rows = np.arange(len(grid)).repeat(batch.inputs.lengths)
         return grid[rows[batch.places], batch.inputs.positions[batch.places]]
 
@@ -62,36 +79,31 @@ class Fixed(Padded):
             return logits.new_zeros(len(logits)), logits[torch.arange(len(logits), device=logits.device), last]
 
         parts = cut(batch.lengths, self.cost, 2**31)
-        found = [
-            self._through(batch.take(rows), batch.inputs.lengths[rows] - 1, pick, None, PLAIN)[1] for rows in parts
-        ]
+        programs = (
+            self._program(batch.take(rows), batch.inputs.lengths[rows] - 1, pick, None, PLAIN) for rows in parts
+        )
+        found = [self.results(program)[1] for program in programs]
         return torch.cat(found)[np.concatenate(parts).argsort()]
 
-    def _through(
+    def _program(
         self, batch: Sequences, targets: Array | Tokens, reduce: Reduce, draw: Draw | None, effort: Effort
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Program:
         count, (size, *lengths) = len(batch.lengths), self.cost.shape_for(batch.lengths, effort.tokens)
         size = max(size, count)
         arrays = self._arrays(batch.source or batch.inputs, lengths[0])
         if batch.source:
             arrays |= {f"decoder_{name}": array for name, array in self._arrays(batch.inputs, lengths[1]).items()}
-        arrays["targets"] = _grid(targets, lengths[-1], NO_TARGET) if isinstance(targets, Tokens) else targets
+        arrays["targets"] = in_grid(targets, lengths[-1], NO_TARGET) if isinstance(targets, Tokens) else targets
         rows = np.where(np.arange(size) < count, np.arange(size), 0)
         arrays = {name: array[rows] for name, array in arrays.items()} | {"real": np.arange(size) < count}
         arrays |= {"keys": keys_of(replace(draw, slots=draw.slots[rows]))} if draw else {}
-        compute = partial(self._compute, reduce, effort.recompute)
-        if draw and self.graphs and effort.factor and not effort.recompute:
-            return self.graphs.run(compute, {name: _tensor(array) for name, array in arrays.items()}, effort.factor)
-        losses, outputs = compute({name: upload(_tensor(array), self.device) for name, array in arrays.items()})
-        if draw:
-            return losses, outputs
-        Device.named(self.device.type).flush()
-        return losses.cpu()[:count], outputs.cpu()[:count]
+        cost = size * self.cost.of(np.array([lengths]))
+        return Program((size, *lengths), cost, arrays, partial(self._compute, reduce, effort.recompute))
 
     def _arrays(self, tokens: Tokens, length: int) -> dict[str, Array]:
-        ids = _grid(tokens, length, self.model.config.pad_token_id)
+        ids = in_grid(tokens, length, self.model.config.pad_token_id)
         arrays = {"input_ids": ids, "attention_mask": (np.arange(length) < tokens.lengths[:, None]).astype(np.int64)}
-        types = {"token_type_ids": _grid(tokens.with_ids(tokens.types.astype(np.int32)), length, 0)}
+        types = {"token_type_ids": in_grid(tokens.with_ids(tokens.types.astype(np.int32)), length, 0)}
         return arrays | (types if getattr(self.model.config, "type_vocab_size", 0) > 1 else {})
 
     def _compute(self, reduce: Reduce, recompute: bool, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -124,11 +136,6 @@ def summed_cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> T
     return -((aimed + smoothing * chances.mean(2) if smoothing else aimed) * (targets != NO_TARGET)).sum(1)
 
 
-def _grid(tokens: Tokens, length: int, filler: int) -> Array:
+def in_grid(tokens: Tokens, length: int, filler: int) -> Array:
     ids = tokens.padded(filler)[0]
     return np.pad(ids, ((0, 0), (0, length - ids.shape[1])), constant_values=filler)
-
-
-def _tensor(array: Array) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.float() if tensor.is_floating_point() else tensor.long()

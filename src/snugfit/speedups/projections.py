@@ -150,18 +150,26 @@ class _Project(torch.autograd.Function):
             for bias, found in zip(group.biases, gradient.sum(0).split(group.sizes), strict=True):
                 first.add(bias, found)
         if group.downs:
-            d_low = torch.empty_like(low)
-            for (up, scale, columns, own), d_own in zip(
-                group.adapters(gradient, low), d_low.split(group.ranks, 1), strict=True
-            ):
-                first.add(up, columns.T @ own, scale)
-                d_own.addmm_(columns, copies.of([up], dtype), beta=0, alpha=scale)
-            if inputs is not None:
-                for down, found in zip(group.downs, (d_low.T @ inputs).split(group.ranks), strict=True):
-                    first.add(down, found)
+            d_low = _back_through_adapters(group, gradient, inputs, low, first)
             if d_inputs is not None:
                 d_inputs.addmm_(d_low, copies.of(group.downs, dtype))
         return d_inputs, None, *map(first.get, ctx.trained)
+
+
+def _back_through_adapters(
+    group: _Group, gradient: Tensor, inputs: Tensor | None, low: Tensor, first: _Gradients
+) -> Tensor:
+    """Add the gradients of the As and Bs, and return that of `low`."""
+    d_low = torch.empty_like(low)
+    for (up, scale, columns, own), d_own in zip(
+        group.adapters(gradient, low), d_low.split(group.ranks, 1), strict=True
+    ):
+        first.add(up, columns.T @ own, scale)
+        d_own.addmm_(columns, group.copies.of([up], group.dtype), beta=0, alpha=scale)
+    if inputs is not None:
+        for down, found in zip(group.downs, (d_low.T @ inputs).split(group.ranks), strict=True):
+            first.add(down, found)
+    return d_low
 
 
 def project(inputs: Tensor, modules: Sequence[Any], copies: WeightCopies, dtype: torch.dtype) -> Tensor | None:

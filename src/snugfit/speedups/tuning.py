@@ -1,9 +1,12 @@
 """Turn speed-ups on, each only after it has matched the stock model on a few rows."""
 
 import logging
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +15,15 @@ from torch import Tensor
 from snugfit.batching import Effort, Rows
 from snugfit.data.sequences import Sequences, probe_of
 from snugfit.data.tokens import Tokens
+from snugfit.kernels import Kernels
+from snugfit.kernels.cases import TOLERANCES
+from snugfit.keys import Draw
 from snugfit.models.source import Head, Model
 from snugfit.optim.updater import gradient_norm
-from snugfit.runtime.device import highest_precision, is_out_of_memory
+from snugfit.runtime.device import DTYPES, Device, highest_precision, is_out_of_memory
 from snugfit.runtime.shelf import Shelf
-from snugfit.speedups.families import family_of
+from snugfit.speedups.families import Family, family_of
+from snugfit.speedups.fused import Fused
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.slicing import SlicedEmbedding, unslice
 from snugfit.speedups.vocabulary import Vocabulary
@@ -25,6 +32,18 @@ log = logging.getLogger(__name__)
 # Rounding stays under 1e-5 in small models and grows with depth; a wrong mask or position gives over 1e-2.
 TOLERANCE = 2e-4
 PROBE_LENGTHS = (16, 7)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a model is to run. Without `kernels`, not even their twins, its layers are not fused."""
+
+    device: torch.device
+    kernels: Kernels | None = None
+    precision: str = "fp32"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return Device(self.device.type).autocast(self.precision)
 
 
 def probe_places(lengths: Rows) -> tuple[Rows, Rows]:
@@ -53,68 +72,101 @@ def slice_rows(model: Model, tokens: Tokens, shelf: Shelf) -> bool:
     return False
 
 
-def choose_network(model: Model, tokens: Tokens, device: torch.device, head: Head, *, training: bool) -> Network:
+def choose_network(model: Model, tokens: Tokens, target: Target, head: Head, *, training: bool) -> Network:
     """The tuned path if the classifier has one and it gives the stock logits, and gradients for training, in fp32."""
-    stock, probe = Padded(model.eval(), device), probe_rows(tokens)
-    if (family := family_of(model, head)) is None:
-        return stock
-    tuned = Packed(family, device)
+    stock, probe = Padded(model.eval(), target.device), probe_rows(tokens)
 
-    def run(is_tuned: bool, sign: float) -> Tensor:
-        network = tuned if is_tuned else stock
-        logits = network(probe) if head is Head.LABELS else network.marks(probe_of(Sequences(probe, probe)))
-        if training:
-            logits.backward(sign * torch.linspace(-1, 2, logits.numel(), device=device).view_as(logits))
-        return logits
+    def run(network: Network, sign: float, draw: Draw | None) -> Tensor:
+        logits = network(probe, draw) if head is Head.LABELS else network.marks(probe_of(Sequences(probe, probe)), draw)
+        slopes = sign * torch.linspace(-1, 2, logits.numel(), device=target.device).view_as(logits)
+        return _with_gradient(logits.float(), slopes)
 
-    return tuned if _agrees("The tuned path", model, run, training) else stock
+    return _Comparison(model, run, len(probe.lengths), training).tuned(stock, family_of(model, head), target) or stock
 
 
 def choose_vocabulary(
-    model: Model, head: Head, probe: Sequences, device: torch.device, speedups: bool, *, training: bool
+    model: Model, head: Head, probe: Sequences, target: Target, speedups: bool, *, training: bool
 ) -> Vocabulary:
     """The same for a language model. With no tuned path, the chunked loss may still serve."""
-    stock = Vocabulary(model.eval(), Padded(model, device), chunked=False)
-    if not speedups:
-        return stock
-    options = {"The chunked loss": replace(stock, chunked=True)}
-    if family := family_of(model, head):
-        options = {"The tuned path": Vocabulary(model, Packed(family, device), chunked=True), **options}
+    stock, padded = Padded(model.eval(), target.device), Padded(model, target.device)
 
-    def run(tuned: Vocabulary, is_tuned: bool, sign: float) -> Tensor:
-        losses = (tuned if is_tuned else stock).losses(probe, effort=Effort(factor=sign))[0]
-        if training:
-            (sign * losses.sum()).backward()
-        return losses
+    def run(network: Network, sign: float, draw: Draw | None) -> Tensor:
+        way = Vocabulary(model, network, chunked=network is not stock)
+        losses = way.losses(probe, draw=draw, effort=Effort(factor=sign))[0]
+        return _with_gradient(losses, torch.full_like(losses, sign))
 
-    return next((way for name, way in options.items() if _agrees(name, model, partial(run, way), training)), stock)
+    comparison = _Comparison(model, run, len(probe.lengths), training)
+    if speedups and (tuned := comparison.tuned(stock, family_of(model, head), target)):
+        return Vocabulary(model, tuned, chunked=True)
+    chunked = speedups and _matches("The chunked loss", partial(comparison.difference, stock, padded))
+    return Vocabulary(model, padded, chunked)
 
 
-def _agrees(speedup: str, model: Model, run: Callable[[bool, float], Tensor], training: bool) -> bool:
-    """`run` takes whether to use the speed-up, and a sign for its backward pass."""
+def _with_gradient(values: Tensor, slopes: Tensor) -> Tensor:
+    if values.requires_grad:
+        with torch.autocast(values.device.type, enabled=False):
+            values.backward(slopes)
+    return values.detach()
 
-    def difference() -> float:
-        with torch.set_grad_enabled(training):
-            expected = run(False, 1.0)
-            size = gradient_norm(model.parameters())
-            # Adding the opposite gradient leaves the difference, with no second copy in memory.
-            found = run(True, -1.0)
-            return max(_distance(found, expected), gradient_norm(model.parameters()) / max(size, 1e-30))
 
-    matches = _matches(speedup, difference)
-    model.zero_grad()
-    return matches
+@dataclass(frozen=True)
+class _Comparison:
+    """`run` takes a network through the probe, and back with a sign."""
+
+    model: Model
+    run: Callable[[Network, float, Draw | None], Tensor]
+    rows: int
+    training: bool
+
+    def tuned(self, stock: Padded, family: Family | None, target: Target) -> Packed | None:
+        if family is None:
+            return None
+        plain = (Packed if target.kernels is None else Fused)(family, target.device)
+        if not _matches("The tuned path", partial(self.difference, stock, plain)):
+            return None
+        if not (isinstance(plain, Fused) and target.kernels and target.kernels.names):
+            return plain
+        fast = replace(plain, kernels=target.kernels)
+        limit = max(TOLERANCE, TOLERANCES[DTYPES[target.precision]])
+        return fast if _matches("The use of GPU kernels", partial(self._excess, plain, fast, target), limit) else plain
+
+    def _excess(self, plain: Fused, fast: Fused, target: Target) -> float:
+        """How much further from fp32 the kernels are than rounding takes their twins, with dropout on."""
+        draw = Draw(0, 0, np.arange(self.rows)) if self.training else None
+        self.model.train(self.training)
+        try:
+            rounding, found = (self.difference(plain, network, target, draw) for network in (plain, fast))
+        finally:
+            self.model.eval()
+        # Where fp16 overflows for the twins too, this probe says nothing of the kernels.
+        return found - 4 * rounding if math.isfinite(rounding) else 0.0
+
+    def difference(
+        self, known: Network, tried: Network, target: Target | None = None, draw: Draw | None = None
+    ) -> float:
+        """`known` runs in fp32, and `tried` in the precision of any target."""
+        try:
+            with torch.set_grad_enabled(self.training):
+                expected = self.run(known, 1.0, draw)
+                size = gradient_norm(self.model.parameters())
+                # Adding the opposite gradient leaves the difference, with no second copy in memory.
+                with target.autocast() if target else nullcontext():
+                    found = self.run(tried, -1.0, draw)
+                left = gradient_norm(self.model.parameters()) / max(size, 1e-30)
+                return float(np.max([_distance(found, expected), left]))
+        finally:
+            self.model.zero_grad()
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).detach().norm() / expected.detach().norm().clamp(min=0.1))
 
 
-def _matches(speedup: str, difference: Callable[[], float]) -> bool:
+def _matches(speedup: str, difference: Callable[[], float], tolerance: float = TOLERANCE) -> bool:
     try:
         with highest_precision():
             found = difference()
-        problem = None if found <= TOLERANCE else f"differs from the stock model by {found:.1e}"
+        problem = None if found <= tolerance else f"differs from the stock model by {found:.1e}"
     except Exception as error:  # A model that this release has not met may fail in any way.
         if is_out_of_memory(error):
             raise

@@ -4,7 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -112,8 +112,9 @@ def constant(array: Array, like: Tensor) -> Tensor:
     return _constant(tuple(array.tolist()), like.device)
 
 
-@lru_cache(maxsize=8)
+@cache
 def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """It is kept for good, since a CUDA graph may read it."""
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 

@@ -69,10 +69,10 @@ class ExtractiveQa(SpanTask):
     def losses(self, logits: Tensor, batch: Sequences, smoothing: float) -> Tensor:
         """The softmax is over a window's own tokens. The stock loss counts padding too, so it varies with the batch."""
         real = batch.inputs.padded(0)[1]
-        cells, lengths = on_device(np.flatnonzero(real), logits), on_device(batch.inputs.lengths, logits)
+        cells, lengths = on_device(np.flatnonzero(real), logits), batch.inputs.lengths
         grid = logits.new_full((real.size, 2), -torch.inf).index_copy(0, cells, logits).view(*real.shape, 2)
         wanted = on_device((batch.targets.ids[:, None] & [START, END]) > 0, logits)
-        wanted = (1 - smoothing) * wanted + smoothing / lengths.repeat_interleave(lengths)[:, None]
+        wanted = (1 - smoothing) * wanted + smoothing / on_device(lengths.repeat(lengths), logits)[:, None]
         aimed = logits.new_zeros(real.size, 2).index_copy(0, cells, logits * wanted).view_as(grid)
         return (grid.logsumexp(1) - aimed.sum(1)).mean(1)
 

@@ -1,7 +1,5 @@
 """A language task on encoded rows, as the engine sees it."""
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +8,10 @@ from snugfit.batching import PLAIN, Cost, Effort, Rows
 from snugfit.data.sequences import Sequences
 from snugfit.keys import Draw
 from snugfit.runtime.device import upload
-from snugfit.speedups.fixed import Fixed, summed_cross_entropy
+from snugfit.runtime.program import Program
+from snugfit.speedups.bucketed import Bucketed
+from snugfit.speedups.fixed import Fixed
+from snugfit.speedups.networks import Network
 from snugfit.speedups.vocabulary import Vocabulary
 from snugfit.tasks.language import LanguageTask
 
@@ -22,6 +23,7 @@ class LanguageJob:
     """
 
     uses_every_weight = True
+    shaped: Bucketed | Fixed | None = None
 
     def __init__(
         self, vocabulary: Vocabulary, cost: Cost, task: LanguageTask, sequences: Sequences, smoothing: float = 0.0
@@ -35,22 +37,28 @@ class LanguageJob:
         self.lengths = sequences.lengths
         self.weights = task.counts(sequences)
 
+    @property
+    def network(self) -> Network:
+        return self.vocabulary.network
+
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
+        if draw and isinstance(self.network, Fixed):
+            return self.network.results(self.program(rows, draw, effort), draw)
         return self.sums(self.task.batch(self.sequences.take(rows), draw), draw, effort)
 
+    def program(self, rows: Rows, draw: Draw, effort: Effort) -> Program | None:
+        assert self.shaped
+        return self.shaped.by_target(self.task.batch(self.sequences.take(rows), draw), self.smoothing, draw, effort)
+
     def use(self, network: Fixed) -> None:
-        self.vocabulary = Vocabulary(self.module, network, chunked=False)
+        self.vocabulary, self.shaped = Vocabulary(self.module, network, chunked=False), network
 
     def sums(self, batch: Sequences, draw: Draw | None, effort: Effort) -> tuple[Tensor, Tensor]:
         smoothing = self.smoothing if draw else 0.0
-        if isinstance(self.vocabulary.network, Fixed):
-            return self.vocabulary.network.by_token(batch, partial(_reduce, smoothing), draw, effort)
+        if isinstance(self.network, Fixed):
+            return self.network.results(self.network.by_target(batch, smoothing, draw, effort), draw)
         losses, hits = self.vocabulary.losses(batch, smoothing, draw, effort)
         counts = batch.counts
         owners = upload(np.arange(len(counts)).repeat(counts), losses.device)
         sums = losses.new_zeros(len(counts), 2).index_add(0, owners, torch.stack([losses, hits.to(losses.dtype)], 1))
         return sums[:, 0], sums[:, 1]
-
-
-def _reduce(smoothing: float, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return summed_cross_entropy(logits, targets, smoothing), (logits.argmax(2) == targets).float().sum(1)

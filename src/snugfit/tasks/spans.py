@@ -20,6 +20,8 @@ from snugfit.keys import Draw
 from snugfit.metrics import Array, Scorer
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.runtime.device import upload
+from snugfit.runtime.program import Program
+from snugfit.speedups.bucketed import Bucketed
 from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.networks import Network
 
@@ -191,6 +193,7 @@ class SpanJob:
     """Windows, as the engine sees them. The output is the logits of all the tokens that have a target."""
 
     uses_every_weight = True
+    shaped: Bucketed | Fixed | None = None
 
     def __init__(
         self, module: Model, network: Network, cost: Cost, task: SpanTask, sequences: Sequences, smoothing: float = 0.0
@@ -205,14 +208,18 @@ class SpanJob:
         self.weights = task.weights(sequences)
 
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
-        batch = self.sequences.take(rows)
         if draw and isinstance(self.network, Fixed):
-            return self.network.by_token(batch, self._reduce, draw, effort)
+            return self.network.results(self.program(rows, draw, effort), draw)
+        batch = self.sequences.take(rows)
         logits = self.network.marks(batch, draw, effort.recompute).float()
         return self.task.losses(logits, batch, self.smoothing if draw else 0.0), logits
 
+    def program(self, rows: Rows, draw: Draw, effort: Effort) -> Program | None:
+        assert self.shaped
+        return self.shaped.by_token(self.sequences.take(rows), self._reduce, draw, effort)
+
     def use(self, network: Fixed) -> None:
-        self.network = network
+        self.network = self.shaped = network
 
     def _reduce(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         losses = self.task.grid_losses(logits, targets, self.smoothing)

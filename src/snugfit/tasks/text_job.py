@@ -10,6 +10,8 @@ from snugfit.data.tokens import Tokens
 from snugfit.keys import Draw
 from snugfit.metrics import Array
 from snugfit.runtime.device import upload
+from snugfit.runtime.program import Program
+from snugfit.speedups.bucketed import Bucketed
 from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.networks import Network
 from snugfit.tasks.base import Task
@@ -19,6 +21,7 @@ class TextJob:
     """Without targets it only predicts, and every loss is zero."""
 
     uses_every_weight = True
+    shaped: Bucketed | Fixed | None = None
 
     def __init__(
         self, module: nn.Module, network: Network, cost: Cost, task: Task, tokens: Tokens, targets: Array | None = None
@@ -33,14 +36,21 @@ class TextJob:
         self.weights = np.ones(len(self.lengths)) if targets is None else task.row_weights(targets)
 
     def forward(self, rows: Rows, draw: Draw | None = None, effort: Effort = PLAIN) -> tuple[Tensor, Tensor]:
+        if draw and isinstance(self.network, Fixed):
+            return self.network.results(self.program(rows, draw, effort), draw)
         if isinstance(self.network, Fixed):
             given = np.zeros(len(rows)) if self.targets is None else gather(self.targets, rows)
-            return self.network.by_row(self.tokens.take(rows), given, self._reduce, draw, effort)
+            return self.network.results(self.network.by_row(self.tokens.take(rows), given, self._reduce, None, effort))
         logits = self.network(self.tokens.take(rows), draw, effort.recompute).float()
         return self._reduce(logits, logits if self.targets is None else torch.from_numpy(gather(self.targets, rows)))
 
+    def program(self, rows: Rows, draw: Draw, effort: Effort) -> Program | None:
+        assert self.shaped
+        assert self.targets is not None
+        return self.shaped.by_row(self.tokens.take(rows), gather(self.targets, rows), self._reduce, draw, effort)
+
     def use(self, network: Fixed) -> None:
-        self.network = network
+        self.network = self.shaped = network
 
     def _reduce(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.targets is None:

@@ -107,6 +107,12 @@ class Cost:
     padded: float = 0.0
     pair: float = 0.0
     shapes: Shapes | None = None
+    # Where only evaluation is padded to the shapes.
+    packed: "Cost | None" = None
+
+    @property
+    def in_training(self) -> "Cost":
+        return self.packed or self
 
     def shape_for(self, lengths: Rows, limit: float) -> tuple[int, ...]:
         """The rows, and the length of each sequence, of the fixed shape that these rows go in."""
@@ -118,9 +124,12 @@ class Cost:
     def running(self, lengths: Rows) -> NDArray[np.float64]:
         """The cost of the first row, of the first two, and so on."""
         longest = np.maximum.accumulate(lengths)
-        grid = longest * np.arange(1, len(lengths) + 1)[:, None]
+        return self.of_sizes(lengths.cumsum(0), longest * np.arange(1, len(lengths) + 1)[:, None], longest)
+
+    def of_sizes(self, tokens: Rows, grid: Rows, longest: Rows) -> NDArray[np.float64]:
+        """For micro-batches of so many real tokens, so many with padding, and such a longest row."""
         across = self.pair * grid[:, 0] * longest[:, 1:].sum(1)  # A decoder also attends to its source.
-        return ((1 - self.padded) * lengths.cumsum(0) + grid * (self.padded + self.pair * longest)).sum(1) + across
+        return ((1 - self.padded) * tokens + grid * (self.padded + self.pair * longest)).sum(1) + across
 
     def of(self, lengths: Rows) -> float:
         return float(self.running(lengths)[-1])
