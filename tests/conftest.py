@@ -10,6 +10,11 @@ import snugfit
 from snugfit.cli import main
 from tests import tiny
 
+if "SNUGFIT_PRETEND_GPU" in os.environ:
+    from tests import pretend_gpu
+
+    pretend_gpu.install()
+
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 # Tiny models gain nothing from more threads.

@@ -37,7 +37,7 @@ def test_losses_updates_and_scores_are_those_of_the_usual_path(train, tmp_path, 
     rows, settings = JOBS[family]
     save = tiny_language.save_model if family in ("t5", "llama", "distilbert") else tiny.save_model
     settings = PLAIN | settings | {"model": save(tmp_path / "base", family), "test": rows[:9]}
-    run = train(rows, fixed_shapes=True, micro_tokens=120, speedups=packed, **settings)
+    run = train(rows, fixed_shapes=True, micro_tokens=None if packed else 120, speedups=packed, **settings)
     assert ("packing" in RunFolder(run.path).record().speedups) == packed
     usual, start = (train(rows, str(lr), **settings | {"device": "cpu", "lr": lr}) for lr in (0.05, 1e-30))
     assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(usual.path), rel=1e-4)
@@ -61,11 +61,11 @@ def mixed_rows():
     return [row | {"text": row["text"] + " w1" * (n * 7 % 50) * (n % 4 == 0)} for n, row in enumerate(tiny.rows(150))]
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_an_epoch_meets_three_shapes(train, monkeypatch, packed):
+@pytest.mark.parametrize("tokens", [200, None])
+def test_an_epoch_meets_three_shapes(train, monkeypatch, tokens):
     shapes, run = set(), Program.run
     monkeypatch.setattr(Program, "run", lambda program, device: shapes.add(program.shape) or run(program, device))
-    train(mixed_rows(), fixed_shapes=True, micro_tokens=200, epochs=1, eval_size=0, speedups=packed)
+    train(mixed_rows(), fixed_shapes=True, micro_tokens=tokens, epochs=1, eval_size=0)
     assert len(shapes) == 3
 
 

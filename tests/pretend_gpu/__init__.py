@@ -21,9 +21,12 @@ _KEPT = []
 
 
 def install(interprets=True):
+    if _KEPT:
+        return
     if interprets:
         interpreter.install()
     # These look for a device as they are imported.
+    import bitsandbytes  # noqa: F401
     import torch._dynamo
     import torch.nn.attention.varlen
 

@@ -16,7 +16,6 @@ from snugfit.api.session import holding
 from snugfit.api.setup import Setup
 from snugfit.api.shaping import plan_buckets, replay_for
 from snugfit.api.time_limit import timed
-from snugfit.batching.token_buckets import ROOM
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.job import Job
 from snugfit.engine.passes import Passes
@@ -147,7 +146,7 @@ def _load_fixed(setup: Setup, folder: Path | None, shelf: Shelf, timing_seconds:
 
 
 def _bucketed(setup: Setup, model: Model, fit: Fit, team: Team) -> Bucketed | None:
-    """The tuned path for training in fixed shapes, if it passes its check on the CPU and keeps within the plan."""
+    """The tuned path for training in fixed shapes, if it passes its check on the CPU and a few buckets serve."""
     start, rung, family = setup.start, fit.rungs[0], family_of(model, setup.course.head)
     was_padded = start.checkpoint and start.previous and "packing" not in start.previous.speedups
     if not (family and start.execution.speedups) or was_padded:
@@ -156,11 +155,8 @@ def _bucketed(setup: Setup, model: Model, fit: Fit, team: Team) -> Bucketed | No
     job: Any = setup.course.job(model, replace(memory, device=Device("cpu")))[0]
     if not isinstance(job.network, Fused):
         return None
-    # The rung's limit is in the stock model's tokens.
-    if memory.kept(1) > ROOM * setup.memory.kept(1):
-        return None
     buckets = plan_buckets(setup, job, memory.cost, rung, team)
-    return Bucketed(Fused(family, setup.device.torch, copies=WeightCopies(keeps=False)), buckets)
+    return buckets and Bucketed(Fused(family, setup.device.torch, copies=WeightCopies(keeps=False)), buckets)
 
 
 def _updater(model: Model, setup: Setup, fit: Fit, shelf: Shelf, team: Team) -> Updater:
@@ -207,9 +203,8 @@ def _load(setup: Setup, folder: Path | None, shelf: Shelf, timing_seconds: float
     rows, limits = probe_places(course.lengths[:, 0])
     keyed = packed or is_keyed(course.trial(job, rows, limits), np.arange(len(rows)), splittable=True)
     updater, replay = _updater(model, setup, fit, shelf, team), None
-    if fit.rungs[0].graphs and packed:
-        job.shaped = Bucketed(job.network, plan_buckets(setup, job, job.cost, fit.rungs[0], team))
-        replay = replay_for(setup, job, fit.rungs[0], team, job.shaped.buckets)
+    if fit.rungs[0].graphs and packed and (buckets := plan_buckets(setup, job, job.cost, fit.rungs[0], team)):
+        job.shaped, replay = Bucketed(job.network, buckets), replay_for(setup, job, fit.rungs[0], team, buckets)
     device.release()
     passes = Passes(job, device, memory.precision, fit.ladder(), fit.guard(), replay=replay)
     passes.allocate(updater)

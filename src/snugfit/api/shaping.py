@@ -33,10 +33,16 @@ def _size(setup: Setup, job: Any, rows: Rows) -> Size:
     return Size.of(job.lengths[rows], max(1, int(job.weights[rows].sum())) * setup.course.head.has_vocabulary)
 
 
-def plan_buckets(setup: Setup, job: Any, cost: Cost, rung: Rung, team: Team) -> Buckets:
+def plan_buckets(setup: Setup, job: Any, cost: Cost, rung: Rung, team: Team) -> Buckets | None:
+    """None if a compiler would meet other sizes too, as when steps are cut into a few long rows and many short ones."""
     sizes = [_size(setup, job, rows) for rows in _micro_batches(setup, cost, rung, team)]
     longest, is_compiled = tuple(job.lengths.max(0).tolist()), setup.is_fixed
-    return Buckets.plan(sizes, cost, rung.tokens, longest, _COMPILED if is_compiled else _RECORDED, is_compiled)
+    buckets = Buckets.plan(sizes, cost, rung.tokens, longest, _COMPILED if is_compiled else _RECORDED, is_compiled)
+    return (
+        None
+        if is_compiled and not all(buckets.choose(size, rung.tokens) in buckets.sizes for size in sizes)
+        else buckets
+    )
 
 
 def replay_for(setup: Setup, job: Any, rung: Rung, team: Team, buckets: Buckets | None) -> Replay:

@@ -1,0 +1,94 @@
+"""Every task takes the recorded path by default, and gets the CPU's result."""
+
+import pytest
+
+import snugfit
+from tests import tiny, tiny_language
+from tests.test_fixed_shapes import JOBS, PLAIN, weights
+
+TEXTS = [{"text": row["text"]} for row in tiny.rows(48)]
+TOPICS = [row | {"label": [row["label"], "long"][: 1 + (len(row["text"]) > 30)]} for row in tiny.rows()]
+TASKS = {
+    "classification": ("bert", *JOBS["bert"]),
+    "classification by a decoder": ("qwen3", tiny.rows(), {"lora": True, "base_precision": "fp32"}),
+    "multi-label": ("distilbert", TOPICS, {}),
+    "regression": ("deberta-v3", *JOBS["deberta-v3"]),
+    "tagging": ("modernbert", *JOBS["modernbert"]),
+    "extractive-qa": ("roberta", *JOBS["roberta"]),
+    "seq2seq": ("t5", *JOBS["t5"]),
+    "chat": ("llama", tiny_language.pairs(), {"lora": True, "base_precision": "fp32", "label_smoothing": 0.1}),
+    "causal-lm": ("gpt2", TEXTS, {"task": "causal-lm", "max_length": 24}),
+    "masked-lm": ("distilbert", *JOBS["distilbert"]),
+}
+
+
+def job(task, folder):
+    family, rows, settings = TASKS[task]
+    save = tiny_language.save_model if task in ("seq2seq", "chat", "causal-lm", "masked-lm") else tiny.save_model
+    return rows, PLAIN | settings | {"model": save(folder / "base", family)}
+
+
+def assert_same_run(train, run, rows, settings, tolerance):
+    on_cpu = settings | {"device": "cpu", "precision": "fp32"}
+    usual, start = (train(rows, f"cpu{lr}", **on_cpu | {"lr": lr}) for lr in (settings["lr"], 1e-30))
+    assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(usual.path), rel=tolerance)
+    assert tiny.distance(weights(run.path) - weights(start.path), weights(usual.path) - weights(start.path)) < tolerance
+    return usual
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_replays_on_new_batches_give_the_updates_and_scores_of_the_cpu(train, tmp_path, task, twins, replays, caplog):
+    rows, settings = job(task, tmp_path)
+    settings |= {"test": rows[:9], "max_steps": 6, "epochs": None}
+    run = train(rows, **settings)
+    assert len(replays) >= 6
+    assert all(replays)
+    assert "only slower" not in caplog.text
+    for split, scores in assert_same_run(train, run, rows, settings, 2e-4).metrics.items():
+        assert run.metrics[split] == pytest.approx(scores, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_half_precision_with_every_kernel_is_near(train, tmp_path, task, replays, caplog):
+    rows, settings = job(task, tmp_path)
+    settings |= {"precision": None, "max_steps": 2, "epochs": None, "batch_size": 3, "eval_size": 0}
+    run = train(rows, **settings)
+    assert replays
+    assert all(replays)
+    assert "only slower" not in caplog.text
+    assert_same_run(train, run, rows, settings, 0.06)
+
+
+@pytest.mark.parametrize("task", ["classification", "tagging", "seq2seq", "chat"])
+def test_predictions_are_those_of_the_cpu(train, tmp_path, device, task):
+    rows, settings = job(task, tmp_path)
+    run = train(rows, **settings | {"device": "cpu", "epochs": 3, "optimizer": "adamw", "lr": 3e-3})
+    found, expected = (snugfit.load(run.path, device=where).evaluate(rows[:6]) for where in (device, "cpu"))
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("changes", [{"micro_tokens": 40}, {"recompute": True}, {"offload": True}], ids=str)
+@pytest.mark.parametrize("task", ["classification", "seq2seq"])
+def test_any_split_gives_the_same_update(train, tmp_path, task, changes, twins, replays):
+    rows, settings = job(task, tmp_path)
+    settings |= {"max_steps": 3, "epochs": None, "eval_size": 0}
+    run = train(rows, **settings, **changes)
+    assert any(replays)
+    assert_same_run(train, run, rows, settings, 2e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "galore"])
+def test_each_optimizer_follows_the_cpu(train, optimizer, twins, replays, caplog):
+    settings = {"optimizer": optimizer, "precision": "fp32", "head_factor": 3, "weight_decay": 0.1, "clip_norm": 0.3}
+    run, usual = train(**settings), train(out="usual", device="cpu", **settings)
+    assert all(replays)
+    assert "only slower" not in caplog.text
+    assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(usual.path), rel=1e-3)
+
+
+def test_the_stock_model_is_recorded_in_padded_shapes(train, tmp_path, twins, replays):
+    rows, settings = job("classification", tmp_path)
+    run = train(rows, fixed_shapes=True, speedups=False, **settings)
+    assert replays
+    assert all(replays)
+    assert_same_run(train, run, rows, settings, 2e-4)
