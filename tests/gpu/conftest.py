@@ -1,5 +1,6 @@
 """These tests run on the pretend GPU with scripts/test-cuda, and on a real one with benchmarks.gpu."""
 
+import logging
 import os
 import sys
 
@@ -57,3 +58,13 @@ def replays(monkeypatch):
 
     monkeypatch.setattr(Replay, "backward", noting)
     return taken
+
+
+@pytest.fixture
+def fallbacks():
+    """The warnings that something is off."""
+    found, handler = [], logging.Handler()
+    handler.emit = lambda record: found.extend([record.getMessage()] * ("only slower" in record.getMessage()))
+    logging.getLogger("snugfit").addHandler(handler)
+    yield found
+    logging.getLogger("snugfit").removeHandler(handler)

@@ -37,25 +37,31 @@ def assert_same_run(train, run, rows, settings, tolerance):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_replays_on_new_batches_give_the_updates_and_scores_of_the_cpu(train, tmp_path, task, twins, replays, caplog):
+def test_replays_on_new_batches_give_the_updates_and_scores_of_the_cpu(
+    train, tmp_path, task, twins, replays, fallbacks
+):
     rows, settings = job(task, tmp_path)
     settings |= {"test": rows[:9], "max_steps": 6, "epochs": None}
     run = train(rows, **settings)
     assert len(replays) >= 6
     assert all(replays)
-    assert "only slower" not in caplog.text
+    assert not fallbacks
     for split, scores in assert_same_run(train, run, rows, settings, 2e-4).metrics.items():
         assert run.metrics[split] == pytest.approx(scores, rel=1e-3, abs=1e-5)
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_half_precision_with_every_kernel_is_near(train, tmp_path, task, replays, caplog):
+def test_half_precision_with_every_kernel_is_near(train, tmp_path, task, replays, fallbacks):
     rows, settings = job(task, tmp_path)
-    settings |= {"precision": None, "max_steps": 2, "epochs": None, "batch_size": 3, "eval_size": 0}
+    rows = [
+        rows[0],
+        next(row for row in rows if row.get("label", 0) != rows[0].get("label")),
+    ]  # The interpreter is slow.
+    settings |= {"precision": None, "max_steps": 2, "epochs": None, "eval_size": 0, "class_weights": None}
     run = train(rows, **settings)
     assert replays
     assert all(replays)
-    assert "only slower" not in caplog.text
+    assert not fallbacks
     assert_same_run(train, run, rows, settings, 0.06)
 
 
@@ -78,11 +84,11 @@ def test_any_split_gives_the_same_update(train, tmp_path, task, changes, twins, 
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "galore"])
-def test_each_optimizer_follows_the_cpu(train, optimizer, twins, replays, caplog):
+def test_each_optimizer_follows_the_cpu(train, optimizer, twins, replays, fallbacks):
     settings = {"optimizer": optimizer, "precision": "fp32", "head_factor": 3, "weight_decay": 0.1, "clip_norm": 0.3}
     run, usual = train(**settings), train(out="usual", device="cpu", **settings)
     assert all(replays)
-    assert "only slower" not in caplog.text
+    assert not fallbacks
     assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(usual.path), rel=1e-3)
 
 

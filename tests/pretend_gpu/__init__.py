@@ -35,6 +35,7 @@ def install(interprets=True):
     torch._C._set_only_lift_cpu_tensors(True)
     _KEPT.append(library := torch.library.Library("aten", "IMPL"))
     library.impl("scaled_dot_product_attention", operators.sdpa, "AutogradCUDA")
+    library.impl("scaled_dot_product_attention", operators.plain_sdpa, "AutogradMPS")
     for module, own in ((torch.cuda, _cuda()), (torch.mps, _mps())):
         for name, value in (_either() | own).items():
             setattr(module, name, value)
@@ -60,7 +61,7 @@ def _either():
         ),
         "is_available": _giving(True),
         "get_rng_state": _giving(torch.zeros(16, dtype=torch.uint8)),
-        "synchronize": lambda *args: card.sync("synchronize"),
+        "synchronize": lambda *args, **kwargs: card.sync("synchronize"),
         "set_per_process_memory_fraction": lambda fraction, *args: setattr(card, "fraction", fraction),
     }
 
@@ -88,7 +89,7 @@ def _device(device):
 
 
 def _cuda():
-    def properties(*args):
+    def properties(*args, **kwargs):
         major, minor = card.capability
         return SimpleNamespace(major=major, minor=minor, total_memory=card.total, name="Pretend GPU")
 
@@ -98,19 +99,19 @@ def _cuda():
         "set_device": _set_device,
         "device": type("device", (), {"__new__": lambda cls, device: _device(device)}),
         "get_device_name": _giving("Pretend GPU"),
-        "get_device_capability": lambda *args: card.capability,
+        "get_device_capability": lambda *args, **kwargs: card.capability,
         "get_device_properties": properties,
         "is_bf16_supported": _giving(True),
-        "mem_get_info": lambda *args: (card.total - card.reserved(), card.total),
-        "memory_reserved": lambda *args: card.reserved(),
-        "memory_allocated": lambda *args: shim.get_allocated(),
-        "max_memory_reserved": lambda *args: card.peak,
-        "max_memory_allocated": lambda *args: card.peak,
-        "get_per_process_memory_fraction": lambda *args: card.fraction,
+        "mem_get_info": lambda *args, **kwargs: (card.total - card.reserved(), card.total),
+        "memory_reserved": lambda *args, **kwargs: card.reserved(),
+        "memory_allocated": lambda *args, **kwargs: shim.get_allocated(),
+        "max_memory_reserved": lambda *args, **kwargs: card.peak,
+        "max_memory_allocated": lambda *args, **kwargs: card.peak,
+        "get_per_process_memory_fraction": lambda *args, **kwargs: card.fraction,
         "CUDAGraph": graphs.Graph,
         "Stream": graphs.Stream,
         "stream": graphs.stream,
-        "current_stream": lambda *args: card.stream or graphs.Stream(),
+        "current_stream": lambda *args, **kwargs: card.stream or graphs.Stream(),
         "graph_pool_handle": lambda: (0, object()),
         "is_current_stream_capturing": lambda: card.capture is not None,
     }

@@ -107,3 +107,10 @@ OWN = {
     "varlen_attn": _varlen,
     "varlen_attn_backward": _varlen_backward,
 }
+
+
+def plain_sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    """As on a Mac in training."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+    return torch._scaled_dot_product_attention_math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]

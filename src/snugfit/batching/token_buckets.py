@@ -14,11 +14,13 @@ import numpy as np
 from snugfit.batching import Cost, Rows
 
 # How far filler may take a micro-batch past its limit.
-ROOM = 1.3
+ROOM = 1.5
 # Tensor cores work on multiples of this.
 _STEP = 8
 _QUANTILES = (*np.arange(1, 8) / 8, 0.94, 0.98)
 _LEAST_GAIN = 0.02
+# How many times as long a micro-batch takes if it has no bucket.
+_UNPLANNED = 5
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Buckets:
     ) -> "Buckets":
         """At most so many buckets, which hold the samples with the least filler."""
         orders = sorted(samples, key=lambda size: size.cost(cost)), sorted(samples, key=lambda size: size.lengths)
-        plans = [_best_cut(order, cost, longest, most) for order in orders if order]
+        plans = [_best_cut(order, cost, limit, longest, most) for order in orders if order]
         chosen = min(plans, key=lambda plan: plan[0], default=(0, []))[1]
         sizes = sorted(
             {size for size in chosen if size.cost(cost) <= ROOM * limit}, key=lambda size: (size.cost(cost), str(size))
@@ -121,7 +123,9 @@ def _round_up(values: Rows, step: Rows | int) -> Rows:
     return -(-values // step) * step
 
 
-def _best_cut(samples: list[Size], cost: Cost, longest: tuple[int, ...], most: int) -> tuple[float, list[Size]]:
+def _best_cut(
+    samples: list[Size], cost: Cost, limit: float, longest: tuple[int, ...], most: int
+) -> tuple[float, list[Size]]:
     """Cut the samples, in their order, into runs that share a bucket. Return the cost of them all, and the buckets."""
     table = _table(samples)
     cuts = sorted({int(share * len(samples)) for share in _QUANTILES} - {0})
@@ -129,7 +133,8 @@ def _best_cut(samples: list[Size], cost: Cost, longest: tuple[int, ...], most: i
     @cache
     def run(start: int, end: int) -> tuple[float, Size]:
         bucket = _holding(table[start:end], longest)
-        return (end - start) * bucket.cost(cost), bucket
+        each = bucket.cost(cost)
+        return (end - start) * each * (1 if each <= ROOM * limit else _UNPLANNED), bucket
 
     def plan(inner: tuple[int, ...]) -> tuple[float, list[Size]]:
         costs, sizes = zip(*(run(*ends) for ends in pairwise((0, *inner, len(samples)))), strict=True)

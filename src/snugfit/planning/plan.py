@@ -33,6 +33,7 @@ class Plan:
     trainable_parameters: int = 0
     processes: int = 1
     shard: str | None = None
+    graphs: bool = False
 
     @classmethod
     def of(
@@ -68,12 +69,14 @@ class Plan:
             trainable_parameters=shape.trained,
             processes=processes,
             shard=shard,
+            graphs=rung.graphs,
         )
 
     def __str__(self) -> str:
         names = ("weights", "gradients", "optimizer", "activations", "other")
         parts = ", ".join(f"{name} {show_size(getattr(self, f'{name}_bytes'))}" for name in names)
         extras = ", activation checkpointing" * self.recompute + ", optimizer state offloaded" * self.offload
+        extras += ", as CUDA graphs" * self.graphs
         extras += f", in each of {self.processes} processes" * (self.processes > 1)
         extras += f", sharded by {self.shard}" * bool(self.shard)
         return (

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from snugfit.kernels import TWINS, Kernels
+from snugfit.runtime.device import Device
 from snugfit.speedups.families import Family, Source
 from snugfit.speedups.gradients import OwnEmbeddings
 from snugfit.speedups.networks import Packed
@@ -29,6 +30,10 @@ class Fused(Packed):
         return False
 
     def _stack(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
+        with Device(str(self.device)).current():
+            return self._layers(family, read, recompute, source)
+
+    def _layers(self, family: Family, read: Queries, recompute: bool, source: Source | None) -> Tensor:
         layout, masks, kind = read.layout, read.masks, self.device.type
         queries = read if read.picked is None else Queries(layout, masks)
         with queries.dropout(), OwnEmbeddings():

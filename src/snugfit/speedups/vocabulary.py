@@ -16,7 +16,7 @@ from snugfit.kernels import TWINS, Kernels
 from snugfit.keys import Draw
 from snugfit.models.source import Model
 from snugfit.runtime import products
-from snugfit.runtime.device import upload
+from snugfit.runtime.device import Device, upload
 from snugfit.speedups.fused import Fused
 from snugfit.speedups.networks import Network, Padded
 
@@ -52,7 +52,8 @@ class Vocabulary:
     ) -> tuple[Tensor, Tensor]:
         """A backward pass gives the gradient of the losses times `factors`, whatever gradient reaches them."""
         kernels = self.network.kernels if isinstance(self.network, Fused) else TWINS
-        return _Chunked.apply(states, targets, factors, self.model, kernels, smoothing, chunk)
+        with Device(str(states.device)).current():
+            return _Chunked.apply(states, targets, factors, self.model, kernels, smoothing, chunk)
 
     def logits(self, batch: Sequences) -> Tensor:
         if self.chunked:
