@@ -1,41 +1,39 @@
-"""Every GPU check and benchmark, with no network, downloaded model or data: python -m benchmarks.gpu [PART...]"""
+"""Every GPU check and benchmark, with no network, downloaded model or data: python -m benchmarks.gpu [PART...]
 
+Each result is printed and added to a file as soon as it is known.
+"""
+
+import argparse
 import json
 import os
-import random
 import re
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 import snugfit
-from benchmarks import jobs
-from benchmarks.harness import GIB, measure, print_table, watch
+from benchmarks import gpu_jobs
+from benchmarks.harness import GIB, measure, watch
 from benchmarks.jobs import Job
 from snugfit.config.values import size
-from tests import tiny
 
 SMALL_GPU = int(3.81 * GIB)
-T5_BASE = {"model_type": "t5", "vocab_size": 32128, "d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
-T5_BASE |= {"pad_token_id": 1, "decoder_start_token_id": 1, "eos_token_id": 2}
+# What is still running after this long in a part is stopped, and reported as such.
+PART_SECONDS = 450
+# Times the speed of Trainer on an H100.
+TARGETS = {"distilbert": 5, "deberta-v3-small": 4, "t5-small": 3, "smollm2-135m": 3, "t5-base": 2, "llama-1b": 1}
 CHECKS = [
-    "speedups",
-    "spans",
-    "training",
-    "tasks",
-    "fit",
-    "recovery",
-    "language_parity",
-    "language_training",
-    "partial_training",
-    "fixed_shapes",
+    *(f"gpu/test_{name}.py" for name in ("kernels", "tasks", "graphs", "devices")),
+    *(f"test_{name}.py" for name in ("speedups", "spans", "training", "tasks", "fit", "recovery", "one_rank")),
+    *(f"test_{name}.py" for name in ("language_parity", "language_training", "partial_training", "fixed_shapes")),
 ]
 # Takes all but this many bytes of the GPU on the first line of its input, and lets go on the second.
 TENANT = """
@@ -47,75 +45,121 @@ input()
 """
 
 
-def founding_jobs(folder: Path) -> tuple[Job, Job]:
-    """DeBERTa-v3-small and DistilBERT with random weights, on made-up rows as long and as varied as the tweets."""
-    histogram = json.loads((Path(__file__).parent / "lengths.json").read_text())["tweeteval-emotion"]
-    generator, words = random.Random(0), [f"w{n}" for n in range(histogram["distinct_tokens"])]
-    lengths = jobs.lengths_of("tweeteval-emotion")
-    rows = [{"text": " ".join(generator.choices(words, k=n - 2)), "label": generator.choice("abcd")} for n in lengths]
-    data, tokenizer = jobs.write_csv(folder / "rows.csv", rows), tiny.tokenizer(tiny.VOCABULARY[:4] + words)
-    deberta = jobs.random_model(folder / "deberta", {**jobs.DEBERTA_CONFIG, "pad_token_id": 1}, tokenizer)
-    distilbert = jobs.random_model(folder / "distilbert", {"model_type": "distilbert", "pad_token_id": 1}, tokenizer)
-    return Job(deberta, data, 128, steps=60, warm_steps=20), Job(distilbert, data, 32, steps=154, warm_steps=77)
+@dataclass
+class Part:
+    """It `passes` unless snugfit fails a check or a job. A speed target that is missed is only reported."""
+
+    name: str
+    folder: Path
+    out: Path
+    started: float = field(default_factory=time.monotonic)
+    passes: bool = True
+
+    @property
+    def seconds_left(self) -> float:
+        return max(1, PART_SECONDS - (time.monotonic() - self.started))
+
+    def job(self, name: str) -> Job:
+        return gpu_jobs.job(self.folder, name)
+
+    def report(self, passed: bool = True, **result) -> None:
+        self.passes &= passed
+        line = json.dumps({"part": self.name, **result, **({} if passed else {"passed": False})})
+        print(line, flush=True)
+        with self.out.open("a", encoding="utf-8") as file:
+            print(line, file=file)
+
+    def measure(self, label: str, contender: str, job: Job, seconds: float = PART_SECONDS, **options) -> dict:
+        result = measure(contender, job, min(seconds, self.seconds_left), **options)
+        shown = result if "error" in result else _figures(result)
+        self.report(contender != "ours" or "error" not in result, job=Path(job.model).name, run_by=label, **shown)
+        return result
 
 
-def cells(result: dict) -> list[str]:
-    if "error" in result:
-        return [f"failed: {result['error'][:200]}", ""]
-    return [f"{result['speed']:.0f}", f"{result['peak_bytes'] / GIB:.2f}"]
+def _figures(result: dict) -> dict:
+    found = {"rows_a_second": result["speed"], "peak_gib": result["peak_bytes"] / GIB, "seconds": result["seconds"]}
+    return {name: round(value, 2) for name, value in found.items()}
 
 
-def squad_job(folder: Path, config: dict = T5_BASE) -> Job:
-    """t5-base with random weights, on made-up rows as long as SQuAD's."""
-    generator, words = random.Random(0), [f"w{n}" for n in range(config["vocab_size"] - 4)]
-    lengths = zip(jobs.lengths_of("squad"), jobs.lengths_of("squad", "rows_by_target_length"), strict=True)
-    texts = ([" ".join(generator.choices(words, k=max(1, n - 2))) for n in pair] for pair in lengths)
-    data = jobs.write_csv(folder / "squad.csv", [{"prompt": source, "completion": target} for source, target in texts])
-    tokenizer = tiny.tokenizer(tiny.VOCABULARY[:4] + words)
-    tokenizer.eos_token = "[SEP]"
-    AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(**config)).save_pretrained(folder / "t5-base")
-    tokenizer.save_pretrained(folder / "t5-base")
-    return Job(str(folder / "t5-base"), data, 64, steps=100, warm_steps=50)
+def contenders(name: str) -> tuple[str, dict, dict]:
+    """The peer, its options, and snugfit's settings."""
+    kind, grouped = gpu_jobs.CONFIGS[name]["model_type"], {"sampling": "group_by_length"}
+    if kind == "t5":
+        return "language_peer", grouped, {"max_target_length": 16}
+    if kind == "llama":
+        return "language_peer", grouped | {"lora": True}, {"lora": True, "lr": 1e-4}
+    return "peer", grouped, {}
 
 
-def compare(job: Job, peer: str, **settings) -> list[list[str]]:
-    ways = {"peer": (peer, {}), "peer, length-grouped": (peer, {"sampling": "group_by_length"})}
-    ways |= {"snugfit": ("ours", settings), "snugfit, --fixed-shapes": ("ours", settings | {"fixed_shapes": True})}
-    results = {label: measure(contender, job, **options) for label, (contender, options) in ways.items()}
-    best = max(results[label].get("speed", 1e-9) for label in ways if label.startswith("peer"))
-    name = f"{Path(job.model).name}, batch {job.batch_size}"
-    return [[name, label, *cells(result), f"{result.get('speed', 0) / best:.2f}"] for label, result in results.items()]
+def compare(part: Part, name: str, with_liger: bool = False) -> None:
+    job, (peer, options, settings) = part.job(name), contenders(name)
+    ours, peers = part.measure("snugfit", "ours", job, **settings), [part.measure("Trainer", peer, job, **options)]
+    if with_liger and find_spec("liger_kernel"):
+        peers.append(part.measure("Trainer with Liger", peer, job, liger=True, **options))
+    elif with_liger:
+        part.report(job=name, run_by="Trainer with Liger", error="it needs: pip install liger-kernel")
+    if "speed" in ours and (ran := [result for result in peers if "speed" in result]):
+        times = ours["speed"] / max(result["speed"] for result in ran)
+        memory = ours["peak_bytes"] / min(result["peak_bytes"] for result in ran)
+        part.report(
+            job=name, times_the_speed=round(times, 2), h100_target=TARGETS[name], times_the_memory=round(memory, 2)
+        )
 
 
-def show(rows: list[list[str]]) -> bool:
-    print_table(["job", "run by", "rows/s", "peak GiB", "against the peer's best"], rows)
-    return not any("failed" in row[2] for row in rows)
+def speed(part: Part) -> None:
+    for name in ("distilbert", "deberta-v3-small", "t5-small", "smollm2-135m"):
+        compare(part, name)
 
 
-def speed(deberta: Job, distilbert: Job) -> bool:
-    return show(compare(deberta, "peer") + compare(distilbert, "peer"))
+def t5(part: Part) -> None:
+    compare(part, "t5-base")
 
 
-def t5(job: Job, _: Job) -> bool:
-    return show(compare(squad_job(Path(job.train).parent), "language_peer", max_target_length=16))
+def llama(part: Part) -> None:
+    compare(part, "llama-1b", with_liger=True)
 
 
-def budgets(job: Job, _: Job) -> bool:
-    """The founding job, to its end, on a small GPU and in the least that snugfit says it needs."""
-    job = replace(job, steps=None, warm_steps=1, test=job.train)
-    refused = least_budget(job)
-    cases = {
-        "peer, capped at 3.81 GiB": ("peer", {"allocator_cap": SMALL_GPU}),
-        "snugfit, capped at 3.81 GiB": ("ours", {"allocator_cap": SMALL_GPU}),
-        "snugfit, --memory 1.25GiB": ("ours", {"memory": "1.25GiB"}),
-        f"snugfit, --memory {refused}": ("ours", {"memory": refused}),
-    }
+def compiled(part: Part) -> None:
+    """Trainer with torch_compile, on the jobs that it can compile in the time."""
+    for name in ("distilbert", "deberta-v3-small"):
+        peer, options, _ = contenders(name)
+        part.measure("Trainer with torch_compile", peer, part.job(name), 120, compiled=True, **options)
+
+
+def founding(part: Part) -> Job:
+    """Three epochs, and then a test."""
+    job = part.job("deberta-v3-small")
+    return replace(job, steps=None, warm_steps=1, test=job.train)
+
+
+def command(part: Part) -> None:
+    """From the start of the process to its end. A first run on a card also tries and compiles the kernels."""
+    empty = {"SNUGFIT_CACHE": f"{part.folder}/first/tokens", "TRITON_CACHE_DIR": f"{part.folder}/first/triton"}
+    peer = part.measure("Trainer", "peer", founding(part), sampling="group_by_length")
+    for label in ("snugfit, first run", "snugfit, second run"):
+        with patch.dict(os.environ, empty):
+            ours = part.measure(label, "ours", founding(part))
+        if "seconds" in ours.keys() & peer.keys():
+            part.report(run_by=label, share_of_the_time=round(ours["seconds"] / peer["seconds"], 2), h100_target=0.5)
+
+
+def budgets(part: Part) -> None:
+    """The founding job on a small GPU, and in the least that snugfit says it needs."""
+    job = founding(part)
+    least = least_budget(job)
+    cases = [
+        ("Trainer, capped at 3.81 GiB", "peer", {"allocator_cap": SMALL_GPU}, None),
+        ("snugfit, capped at 3.81 GiB", "ours", {"allocator_cap": SMALL_GPU}, SMALL_GPU),
+        *((f"snugfit, --memory {budget}", "ours", {"memory": budget}, size(budget)) for budget in ("1.25GiB", least)),
+    ]
+
+    def run(label: str, contender: str, options: dict, limit: int | None) -> None:
+        peak = part.measure(label, contender, job, **options).get("peak_bytes", 0)
+        if limit and peak > limit:
+            part.report(False, run_by=label, error="it went over its budget")
+
     with ThreadPoolExecutor(len(cases)) as pool:
-        results = list(pool.map(lambda case: measure(case[0], job, **case[1]), cases.values()))
-    rows = [[label, cells(result)[1] or cells(result)[0]] for label, result in zip(cases, results, strict=True)]
-    print_table(["founding job", "peak GiB"], rows)
-    limits = (SMALL_GPU, size("1.25GiB"), size(refused))
-    return all(result.get("peak_bytes", limit + 1) <= limit for result, limit in zip(results[1:], limits, strict=True))
+        list(pool.map(lambda case: run(*case), cases))
 
 
 def least_budget(job: Job) -> str:
@@ -125,8 +169,9 @@ def least_budget(job: Job) -> str:
     )[1]
 
 
-def tenant(job: Job, _: Job) -> bool:
-    """Another process takes the GPU's memory from step 3 to step 8."""
+def tenant(part: Part) -> None:
+    """Another process takes the GPU's memory from step 3 to step 8. Graphs hold theirs, so this runs without."""
+    job = founding(part)
     other = subprocess.Popen([sys.executable, "-c", TENANT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def intrude(step: snugfit.Step) -> None:
@@ -141,6 +186,7 @@ def tenant(job: Job, _: Job) -> bool:
         steps = []
         with tempfile.TemporaryDirectory() as out:
             settings = {"batch_size": 128, "max_steps": 40, "precision": "fp32", "lr": 1e-5, "eval_size": 0}
+            settings |= {"fixed_shapes": False}
             snugfit.train(
                 job.train, model=job.model, out=out, callbacks=[steps.append, *callbacks], quiet=True, **settings
             )
@@ -154,54 +200,62 @@ def tenant(job: Job, _: Job) -> bool:
         other.kill()
     retries = {step.step: step.retries for step in disturbed if step.retries}
     worst = max(abs(a.loss / b.loss - 1) for a, b in zip(calm, disturbed, strict=True))
-    print(f"Another tenant: retries by step {retries}; the losses differ from a calm run's by {worst:.1e} at most.")
-    return bool(retries) and worst < 1e-4
+    part.report(bool(retries) and worst < 1e-4, retries_by_step=retries, losses_differ_by=worst)
 
 
-def checks(*_: Job) -> bool:
-    environment = os.environ | {"SNUGFIT_TEST_DEVICE": "cuda"}
+def checks(part: Part) -> None:
+    """The tests that take a device. Each file has a process, and the kernels are compiled once for them all."""
+    environment = os.environ | {"SNUGFIT_TEST_DEVICE": "cuda", "OMP_NUM_THREADS": "1"}
 
-    def run(name: str) -> int:
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            f"tests/test_{name}.py",
-        ]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        print(f"{name}: {done.stdout[-2500:] if done.returncode else done.stdout.splitlines()[-1]}", flush=True)
-        return done.returncode
+    def run(name: str) -> None:
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
+        try:
+            done = subprocess.run(
+                [*command, f"tests/{name}"], env=environment, capture_output=True, text=True, timeout=part.seconds_left
+            )
+        except subprocess.TimeoutExpired:
+            part.report(False, tests=name, error="out of time")
+            return
+        said = done.stdout[-4000:] if done.returncode else done.stdout.splitlines()[-1]
+        part.report(not done.returncode, tests=name, result=said)
 
-    with ThreadPoolExecutor(len(CHECKS)) as pool:
-        return not any(list(pool.map(run, CHECKS)))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(run, CHECKS))
+
+
+PARTS = {part.__name__: part for part in (checks, budgets, speed, t5, llama, command, compiled, tenant)}
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"Any of {', '.join(PARTS)}. Default: all.")
+    parser.add_argument("--out", type=Path, default=Path("gpu-results.jsonl"), help="Default: gpu-results.jsonl.")
+    given = parser.parse_args()
+    if unknown := set(given.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}. Give any of {', '.join(PARTS)}")
     if not torch.cuda.is_available():
         sys.exit("This command needs a CUDA device.")
-    print(torch.cuda.get_device_name(), "with torch", torch.__version__, flush=True)
     with tempfile.TemporaryDirectory() as folder:
         # Where the libraries cannot cache their bytecode, each of the many processes would compile them again.
-        os.environ |= {"PYTHONPYCACHEPREFIX": f"{folder}/bytecode", "PYTHONDONTWRITEBYTECODE": ""}
-        founding = founding_jobs(Path(folder))
+        os.environ |= {
+            "PYTHONPYCACHEPREFIX": f"{folder}/bytecode",
+            "PYTHONDONTWRITEBYTECODE": "",
+            "HF_HUB_OFFLINE": "1",
+        }
 
-        def run(part) -> bool:
-            if sys.argv[1:] and part.__name__ not in sys.argv[1:]:
-                return True
-            started, held = time.monotonic(), part(*founding)
-            print(
-                f"{part.__name__}: {'passed' if held else 'FAILED'} in {time.monotonic() - started:.0f} s", flush=True
-            )
-            return held
+        def run(name: str) -> bool:
+            part = Part(name, Path(folder), given.out)
+            PARTS[name](part)
+            card = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+            part.report(part.passes, ended_on=card, seconds=round(time.monotonic() - part.started))
+            return part.passes
 
+        names = [name for name in PARTS if name in (given.parts or PARTS)]
+        together = [name for name in names if name in ("checks", "budgets")]
         with ThreadPoolExecutor() as pool:
-            results = list(pool.map(run, [checks, budgets]))
-        # These are timed, or fill the GPU, so each runs alone.
-        results += [run(speed), run(t5), run(tenant)]
+            results = list(pool.map(run, together))
+        # The others are timed, or fill the GPU, so each runs alone.
+        results += [run(name) for name in names if name not in together]
     return int(not all(results))
 
 

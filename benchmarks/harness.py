@@ -16,7 +16,10 @@ GIB = 2**30
 # A child inherits its parent's peak memory, so the command runs under a small process that has imported nothing.
 WATCHER = """
 import resource, subprocess, sys
-code = subprocess.call(sys.argv[1:])
+try:
+    code = subprocess.call(sys.argv[2:], timeout=float(sys.argv[1]) or None)
+except subprocess.TimeoutExpired:
+    code = f"it did not finish in {float(sys.argv[1]):.0f} s"
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 sys.exit(code)
 """
@@ -31,18 +34,20 @@ class Outcome:
     seconds: float
 
 
-def watch(*arguments) -> Outcome:
+def watch(*arguments, seconds: float = 0) -> Outcome:
     """Run Python with these arguments; return its output, wall time and peak resident memory."""
     start = time.perf_counter()
-    command = [sys.executable, "-c", WATCHER, sys.executable, *map(str, arguments)]
+    command = [sys.executable, "-c", WATCHER, str(seconds), sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
     stdout, _, peak = done.stdout.rstrip().rpartition("\n")
     return Outcome(done.returncode, stdout, done.stderr, int(peak), time.perf_counter() - start)
 
 
-def measure(contender: str, job: Job, **options) -> dict:
+def measure(contender: str, job: Job, seconds: float = 0, **options) -> dict:
     """Rows a second, peak memory and scores of `peer` or `ours` on a job; or the error that ended it."""
-    outcome = watch("-m", "benchmarks.harness", contender, json.dumps(asdict(job)), json.dumps(options))
+    outcome = watch(
+        "-m", "benchmarks.harness", contender, json.dumps(asdict(job)), json.dumps(options), seconds=seconds
+    )
     if outcome.code:
         return {"error": (outcome.stderr.strip() or f"exit code {outcome.code}").splitlines()[-1]}
     result = json.loads(outcome.stdout.splitlines()[-1])

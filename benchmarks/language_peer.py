@@ -12,7 +12,7 @@ from transformers import (
 )
 
 from benchmarks.jobs import Job, read_csv
-from benchmarks.peer import Clock
+from benchmarks.peer import Clock, half_precision
 
 SOURCE_TOKENS, TARGET_TOKENS = 512, 16
 
@@ -31,13 +31,26 @@ def chat_row(tokenizer, row: dict) -> dict:
     return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
 
-def run(job: Job, out: str, padded=False, sampling="random", accumulation=1, trl=False) -> dict:
+def base_type() -> torch.dtype:
+    """Of weights that LoRA freezes."""
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(next(iter(half_precision()), None), torch.float32)
+
+
+def run(
+    job: Job, out: str, padded=False, sampling="random", accumulation=1, trl=False, lora=False, liger=False
+) -> dict:
     tokenizer, clock = AutoTokenizer.from_pretrained(job.model), Clock()
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     is_seq2seq = AutoConfig.from_pretrained(job.model).is_encoder_decoder
     model = (AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM).from_pretrained(
-        job.model, dtype=torch.float32, use_kernels=False
+        job.model, dtype=base_type() if lora else torch.float32, use_kernels=False
     )
+    if lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(
+            model, LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+        )
     rows = [
         seq2seq_row(tokenizer, row, padded) if is_seq2seq else chat_row(tokenizer, row) for row in read_csv(job.train)
     ]
@@ -45,7 +58,8 @@ def run(job: Job, out: str, padded=False, sampling="random", accumulation=1, trl
         "per_device_train_batch_size": job.batch_size // accumulation,
         "gradient_accumulation_steps": accumulation,
         "train_sampling_strategy": sampling,
-        "bf16": torch.cuda.is_available(),
+        **half_precision(overflows_fp16=is_seq2seq),
+        "use_liger_kernel": liger,
         "max_steps": job.warm_steps + job.steps,
         "learning_rate": 1e-4,
         "save_strategy": "no",

@@ -27,6 +27,13 @@ class Clock(TrainerCallback):
         self.ticks.append(time.perf_counter())
 
 
+def half_precision(overflows_fp16: bool = False) -> dict:
+    """Trainer's fastest on this card. Its default optimizer is the fused AdamW."""
+    if not torch.cuda.is_available():
+        return {}
+    return {"bf16": True} if torch.cuda.get_device_capability()[0] >= 8 else {"fp16": not overflows_fp16}
+
+
 def run(job: Job, out: str, sampling: str = "random", accumulation: int = 1, compiled: bool = False) -> dict:
     set_seed(FOUNDING_RECIPE["seed"])
     tokenizer = AutoTokenizer.from_pretrained(job.model)
@@ -44,7 +51,7 @@ def run(job: Job, out: str, sampling: str = "random", accumulation: int = 1, com
         gradient_accumulation_steps=accumulation,
         train_sampling_strategy=sampling,
         torch_compile=compiled,
-        bf16=torch.cuda.is_available(),
+        **half_precision(),
         num_train_epochs=FOUNDING_RECIPE["epochs"],
         max_steps=job.warm_steps + job.steps if job.steps else -1,
         learning_rate=FOUNDING_RECIPE["lr"],

@@ -94,7 +94,7 @@ def test_qwen3_attends_without_padding(train, card, tmp_path, half):
         pytest.skip("this card has no FlashAttention")
     model = tiny_language.save_model(tmp_path / "base", "qwen3", attention_dropout=0.0)
     train(tiny_language.pairs(2), model=model, max_steps=1, eval_size=0, fixed_shapes=False)
-    assert any("flash_attention_backward" in name for name in card.launches), card.launches
+    assert any("varlen_attn_backward" in name for name in card.launches), card.launches
 
 
 def test_lora_holds_its_base_in_half_precision_and_a_stored_run_keeps_its_own(train, twins, half):

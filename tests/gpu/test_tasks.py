@@ -98,3 +98,16 @@ def test_the_stock_model_is_recorded_in_padded_shapes(train, tmp_path, twins, re
     assert replays
     assert all(replays)
     assert_same_run(train, run, rows, settings, 2e-4)
+
+
+@pytest.mark.parametrize("storage", ["bf16", "fp16", "4bit"])
+def test_graphs_give_the_eager_result_on_a_narrow_base(train, tmp_path, storage, twins, replays, fallbacks):
+    if storage == "4bit":
+        pytest.importorskip("bitsandbytes")
+    model = tiny_language.save_model(tmp_path / "base", "llama", hidden_size=64, intermediate_size=128)
+    settings = PLAIN | {"model": model, "lora": True, "base_precision": storage, "precision": "fp16", "eval_size": 0}
+    run, eager = (train(tiny_language.pairs(), str(way), fixed_shapes=way, **settings) for way in (None, False))
+    assert replays
+    assert all(replays)
+    assert not fallbacks
+    assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(eager.path), rel=5e-3)
