@@ -93,7 +93,10 @@ def contenders(name: str) -> tuple[str, dict, dict]:
 
 def compare(part: Part, name: str, with_liger: bool = False) -> None:
     job, (peer, options, settings) = part.job(name), contenders(name)
-    ours, peers = part.measure("snugfit", "ours", job, **settings), [part.measure("Trainer", peer, job, **options)]
+    ours = part.measure("snugfit", "ours", job, **settings)
+    peers = [part.measure("Trainer, length-grouped", peer, job, **options)]
+    if peer == "peer":  # On short rows, padding costs it nothing and grouping a little.
+        peers.append(part.measure("Trainer", peer, job))
     if with_liger and find_spec("liger_kernel"):
         peers.append(part.measure("Trainer with Liger", peer, job, liger=True, **options))
     elif with_liger:

@@ -131,7 +131,7 @@ class Passes:
         self.prepare(updater, rung)
         # Randomness that cannot be keyed is at least the same after a resume.
         rank = 0 if self.shard == "tensor" else self.team.rank
-        torch.manual_seed(int(keys.mix(seed, keys.GENERATOR, step, *[rank] * bool(rank))[0]))
+        self.device.seed(int(keys.mix(seed, keys.GENERATOR, step, *[rank] * bool(rank))[0]))
         factor, (parts, idle) = scale / float(self.job.weights[rows].sum()), self._parts(rows, rung)
         found = [
             self.backward(rows[part], keys.Draw(seed, step, part), rung, weight, updater.differentiate)

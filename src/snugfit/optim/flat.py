@@ -16,7 +16,7 @@ from snugfit.runtime.device import is_out_of_memory
 log = logging.getLogger(__name__)
 # In numbers: each gradient starts where a tensor of its own would.
 _ALIGNMENT = 64
-_TRIAL_RATE, _TOLERANCE = 1e-2, 1e-5
+_TRIAL_RATE, _TOLERANCE = 1e-2, 1e-3
 
 
 class FlatUpdater(Updater):
@@ -145,14 +145,15 @@ class FlatUpdater(Updater):
             self.update(_TRIAL_RATE)
             for weight, group in groups:
                 was, rate = weight.grad, _TRIAL_RATE * group["factor"]
-                step = was.abs().add_(group["eps"]).reciprocal_().add_(group["weight_decay"]).mul_(was)
-                errors.append(step.mul_(rate).add_(weight).sub_(was).norm() / (was.norm() + 1))
+                step = was.abs().add_(group["eps"]).reciprocal_().add_(group["weight_decay"]).mul_(was).mul_(rate)
+                size = step.norm() + 1e-3 * was.norm()  # A small step is lost in the weight's rounding.
+                errors.append(step.add_(weight).sub_(was).norm() / size.clamp(min=1e-12))
         finally:
             torch._foreach_copy_(weights, gradients)
         self._forget()
         torch._foreach_copy_(gradients, weights)
         self.update(0.0, 0.5)
         for weight, group in groups:
-            mean = self._optimizer.state[weight]["exp_avg"]
-            errors.append(mean.sub(weight, alpha=0.5 * (1 - group["betas"][0])).norm() / (weight.norm() + 1))
+            mean = self._optimizer.state[weight]["exp_avg"] / (0.5 * (1 - group["betas"][0]))
+            errors.append(mean.sub_(weight).norm() / weight.norm().clamp(min=1e-12))
         return float(torch.stack(errors).max())

@@ -146,6 +146,14 @@ class Device:
         """Streams, graphs and Triton's kernels go to the current device, whichever one holds their tensors."""
         return torch.cuda.device(self.index) if self.kind == "cuda" else nullcontext()
 
+    def seed(self, seed: int) -> None:
+        """`torch.manual_seed` visits every kind of device, which takes as long as a good part of a replayed step."""
+        if self.kind == "cuda":
+            torch.default_generator.manual_seed(seed)
+            torch.cuda.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
+
     def number(self, value: float) -> Any:
         """In the form that a calculation on the device should be given it."""
         return value

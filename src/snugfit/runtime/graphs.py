@@ -79,8 +79,8 @@ def _end(graph: Any, device: torch.device, pool: Any) -> None:
         graph.capture_end()
     except RuntimeError:
         with suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(device.index, pool)
-            torch._C._cuda_releasePool(device.index, pool)
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
         # Only a recording that ends well resets the generator.
         other = torch.cuda.CUDAGraph()
         other.capture_begin(torch.cuda.graph_pool_handle(), capture_error_mode="thread_local")
