@@ -151,6 +151,8 @@ def _bucketed(setup: Setup, model: Model, fit: Fit, team: Team) -> Bucketed | No
     was_padded = start.checkpoint and start.previous and "packing" not in start.previous.speedups
     if not (family and start.execution.speedups) or was_padded:
         return None
+    # Autograd serves only the devices that have started by its first backward pass, which this check would be.
+    torch.zeros(1).to(setup.device.torch)
     memory = replace(setup.memory, family=family, kernels=TWINS, chunked=True)
     job: Any = setup.course.job(model, replace(memory, device=Device("cpu")))[0]
     if not isinstance(job.network, Fused):
