@@ -62,7 +62,9 @@ def mixed_rows():
 
 
 @pytest.mark.parametrize("tokens", [200, None])
-def test_an_epoch_meets_three_shapes(train, monkeypatch, tokens):
+def test_an_epoch_meets_three_shapes(train, monkeypatch, device, tokens):
+    if device.startswith("cuda"):
+        pytest.skip("on CUDA only the graphs have fixed shapes")
     shapes, run = set(), Program.run
     monkeypatch.setattr(Program, "run", lambda program, device: shapes.add(program.shape) or run(program, device))
     train(mixed_rows(), fixed_shapes=True, micro_tokens=tokens, epochs=1, eval_size=0)

@@ -50,6 +50,7 @@ def assert_adapter_gives_the_merged_model(run, base, head, **options):
 def test_lora_saves_an_adapter_and_the_merged_model_also_after_a_further_stage(train, tmp_path, capsys, family):
     rows, settings = rows_for(family)
     settings |= {"model": save_model(tmp_path / family, family), "lora": True, "lora_rank": 4, "keep_best": False}
+    settings |= {"base_precision": "fp32"}
     first = tiny.log_of(train(rows, epochs=1, **settings).path)[-1]["eval"]["loss"]
     trained, total = (
         int(count.replace(",", "")) for count in re.findall(r"Trains:  (\S+) of (\S+)", capsys.readouterr().err)[0]
@@ -116,7 +117,7 @@ def test_running_out_of_memory_and_offloading_change_only_rounding(train, way, m
     def squeeze(step):
         monkeypatch.setattr(LanguageJob, "forward", limited)
 
-    log = tiny.log_of(train(rows, offload=True, callbacks=[squeeze], precision="fp32", **way).path)
+    log = tiny.log_of(train(rows, offload=True, callbacks=[squeeze], precision="fp32", fixed_shapes=False, **way).path)
     assert log[1]["retries"]
     assert [line["loss"] for line in log] == pytest.approx(tiny.losses_of(expected.path), rel=1e-4)
 

@@ -96,7 +96,7 @@ def limit_tokens(monkeypatch, limit):
 
 
 def test_a_run_steps_down_logs_it_and_climbs_back(train, monkeypatch, capsys):
-    settings = {"max_steps": 40, "optimizer": "sgd", "lr": 0.05, "precision": "fp32"}
+    settings = {"max_steps": 40, "optimizer": "sgd", "lr": 0.05, "precision": "fp32", "fixed_shapes": False}
     expected, done, sizes = train(out="calm", **settings), [], []
     limit_tokens(monkeypatch, lambda: 25 if len(done) == 2 else 1e9)
     backward = Passes.backward
@@ -120,7 +120,7 @@ def test_with_no_memory_at_all_the_run_is_saved(train, monkeypatch):
     done = []
     with monkeypatch.context() as patch, pytest.raises(snugfit.TrainingError, match="the least there is"):
         limit_tokens(patch, lambda: 0 if len(done) == 3 else 1e9)
-        train(callbacks=[done.append])
+        train(callbacks=[done.append], fixed_shapes=False)
     train(resume=True, callbacks=[done.append])
     assert [step.step for step in done] == list(range(1, 11))
 
