@@ -32,8 +32,17 @@ PART_SECONDS = 450
 TARGETS = {"distilbert": 5, "deberta-v3-small": 4, "t5-small": 3, "smollm2-135m": 3, "t5-base": 2, "llama-1b": 1}
 CHECKS = [
     *(f"gpu/test_{name}.py" for name in ("kernels", "tasks", "graphs", "devices")),
-    *(f"test_{name}.py" for name in ("speedups", "spans", "training", "tasks", "fit", "recovery", "one_rank")),
-    *(f"test_{name}.py" for name in ("language_parity", "language_training", "partial_training", "fixed_shapes")),
+    "api/test_fit.py",
+    "speedups/test_speedups.py",
+    "speedups/test_fixed_shapes.py",
+    "speedups/test_language_parity.py",
+    "training/test_training.py",
+    "training/test_partial_training.py",
+    "tasks/test_language_training.py",
+    "tasks/test_spans.py",
+    "tasks/test_tasks.py",
+    "distributed/test_one_rank.py",
+    "engine/test_recovery.py",
 ]
 # Takes all but this many bytes of the GPU on the first line of its input, and lets go on the second.
 TENANT = """

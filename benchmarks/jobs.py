@@ -73,7 +73,7 @@ def tweets() -> list[dict[str, str]]:
 
 def records(name: str) -> list[dict]:
     """The rows of a file in the shared data."""
-    from snugfit.data.readers import read_table
+    from snugfit.data.formats.readers import read_table
     from snugfit.data.table import as_given
 
     if not (DATA / name).is_file():

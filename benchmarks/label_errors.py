@@ -11,7 +11,7 @@ from pathlib import Path
 
 import snugfit
 from benchmarks.jobs import DATA
-from snugfit.calibration import expected_error
+from snugfit.metrics.calibration import expected_error
 from snugfit.runs.folder import RunFolder
 
 TWEETS = DATA / "tweeteval-emotion"

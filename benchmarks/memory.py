@@ -55,10 +55,12 @@ def plans(folder: Path) -> None:
         options += ["--memory", budget, "--out", folder / "run"]
         plan = json.loads(snugfit("plan", *options, "--json").stdout)
         run = snugfit("train", *options, "--overwrite")
-        rung = f"{plan['micro_tokens']}" + ", recompute" * plan["recompute"] + ", offload" * plan["offload"]
+        microbatch = f"{plan['micro_tokens']}" + ", recompute" * plan["recompute"] + ", offload" * plan["offload"]
         memory = [f"{figure / MIB:.0f}" for figure in (size(budget), run.peak_bytes)]
         errors = [f"{plan['peak_bytes'] / run.peak_bytes - 1:+.0%}", f"{plan['seconds'] / run.seconds - 1:+.0%}"]
-        rows.append([Path(model).name, str(23 * joined), rung, *memory, errors[0], f"{run.seconds:.0f}", errors[1]])
+        rows.append(
+            [Path(model).name, str(23 * joined), microbatch, *memory, errors[0], f"{run.seconds:.0f}", errors[1]]
+        )
         print(rows[-1], flush=True)
     header = ["model", "tokens a row", "micro-batch", "budget MiB", "peak MiB", "plan's error", "seconds"]
     print_table([*header, "plan's error"], rows)

@@ -4,11 +4,12 @@ import time
 from unittest.mock import patch
 
 from benchmarks.jobs import FOUNDING_RECIPE, Job
-from snugfit.api import ending, training
+from snugfit.api import training
+from snugfit.training import finishing
 
 
 def run(job: Job, out: str, **settings) -> dict:
-    ticks, steps, test, score_test = [], [], [], ending.score_test
+    ticks, steps, test, score_test = [], [], [], finishing.score_test
 
     def clock(step):
         ticks.append(time.perf_counter())
@@ -20,7 +21,7 @@ def run(job: Job, out: str, **settings) -> dict:
         test.append(time.perf_counter() - before)
 
     started = time.perf_counter()
-    with patch.object(ending, "score_test", timed_test):
+    with patch.object(finishing, "score_test", timed_test):
         finished = training.train(
             job.train,
             test=job.test,

@@ -14,8 +14,8 @@ import torch
 
 import snugfit
 from benchmarks.jobs import DATA, MINILM
-from snugfit.api import learner
 from snugfit.engine.loop import Loop
+from snugfit.training import loading
 
 LAYERS = 6
 SETS = {
@@ -38,7 +38,7 @@ TRIALS = {
 @contextmanager
 def rates_by_depth(decay: float):
     """Each layer has `decay` times the rate of the one above it."""
-    usual = learner.rate_factors
+    usual = loading.rate_factors
 
     def depth(name):
         layer = re.search(r"layer\.(\d+)", name)
@@ -47,7 +47,7 @@ def rates_by_depth(decay: float):
     def factors(model, recipe):
         return {part: decay ** depth(name) for name, part in model.named_modules()} | usual(model, recipe)
 
-    with patch.object(learner, "rate_factors", factors):
+    with patch.object(loading, "rate_factors", factors):
         yield
 
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from snugfit.data.examples import stream_examples
-from snugfit.data.tokens import Tokens
+from snugfit.data.store.tokens import Tokens
 
 COLOURS = ["red", "green", "blue"]
 FILLER = [f"w{n}" for n in range(40)]

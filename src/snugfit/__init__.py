@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from snugfit.api.run import Run, load
     from snugfit.api.sweep import Sweep, sweep
     from snugfit.api.training import train
-    from snugfit.data.findings import Finding
+    from snugfit.data.checks.findings import Finding
     from snugfit.engine.state import Step
     from snugfit.planning.plan import Plan
 

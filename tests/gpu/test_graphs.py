@@ -7,9 +7,9 @@ import snugfit
 from snugfit.engine.replay import Replay
 from snugfit.optim.flat import FlatUpdater
 from snugfit.runtime import graphs
-from snugfit.tasks.text_job import TextJob
+from snugfit.tasks.labels.objective import LabelObjective
 from tests import tiny
-from tests.test_fixed_shapes import mixed_rows
+from tests.speedups.test_fixed_shapes import mixed_rows
 
 EXACT = {"precision": "fp32", "keep_best": False}
 pytestmark = pytest.mark.usefixtures("twins")
@@ -41,7 +41,7 @@ def test_the_best_weights_come_back(train):
 
 
 def test_a_micro_batch_with_no_bucket_runs_eagerly(train, monkeypatch, replays):
-    monkeypatch.setattr("snugfit.api.shaping._STEPS", 1)
+    monkeypatch.setattr("snugfit.training.shaping._STEPS", 1)
     run = train(mixed_rows(), **EXACT)
     assert set(replays) == {True, False}
     assert_as_on_a_cpu(train, run, mixed_rows())
@@ -55,7 +55,7 @@ def test_graphs_can_be_turned_off(train, replays, setting):
 
 @pytest.mark.parametrize("fault", ["sync", "exception", "stale input"])
 def test_a_graph_that_fails_is_turned_off_once_and_the_run_goes_on(train, monkeypatch, fallbacks, replays, fault):
-    reduce, kept = TextJob._reduce, {}
+    reduce, kept = LabelObjective._reduce, {}
 
     def faulty(job, logits, targets):
         if torch.cuda.is_current_stream_capturing():
@@ -66,7 +66,7 @@ def test_a_graph_that_fails_is_turned_off_once_and_the_run_goes_on(train, monkey
             targets = kept.setdefault(len(kept), torch.zeros_like(targets))
         return reduce(job, logits, targets)
 
-    monkeypatch.setattr(TextJob, "_reduce", faulty)
+    monkeypatch.setattr(LabelObjective, "_reduce", faulty)
     run = train(**EXACT)
     assert [message[:19] for message in fallbacks] == ["CUDA graphs are off"]
     assert not any(replays)
@@ -90,9 +90,9 @@ def test_running_out_of_memory_frees_the_graphs_until_there_is_room_again(train,
     counts, backward = [], Replay.backward
     seen = {}
 
-    def full_once(replay, rows, draw, effort):
-        seen["replay"], losses = replay, backward(replay, rows, draw, effort)
-        if draw.step == 2 and seen.setdefault("failed", rows) is rows:
+    def full_once(replay, rows, rng_key, options):
+        seen["replay"], losses = replay, backward(replay, rows, rng_key, options)
+        if rng_key.step == 2 and seen.setdefault("failed", rows) is rows:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return losses
 
@@ -117,7 +117,7 @@ def test_no_room_to_record_is_a_retry(train, monkeypatch, fallbacks):
 
 
 def test_fp16_lowers_its_scale_under_graphs(train, monkeypatch, replays):
-    monkeypatch.setattr("snugfit.engine.passes.LossScale.first", classmethod(lambda cls, _: cls(2.0**26)))
+    monkeypatch.setattr("snugfit.engine.step_runner.LossScale.first", classmethod(lambda cls, _: cls(2.0**26)))
     run, usual = train(precision="fp16"), train(out="usual", device="cpu")
     assert len(replays) > len(tiny.losses_of(run.path)) + 4
     assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(usual.path), rel=0.02)

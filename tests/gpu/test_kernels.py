@@ -78,7 +78,7 @@ def test_a_kernel_that_is_wrong_for_this_model_is_off(train, monkeypatch, fallba
         return twins.add_norm(residual, branch, None, *rest)
 
     usual = train(out="usual", device="cpu")
-    monkeypatch.setattr("snugfit.api.setup.proven", lambda *_: Kernels(frozenset(["norm"])))
+    monkeypatch.setattr("snugfit.training.run_spec.proven", lambda *_: Kernels(frozenset(["norm"])))
     monkeypatch.setattr("snugfit.api.training.start_trials", lambda *_: None)
     monkeypatch.setattr("snugfit.kernels.norm.add_norm", unshifted)
     run = train(precision="fp32")

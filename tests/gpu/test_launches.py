@@ -26,7 +26,9 @@ JOBS = {
 def job(request, tmp_path, card, monkeypatch):
     """Triton's kernels are counted and not run, so they are taken on trust."""
     card.runs_kernels = False
-    monkeypatch.setattr("snugfit.api.setup.proven", lambda *given: Kernels(frozenset(verdicts.candidates(*given))))
+    monkeypatch.setattr(
+        "snugfit.training.run_spec.proven", lambda *given: Kernels(frozenset(verdicts.candidates(*given)))
+    )
     monkeypatch.setattr("snugfit.api.training.start_trials", lambda *_: None)
     monkeypatch.setattr("snugfit.speedups.tuning._Comparison._excess", lambda *_: 0.0)
     family, batch, depth = JOBS[request.param]

@@ -4,7 +4,7 @@ import pytest
 
 import snugfit
 from tests import tiny, tiny_language
-from tests.test_fixed_shapes import JOBS, PLAIN, weights
+from tests.speedups.test_fixed_shapes import JOBS, PLAIN, weights
 
 TEXTS = [{"text": row["text"]} for row in tiny.rows(48)]
 TOPICS = [row | {"label": [row["label"], "long"][: 1 + (len(row["text"]) > 30)]} for row in tiny.rows()]

@@ -6,13 +6,13 @@ from os import PathLike
 from typing import Any
 
 from snugfit.config import Recipe
-from snugfit.config.given import Given, with_config
-from snugfit.data.describe import describe, spread_of
-from snugfit.data.findings import LEVELS, Finding
-from snugfit.data.intake import take_in
-from snugfit.data.language import Outline
-from snugfit.data.sources import Source
-from snugfit.messages import showing_messages
+from snugfit.config.given import UserSettings, with_config
+from snugfit.data.checks.describe import describe, spread_of
+from snugfit.data.checks.findings import LEVELS, Finding
+from snugfit.data.formats.sources import Source
+from snugfit.data.load import take_in
+from snugfit.tasks.language.schema import Outline
+from snugfit.utils.messages import showing_messages
 
 _STREAM_ROWS = 10_000
 
@@ -56,7 +56,7 @@ def check(
     """Read the data as `train` would with the same arguments. Bad rows are findings; an unreadable file raises."""
     settings = with_config(config, {"eval": eval, "test": test, "out": None, **settings})
     eval, test, _ = (settings.pop(name) for name in ("eval", "test", "out"))
-    recipe = Recipe(**Given.of(settings).recipe)
+    recipe = Recipe(**UserSettings.of(settings).recipe)
 
     @cache
     def source() -> Any:
@@ -67,25 +67,25 @@ def check(
     with showing_messages(quiet=False):
         most = _STREAM_ROWS if recipe.max_steps else None
         found = take_in(data, eval, test, recipe, lambda: source().outline if recipe.model else Outline(), most)
-        survey, schema = found.training, found.training.schema
-        sizes = zip(("characters", "words"), survey.arrays["sizes"].T if survey.size else (), strict=False)
+        scan, schema = found.training, found.training.schema
+        sizes = zip(("characters", "words"), scan.arrays["sizes"].T if scan.size else (), strict=False)
         lengths, tokenized = {unit: spread_of(column) for unit, column in sizes}, dict[str, Any]()
-        if recipe.model and survey.size:
+        if recipe.model and scan.size:
             from snugfit.api.preview import preview
 
-            lengths["tokens"], tokenized = preview(survey, source(), recipe)
-    rows, findings = survey.size + survey.bad_rows, list(found.findings)
+            lengths["tokens"], tokenized = preview(scan, source(), recipe)
+    rows, findings = scan.size + scan.bad_rows, list(found.findings)
     if share := tokenized.get("truncated"):
-        text = f"{survey.origin.name}: {share:.1%} of the rows are truncated. To keep more, raise --max-length."
-        findings.append(Finding("truncated", "warning", text, survey.origin.name, round(share * survey.size)))
+        text = f"{scan.origin.name}: {share:.1%} of the rows are truncated. To keep more, raise --max-length."
+        findings.append(Finding("truncated", "warning", text, scan.origin.name, round(share * scan.size)))
     return Check(
         rows=rows,
         task=schema.task,
         text_columns=list(schema.text_columns),
         label_columns=list(schema.label_columns),
-        labels=survey.counts,
+        labels=scan.counts,
         lengths=lengths,
         findings=sorted(findings, key=lambda finding: LEVELS.index(finding.level)),
-        summary=[f"Data:    {survey.origin.name}; {rows:,} rows", *describe(survey, most_labels=100)],
+        summary=[f"Data:    {scan.origin.name}; {rows:,} rows", *describe(scan, most_labels=100)],
         **tokenized,
     )

@@ -9,27 +9,26 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from snugfit import files
-from snugfit.api import held_out
 from snugfit.api.run import Run
 from snugfit.config import Execution
 from snugfit.config.values import show_size
 from snugfit.data.conversations import Conversation
 from snugfit.data.examples import Examples
+from snugfit.data.formats.sources import Source
 from snugfit.data.schema import Schema
-from snugfit.data.sources import Source
 from snugfit.errors import FolderError, ModelError, listing
-from snugfit.exporting import to_ctranslate, to_onnx
-from snugfit.exporting.trial import Trial
+from snugfit.exporting import held_out, to_ctranslate, to_onnx
+from snugfit.exporting.trial import HeldOutResult
 from snugfit.inference import runtimes
 from snugfit.inference.predictor import Predictor, open_predictor
-from snugfit.messages import showing_messages
 from snugfit.metrics import LOWER_IS_BETTER
 from snugfit.models.saving import writing
 from snugfit.models.source import EXPORT, ModelSource
 from snugfit.runs import manifest
 from snugfit.runs.folder import RunFolder
-from snugfit.tasks import head_of
+from snugfit.tasks.kinds import head_of
+from snugfit.utils import files
+from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
 # Rounding turns a rare near-tie, and a writer then goes its own way. More than that is a fault of the conversion.
@@ -83,14 +82,14 @@ def export(
         if not rows:
             log.warning(f"{run} keeps no held-out rows, so only the answers are compared. For scores, give --data.")
         schema, examples = rows or _stand_ins(original)
-        before = Trial.of(original, schema, examples, labelled=bool(rows))
+        before = HeldOutResult.of(original, schema, examples, labelled=bool(rows))
         del original, opened
         runtime, writer = ("ctranslate2", to_ctranslate) if runtimes.writes(head) else ("onnx", to_onnx)
         log.info(f"Converting for {runtime} ...")
         with _staged(folder) as staged:
             writer.write(source, head, staged, int8)
             _add_the_rest(source, staged)
-            after = Trial.of(open_predictor(str(staged), Execution()), schema, examples, labelled=bool(rows))
+            after = HeldOutResult.of(open_predictor(str(staged), Execution()), schema, examples, labelled=bool(rows))
             sizes = source.weight_bytes, runtimes.export_bytes(staged)
             scores = {name: (old, after.scores[name]) for name, old in before.scores.items() if name in after.scores}
             speeds = before.rows_a_second, after.rows_a_second

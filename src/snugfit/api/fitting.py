@@ -1,4 +1,4 @@
-"""`snugfit.fit`: the same engine for any torch module and loss."""
+"""`snugfit.memory_plan`: the same engine for any torch module and loss."""
 
 import json
 import logging
@@ -16,30 +16,31 @@ from safetensors.torch import load_model, save_model
 from torch import nn
 from torch.utils import data as torch_data
 
-from snugfit.api import defaults
-from snugfit.api.checks import check_device
 from snugfit.api.reports import refresh_report
-from snugfit.api.session import Session, holding, new_record
-from snugfit.api.start import Start, begin
-from snugfit.batching import InTurn, Order
-from snugfit.config.given import EXECUTION, RECIPE, Given
-from snugfit.data.shuffling import Shuffled
+from snugfit.batching import BatchSampler, SequentialSampler
+from snugfit.config.given import EXECUTION, RECIPE, UserSettings
+from snugfit.data.store.shuffling import Shuffled
 from snugfit.engine.loop import Result, on_outputs
+from snugfit.engine.module_objective import Collate, Loss, ModuleObjective
 from snugfit.engine.splitting import can_split, is_keyed, untouched
 from snugfit.engine.state import Callback
 from snugfit.errors import DataError, SettingsError
-from snugfit.keys import Draw
-from snugfit.messages import showing_messages
 from snugfit.optim.optimizers import Projection
 from snugfit.optim.updater import Updater
 from snugfit.planning.memory import WARM_UP, measure_kept, training_footprint
-from snugfit.planning.planner import Fit, Planner
+from snugfit.planning.planner import MemoryPlan, Planner
 from snugfit.runs import manifest
 from snugfit.runs.folder import RunFolder
 from snugfit.runtime.device import Device
-from snugfit.runtime.shelf import shelf_for
-from snugfit.tasks.module_job import Collate, Loss, ModuleJob
-from snugfit.tracking import tracking
+from snugfit.runtime.devices import choose_device
+from snugfit.runtime.offload import offload_store_for
+from snugfit.training import defaults
+from snugfit.training.runner import Runner, holding, new_record
+from snugfit.training.start import RunStart, begin
+from snugfit.training.tracking import tracking
+from snugfit.training.validation import check_device
+from snugfit.utils.messages import showing_messages
+from snugfit.utils.rng import RngKey
 
 log = logging.getLogger(__name__)
 _FOR_TEXT_ONLY = {
@@ -93,26 +94,26 @@ def fit(
         raise SettingsError("The module has no weights to train. Set requires_grad on at least one.")
     if out is None and (resume or settings.get("stop_after")):
         raise SettingsError("resume and stop_after need a folder for checkpoints. Give one with out=.")
-    given = Given.of(settings, _SETTINGS)
+    given = UserSettings.of(settings, _SETTINGS)
     with ExitStack() as stack:
         warnings = stack.enter_context(showing_messages(quiet))
         folder = RunFolder(out or stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(folder.claimed())
         start = begin(folder, given, resume, None, overwrite)
         trackers = stack.enter_context(tracking(start.execution.track))
-        device = Device.choose(start.execution.device)
+        device = choose_device(start.execution.device)
         if device.kind == "xla":
             raise SettingsError("fit cannot keep a module's shapes fixed, as XLA needs. Give another device.")
         if stream is not None:
             start, training = _shuffled(stream, start)
         joined = training if eval is None else torch_data.ConcatDataset([training, _indexable(eval)])
-        job = ModuleJob(module, joined, loss, collate or torch_data.default_collate, device.torch)
-        if session := _session(folder, start, job, training, device, stack):
-            session.durable = out is not None
-            if session.run(callbacks, quiet, sum(weight.nbytes for weight in module.parameters()), trackers):
-                session.finish(partial(_save, module if session.durable else None), warnings)
+        objective = ModuleObjective(module, joined, loss, collate or torch_data.default_collate, device.torch)
+        if runner := _session(folder, start, objective, training, device, stack):
+            runner.durable = out is not None
+            if runner.run(callbacks, quiet, sum(weight.nbytes for weight in module.parameters()), trackers):
+                runner.finish(partial(_save, module if runner.durable else None), warnings)
                 trackers.log_scores(folder.metrics())
-            if session.durable:
+            if runner.durable:
                 refresh_report(folder.path)
         record = folder.record()
         assert record
@@ -129,7 +130,7 @@ def _stream_of(rows: Any) -> Iterable[Any] | None:
     return rows if is_stream else None
 
 
-def _shuffled(stream: Iterable[Any], start: Start) -> tuple[Start, Shuffled]:
+def _shuffled(stream: Iterable[Any], start: RunStart) -> tuple[RunStart, Shuffled]:
     recipe = replace(start.recipe, batch_size=start.recipe.batch_size or _STREAM_BATCH)
     if not (recipe.max_steps and recipe.batch_size):
         raise DataError("Rows that come from an iterable may be endless. Give list(rows), or max_steps.")
@@ -156,8 +157,8 @@ def _indexable(rows: Any) -> Any:
 
 
 def _session(
-    folder: RunFolder, start: Start, job: ModuleJob, training: Any, device: Device, stack: ExitStack
-) -> Session | None:
+    folder: RunFolder, start: RunStart, objective: ModuleObjective, training: Any, device: Device, stack: ExitStack
+) -> Runner | None:
     """None if the run is already finished."""
     size, is_stream = len(training), isinstance(training, Shuffled)
     recipe = defaults.with_length(start.recipe, size)
@@ -165,54 +166,62 @@ def _session(
         recipe, lr=recipe.lr or 1e-3, precision=recipe.precision or device.default_precision(), metric="loss"
     )
     check_device(recipe, device)
-    linear = [part.weight for part in job.module.modules() if isinstance(part, nn.Linear)]
+    linear = [part.weight for part in objective.module.modules() if isinstance(part, nn.Linear)]
     recipe = replace(recipe, galore_rank=defaults.galore_rank(recipe, max((min(w.shape) for w in linear), default=0)))
-    held = np.arange(size, len(job.lengths))
+    held = np.arange(size, len(objective.lengths))
     if not len(held) and (recipe.patience or recipe.eval_every):
         raise SettingsError("patience and eval_every need evaluation rows. Give them with eval=.")
     data = {"training": {"rows": 0 if is_stream else size}, "evaluation": {"rows": len(held)} if len(held) else None}
     start.require_same_data(data)
-    order = (InTurn if is_stream else Order)(np.arange(size), recipe.batch_size or 0, recipe.seed)
-    steps = defaults.total_steps(recipe, order)
+    sampler = (SequentialSampler if is_stream else BatchSampler)(np.arange(size), recipe.batch_size or 0, recipe.seed)
+    steps = defaults.total_steps(recipe, sampler)
     if start.first_step:
-        load_model(job.module, folder.path / "model" / "model.safetensors")
+        load_model(objective.module, folder.path / "model" / "model.safetensors")
     budget = start.execution.memory or device.default_budget()
     stack.enter_context(holding(device, budget))
-    job.module.to(device.torch)
+    objective.module.to(device.torch)
     if start.has_nothing_to_do(steps):
         return None
-    probe = order.at(0)[:_PROBE_ROWS]
-    if not (splittable := can_split(job, probe)):
+    probe = sampler.at(0)[:_PROBE_ROWS]
+    if not (splittable := can_split(objective, probe)):
         log.info("A row's loss depends on the other rows of its batch, so batches are kept whole.")
-    planned = _plan(start, job, order, device, budget, splittable)
-    record = new_record(start, recipe, planned, keyed=is_keyed(job, probe, splittable), data=data, steps=steps)
-    shelf = stack.enter_context(closing(shelf_for(device, folder.path)))
+    planned = _plan(start, objective, sampler, device, budget, splittable)
+    record = new_record(start, recipe, planned, keyed=is_keyed(objective, probe, splittable), data=data, steps=steps)
+    offload_store = stack.enter_context(closing(offload_store_for(device, folder.path)))
     projection = Projection(linear, recipe.galore_rank or 0, recipe.galore_every)
-    updater = Updater(job.module, recipe.optimizer, recipe.weight_decay, shelf, projection)
+    updater = Updater(objective.module, recipe.optimizer, recipe.weight_decay, offload_store, projection)
     evaluation = on_outputs(held, lambda outputs: {}) if len(held) else None
-    return Session.of(folder, start, record, job, updater, planned, order, evaluation)
+    return Runner.of(folder, start, record, objective, updater, planned, sampler, evaluation)
 
 
-def _plan(start: Start, job: ModuleJob, order: Order, device: Device, budget: int, splittable: bool) -> Fit:
-    probe = order.at(0)[:_PROBE_ROWS]
-    with untouched(job.module, training=True):
-        kept = measure_kept(job.module, lambda: job.forward(probe, Draw(0, 0, np.arange(len(probe)))))
-    sizes = [weight.nbytes for weight in job.module.parameters() if weight.requires_grad]
+def _plan(
+    start: RunStart, objective: ModuleObjective, sampler: BatchSampler, device: Device, budget: int, splittable: bool
+) -> MemoryPlan:
+    probe = sampler.at(0)[:_PROBE_ROWS]
+    with untouched(objective.module, training=True):
+        kept = measure_kept(objective.module, lambda: objective.forward(probe, RngKey(0, 0, np.arange(len(probe)))))
+    sizes = [weight.nbytes for weight in objective.module.parameters() if weight.requires_grad]
     device.release()
     other = max(0, device.used() - sum(sizes)) + WARM_UP + max(sizes)
     # A backward pass also holds the gradients of the activations that it is working on.
     per_row = 1.5 * kept / len(probe)
     planner = Planner(
-        lambda rung: training_footprint(
-            sum(sizes), max(sizes), start.recipe.optimizer, rung.offload, per_row * rung.tokens, other, device
+        lambda microbatch: training_footprint(
+            sum(sizes),
+            max(sizes),
+            start.recipe.optimizer,
+            microbatch.offload,
+            per_row * microbatch.tokens,
+            other,
+            device,
         ),
-        step_cost=min(order.batch_size, len(order.rows)),
+        step_cost=min(sampler.batch_size, len(sampler.rows)),
         device=device,
         budget=budget,
         splittable=splittable,
         counts_tokens=False,
     )
-    planned = start.choose_fit(planner)
+    planned = start.choose_memory_plan(planner)
     if not planned.fits:
         raise planned.refusal("Training")
     return planned

@@ -4,17 +4,17 @@ import logging
 from os import PathLike
 from typing import Any
 
-from snugfit.api.corpus import read_corpus
-from snugfit.api.learner import loaded, planned
-from snugfit.api.setup import set_up
-from snugfit.api.start import Start
-from snugfit.api.time_limit import timed
-from snugfit.config.given import Given, with_config
-from snugfit.data.sources import Source
-from snugfit.messages import showing_messages
+from snugfit.config.given import UserSettings, with_config
+from snugfit.data.formats.sources import Source
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.planning.plan import Plan
-from snugfit.runtime.device import Device
-from snugfit.runtime.team import Team
+from snugfit.runtime.devices import choose_device, device_named
+from snugfit.training.loading import loaded, planned
+from snugfit.training.run_spec import set_up
+from snugfit.training.splits import read_splits
+from snugfit.training.start import RunStart
+from snugfit.training.time_limit import timed
+from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
 _TIMING_SECONDS = 6
@@ -37,23 +37,28 @@ def plan(
     """
     settings = with_config(config, {"eval": eval, "test": test, "out": None, **settings})
     eval, test, _ = (settings.pop(name) for name in ("eval", "test", "out"))
-    start = Start.fresh(Given.of(settings))
+    start = RunStart.fresh(UserSettings.of(settings))
     named, budget = start.execution.device, start.execution.memory
-    device = Device.named(named) if named and budget else Device.choose(named)
+    device = device_named(named) if named and budget else choose_device(named)
     count = start.execution.processes or 1
     with showing_messages(quiet):
-        setup = set_up(start, read_corpus(data, eval, test, start), device, team=Team(size=count, seats=count))
-        fit = setup.fit()
+        run_spec = set_up(
+            start,
+            read_splits(data, eval, test, start),
+            device,
+            process_group=ProcessGroup(size=count, local_size=count),
+        )
+        memory_plan = run_spec.memory_plan()
         if (
-            fit.fits
-            and not (estimate or setup.shard)
+            memory_plan.fits
+            and not (estimate or run_spec.shard)
             and device.present
-            and fit.footprint.peak <= device.default_budget()
+            and memory_plan.footprint.peak <= device.default_budget()
         ):
-            with loaded(setup, None, _TIMING_SECONDS) as learner:
-                return planned(setup, learner)[1]
-        if not fit.fits:
+            with loaded(run_spec, None, _TIMING_SECONDS) as loaded_model:
+                return planned(run_spec, loaded_model)[1]
+        if not memory_plan.fits:
             if budget and device.present:
-                raise setup.refusal(fit)
-            log.warning(str(setup.refusal(fit)))
-        return timed(setup, fit, setup.estimated_pace(fit), False, setup.elapsed())[1]
+                raise run_spec.refusal(memory_plan)
+            log.warning(str(run_spec.refusal(memory_plan)))
+        return timed(run_spec, memory_plan, run_spec.estimated_pace(memory_plan), False, run_spec.elapsed())[1]

@@ -6,42 +6,42 @@ from typing import Any
 
 import numpy as np
 
-from snugfit import keys
-from snugfit.api.checks import check_recipe
 from snugfit.config import Recipe
-from snugfit.data.describe import spread_of
+from snugfit.data.checks.describe import spread_of
 from snugfit.data.examples import Examples
-from snugfit.data.sequences import NO_TARGET
-from snugfit.data.survey import Survey
-from snugfit.data.tokens import tokenize
+from snugfit.data.scan import Scan
+from snugfit.data.store.sequences import NO_TARGET
+from snugfit.data.store.tokens import tokenize
 from snugfit.models.source import ModelSource
-from snugfit.tasks import LANGUAGE_TASKS, SPAN_TASKS, head_of
-from snugfit.tasks.extractive_qa import END, START
+from snugfit.tasks.kinds import LANGUAGE_TASKS, SPAN_TASKS, head_of
+from snugfit.tasks.spans.extractive_qa import END, START
+from snugfit.training.validation import check_recipe
+from snugfit.utils import rng as keys
 
 # A share is then known to within half a point.
 _MOST_ROWS = 50_000
 _SHOWN = 240
 
 
-def preview(survey: Survey, source: ModelSource, recipe: Recipe) -> tuple[dict[str, int], dict[str, Any]]:
+def preview(scan: Scan, source: ModelSource, recipe: Recipe) -> tuple[dict[str, int], dict[str, Any]]:
     """The spread of the rows' tokens, and the fields of `Check` that need a model."""
-    task = survey.schema.task
+    task = scan.schema.task
     check_recipe(recipe, task)
     source.require(head_of(task), task)
-    view = (_Spans if task in SPAN_TASKS else _Language if task in LANGUAGE_TASKS else _Labels)(survey, source, recipe)
-    rows = keys.sample(survey.size, _MOST_ROWS, recipe.seed, keys.SAMPLE)
-    lengths, cuts = zip(*map(view.measure, survey.examples(rows)), strict=True)
-    classes = survey.arrays["classes"][rows[:1000]].reshape(len(rows[:1000]), -1)
+    view = (_Spans if task in SPAN_TASKS else _Language if task in LANGUAGE_TASKS else _Labels)(scan, source, recipe)
+    rows = keys.sample(scan.size, _MOST_ROWS, recipe.seed, keys.SAMPLE)
+    lengths, cuts = zip(*map(view.measure, scan.examples(rows)), strict=True)
+    classes = scan.arrays["classes"][rows[:1000]].reshape(len(rows[:1000]), -1)
     # The first row that has something to mark.
     place = int(classes.any(1).argmax()) if task in SPAN_TASKS else 0
-    example = view.show(next(survey.examples(rows[place : place + 1])))
+    example = view.show(next(scan.examples(rows[place : place + 1])))
     fields = {"max_length": view.max_length, "truncated": sum(cuts) / len(rows), "example": example}
     return spread_of(np.concatenate(lengths)), fields
 
 
 class _Labels:
-    def __init__(self, survey: Survey, source: ModelSource, recipe: Recipe) -> None:
-        self.schema, self.tokenizer, self.keep = survey.schema, source.tokenizer, recipe.keep
+    def __init__(self, scan: Scan, source: ModelSource, recipe: Recipe) -> None:
+        self.schema, self.tokenizer, self.keep = scan.schema, source.tokenizer, recipe.keep
         self.max_length = source.max_length(recipe.max_length)
 
     def measure(self, examples: Examples) -> tuple[Any, int]:
@@ -56,8 +56,8 @@ class _Labels:
 
 
 class _Spans:
-    def __init__(self, survey: Survey, source: ModelSource, recipe: Recipe) -> None:
-        self.task = SPAN_TASKS[survey.schema.task].for_training(source, survey.schema.labels, recipe)
+    def __init__(self, scan: Scan, source: ModelSource, recipe: Recipe) -> None:
+        self.task = SPAN_TASKS[scan.schema.task].for_training(source, scan.schema.labels, recipe)
         self.max_length = self.task.max_length
 
     def measure(self, examples: Examples) -> tuple[Any, int]:
@@ -77,8 +77,8 @@ class _Spans:
 
 
 class _Language:
-    def __init__(self, survey: Survey, source: ModelSource, recipe: Recipe) -> None:
-        self.task = LANGUAGE_TASKS[survey.schema.task].for_training(source, survey.schema, recipe)
+    def __init__(self, scan: Scan, source: ModelSource, recipe: Recipe) -> None:
+        self.task = LANGUAGE_TASKS[scan.schema.task].for_training(source, scan.schema, recipe)
         self.max_length = self.task.limits.max_length
 
     def measure(self, examples: Examples) -> tuple[Any, int]:

@@ -15,19 +15,19 @@ from snugfit.config.given import generation_of, named_metric
 from snugfit.config.settings import LABEL_TASKS, parsed
 from snugfit.config.values import columns, share
 from snugfit.data.conversations import holds_turns
-from snugfit.data.matching import open_table
+from snugfit.data.formats.sources import Source, label_file
 from snugfit.data.schema import Schema
-from snugfit.data.sources import Source, label_file
+from snugfit.data.schema.matching import open_table
 from snugfit.data.table import Table, as_given
+from snugfit.distributed.startup import launched, started
 from snugfit.errors import FolderError, SettingsError
-from snugfit.extra_metrics import NAMES, ExtraMetric, extra_metric
-from snugfit.inference.label_predictor import LabelPredictor
 from snugfit.inference.predictor import Predictor, assess, open_predictor, predict, shared_predictor
-from snugfit.messages import showing_messages
+from snugfit.metrics.extra import NAMES, ExtraMetric, extra_metric
 from snugfit.runs.folder import RunFolder
-from snugfit.runtime.joining import launched, started
 from snugfit.sweeping import ledger
-from snugfit.tasks.classification import Classification
+from snugfit.tasks.labels.classification import Classification
+from snugfit.tasks.labels.predictor import LabelPredictor
+from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
 Columns = str | int | Sequence[str | int] | None
@@ -175,11 +175,11 @@ class Run:
         processes = self._execution.processes or 1
         if processes > 1:
             vars(self).pop("_predictor", None)  # One copy of the weights is enough.
-        with launched(processes) as joined, started(joined, processes) as team:
-            if team.size == 1 or not team.leads:
-                yield self._predictor if team.leads else None
+        with launched(processes) as joined, started(joined, processes) as process_group:
+            if process_group.size == 1 or not process_group.leads:
+                yield self._predictor if process_group.leads else None
                 return
-            with shared_predictor(team, self._model, self._execution) as predictor:
+            with shared_predictor(process_group, self._model, self._execution) as predictor:
                 yield predictor
 
     def _for(self, predictor: Predictor, prompt: str | None, min_precision: float | None) -> Predictor:

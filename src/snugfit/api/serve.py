@@ -11,9 +11,9 @@ import uvicorn
 
 from snugfit.api.run import load
 from snugfit.errors import SettingsError
-from snugfit.messages import showing_messages
 from snugfit.serving.app import make_app
 from snugfit.serving.service import Service
+from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
 

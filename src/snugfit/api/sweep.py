@@ -8,26 +8,27 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit import files, launchers
-from snugfit.api.campaign import Campaign
-from snugfit.api.corpus import Corpus, read_corpus
-from snugfit.api.repeats import OUT_OF_FOLD, repeat
 from snugfit.api.run import Run
-from snugfit.api.setup import set_up
-from snugfit.api.start import Start
 from snugfit.api.training import Location
 from snugfit.config import Execution, Recipe, flag, values
-from snugfit.config.given import Given, with_config
+from snugfit.config.given import UserSettings, with_config
 from snugfit.config.settings import parsed
-from snugfit.data.sources import Source, settled, short_name
+from snugfit.data.formats.sources import Source, settled, short_name
+from snugfit.distributed import launchers
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.state import Callback
 from snugfit.errors import FolderError, SettingsError, listing
-from snugfit.messages import showing_messages
 from snugfit.runs.folder import RunFolder
-from snugfit.runtime.device import Device
-from snugfit.runtime.team import Team
+from snugfit.runtime.devices import choose_device
 from snugfit.sweeping.ledger import BEST, Ledger
+from snugfit.sweeping.repeats import OUT_OF_FOLD, repeat
+from snugfit.sweeping.runner import SweepRunner
 from snugfit.sweeping.space import USUAL, Space, left_open, space_of
+from snugfit.training.run_spec import set_up
+from snugfit.training.splits import DatasetSplits, read_splits
+from snugfit.training.start import RunStart
+from snugfit.utils import files
+from snugfit.utils.messages import showing_messages
 
 _USUAL_TRIALS = 12
 _LIMITS = ("trials", "seeds", "folds")
@@ -99,24 +100,24 @@ def sweep(
     settings = with_config(config, own | {"seeds": seeds, "folds": folds} | settings)
     eval, test, out, search, time = (settings.pop(name) for name in ("eval", "test", "out", "search", "time"))
     limits = {name: parsed(name, values.whole(1 + (name == "folds")), settings.pop(name)) for name in _LIMITS}
-    given, space = Given.of(settings), space_of(search)
+    given, space = UserSettings.of(settings), space_of(search)
     seconds = parsed("time", values.duration, time) or given.execution.pop("stop_after", None)
     folder = RunFolder(out or Path("runs", f"{short_name(data)}-sweep"))
     with folder.claimed():
         earlier = _earlier(folder, resume, overwrite)
         ledger = _going_on(earlier, given, space, limits) if earlier and resume else _fresh(given, space, limits)
         sources = {"data": settled(data), "eval": settled(eval), "test": settled(test)}
-        corpus = _checked(ledger, given, sources)
+        splits = _checked(ledger, given, sources)
         if earlier and overwrite:
             for path in [*(folder.path / name for name in earlier.runs), *folder.path.glob(f"{OUT_OF_FOLD}*")]:
                 files.remove(path)
         shared = {**given.execution, "quiet": quiet} | ({"metric": given.own_metric} if given.own_metric else {})
-        campaign = Campaign(folder.path, ledger, sources, shared, callbacks, began + (seconds or math.inf))
+        sweep_runner = SweepRunner(folder.path, ledger, sources, shared, callbacks, began + (seconds or math.inf))
         ledger.write(folder.path)
-        searches = bool(ledger.search or ledger.limits["trials"] or not campaign.repeats)
+        searches = bool(ledger.search or ledger.limits["trials"] or not sweep_runner.repeats)
         if searches:
-            campaign.search(ledger.limits["trials"] or (math.inf if seconds else _USUAL_TRIALS))
-        finished = (not searches or ledger.best is not None) and repeat(campaign, corpus)
+            sweep_runner.search(ledger.limits["trials"] or (math.inf if seconds else _USUAL_TRIALS))
+        finished = (not searches or ledger.best is not None) and repeat(sweep_runner, splits)
     best, winner = (Run(folder.path / BEST), ledger.best.settings) if ledger.best else (None, {})
     return Sweep(folder.path, ledger.metric, [*map(asdict, ledger.trials)], best, winner, ledger.summary, finished)
 
@@ -133,7 +134,7 @@ def _earlier(folder: RunFolder, resume: bool, overwrite: bool) -> Ledger | None:
     return earlier
 
 
-def _fresh(given: Given, space: Space, limits: dict[str, int | None]) -> Ledger:
+def _fresh(given: UserSettings, space: Space, limits: dict[str, int | None]) -> Ledger:
     if both := sorted(space.keys() & given.recipe.keys()):
         raise SettingsError(f"{flag(both[0])} is both given and searched. Leave out one of the two.")
     if limits["folds"] and "fold" in given.recipe:
@@ -143,7 +144,7 @@ def _fresh(given: Given, space: Space, limits: dict[str, int | None]) -> Ledger:
     return Ledger(json.loads(json.dumps(given.recipe)), space, limits, {})
 
 
-def _going_on(ledger: Ledger, given: Given, space: Space, limits: dict[str, int | None]) -> Ledger:
+def _going_on(ledger: Ledger, given: UserSettings, space: Space, limits: dict[str, int | None]) -> Ledger:
     """What is not given again is as it was. There may be more trials and seeds."""
     before, now = (Recipe(**recipe) for recipe in (ledger.recipe, ledger.recipe | given.recipe))
     changes = [flag(name) for name in given.recipe if getattr(before, name) != getattr(now, name)]
@@ -155,7 +156,7 @@ def _going_on(ledger: Ledger, given: Given, space: Space, limits: dict[str, int 
     return ledger
 
 
-def _checked(ledger: Ledger, given: Given, sources: dict[str, Source]) -> Corpus:
+def _checked(ledger: Ledger, given: UserSettings, sources: dict[str, Source]) -> DatasetSplits:
     """A mistake that would stop a later run stops the first."""
     first = {name: dimension.get("choices", [dimension.get("low")])[0] for name, dimension in ledger.search.items()}
     folds = {"fold": f"1/{ledger.limits['folds']}", "eval_size": None} if ledger.limits["folds"] else {}
@@ -163,12 +164,17 @@ def _checked(ledger: Ledger, given: Given, sources: dict[str, Source]) -> Corpus
     with showing_messages(quiet=True):
         for model in models:
             recipe: dict[str, Any] = ledger.recipe | first | folds | {"model": model}
-            start = Start(Recipe(**recipe), Execution(**given.execution), own_metric=given.own_metric)
-            corpus = read_corpus(sources["data"], sources["eval"], sources["test"], start)
-            set_up(start, corpus, Device.choose(start.execution.device), team=Team(size=start.execution.processes or 1))
-    if not len(corpus.eval_rows) or (folds and ledger.recipe.get("eval_size") == 0):
+            start = RunStart(Recipe(**recipe), Execution(**given.execution), own_metric=given.own_metric)
+            splits = read_splits(sources["data"], sources["eval"], sources["test"], start)
+            set_up(
+                start,
+                splits,
+                choose_device(start.execution.device),
+                process_group=ProcessGroup(size=start.execution.processes or 1),
+            )
+    if not len(splits.eval_rows) or (folds and ledger.recipe.get("eval_size") == 0):
         raise SettingsError("A sweep compares runs on evaluation rows. Give --eval, or raise --eval-size.")
-    if ledger.data not in ({}, corpus.fingerprints):
+    if ledger.data not in ({}, splits.fingerprints):
         raise FolderError("Cannot resume: the data has changed. Give the same data, or another --out.")
-    ledger.data = corpus.fingerprints
-    return corpus
+    ledger.data = splits.fingerprints
+    return splits

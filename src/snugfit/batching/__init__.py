@@ -10,13 +10,13 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit import keys
+from snugfit.utils import rng as keys
 
 Rows = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Order:
+class BatchSampler:
     """A step's rows as a pure function of the seed and the step, so a resume replays nothing."""
 
     rows: Rows
@@ -37,7 +37,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class InTurn(Order):
+class SequentialSampler(BatchSampler):
     """For rows that come shuffled already."""
 
     def at(self, step: int) -> Rows:
@@ -50,7 +50,7 @@ def _shuffle(count: int, seed: int, epoch: int) -> Rows:
 
 
 @dataclass(frozen=True)
-class Effort:
+class ForwardOptions:
     """How one micro-batch is run. `chunk` is the most targets whose logits are held at once.
 
     `factor` is what the sum of the losses is multiplied by for the backward pass, or 0 if none follows.
@@ -63,7 +63,7 @@ class Effort:
     tokens: float = math.inf
 
 
-PLAIN = Effort()
+PLAIN = ForwardOptions()
 
 
 @dataclass(frozen=True)

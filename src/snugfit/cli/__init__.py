@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from snugfit.cli import commands
 from snugfit.cli.flags import parse
 from snugfit.errors import SnugfitError, UserError
-from snugfit.terminal import printable
+from snugfit.utils.terminal import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

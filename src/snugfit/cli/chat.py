@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 import snugfit
-from snugfit.data.prompts import columns_in, fill
-from snugfit.terminal import printable
+from snugfit.data.schema.prompts import columns_in, fill
+from snugfit.utils.terminal import printable
 
 
 def chat(model: "snugfit.Run", options: dict[str, Any]) -> None:

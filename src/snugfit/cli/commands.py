@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import snugfit
-from snugfit import launchers
 from snugfit.cli.chat import chat
 from snugfit.cli.flags import grammar
 from snugfit.cli.tables import score_table
-from snugfit.config.given import EXECUTION, GENERATION, RECIPE, Given, generation_of
+from snugfit.config.given import EXECUTION, GENERATION, RECIPE, UserSettings, generation_of
 from snugfit.config.settings import LANGUAGE_TASKS
-from snugfit.data.prompts import columns_in
+from snugfit.data.schema.prompts import columns_in
+from snugfit.distributed import launchers
 from snugfit.errors import SettingsError
-from snugfit.terminal import printable
+from snugfit.utils.terminal import printable
 
 _ONE_INPUT = "Give a FILE to predict for, or --input TEXT; one of the two."
 _DEMO_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -170,7 +170,7 @@ def _leads(options: dict[str, Any]) -> bool:
 
 
 def _check(options: dict[str, Any]) -> None:
-    Given.of({name: value for name, value in options.items() if name in RECIPE + EXECUTION})
+    UserSettings.of({name: value for name, value in options.items() if name in RECIPE + EXECUTION})
 
 
 def _say_where(run: "snugfit.Run") -> None:

@@ -1,6 +1,6 @@
 """Scores as a table for people."""
 
-from snugfit.terminal import printable
+from snugfit.utils.terminal import printable
 
 
 def score_table(splits: dict[str, dict[str, float]]) -> str:

@@ -10,14 +10,14 @@ import torch
 import transformers
 from transformers.training_args import ParallelMode
 
-from snugfit import launchers
 from snugfit.compat import deepspeed
 from snugfit.config import Execution
 from snugfit.config.trainer_arguments import ACCELERATOR_FIELDS, FATES, RENAMED, devices_of, notes_on
 from snugfit.config.trainer_config import document
+from snugfit.distributed import launchers
+from snugfit.distributed.startup import joined
 from snugfit.errors import SettingsError, did_you_mean
-from snugfit.runtime.device import Device
-from snugfit.runtime.joining import joined
+from snugfit.runtime.devices import choose_device
 
 _KINDS = {
     int: """per_gpu_train_batch_size per_gpu_eval_batch_size tpu_num_cores num_cores past_index tp_size
@@ -67,7 +67,7 @@ class TrainingArguments(_Older):  # type: ignore[misc]
         super().__post_init__()
         self.__dict__.update(hidden, accelerator_config=self.accelerator_fields or None, distributed_state=None)
         place = launchers.place()
-        self.local_rank = place.seat if place else -1
+        self.local_rank = place.local_rank if place else -1
 
     def _given(self) -> dict[str, Any]:
         known = [field for field in fields(transformers.Seq2SeqTrainingArguments) + fields(_Older) if field.init]
@@ -109,7 +109,7 @@ class TrainingArguments(_Older):  # type: ignore[misc]
 
     @property
     def device(self) -> torch.device:
-        chosen = Device.choose("cpu" if self.use_cpu else None)
+        chosen = choose_device("cpu" if self.use_cpu else None)
         return torch.device(chosen.kind, self.local_process_index) if chosen.kind in ("cuda", "xpu") else chosen.torch
 
     @property
@@ -128,7 +128,7 @@ class TrainingArguments(_Older):  # type: ignore[misc]
 
     @property
     def local_process_index(self) -> int:
-        return place.seat if (place := launchers.place()) else 0
+        return place.local_rank if (place := launchers.place()) else 0
 
     @property
     def parallel_mode(self) -> Any:
@@ -136,15 +136,15 @@ class TrainingArguments(_Older):  # type: ignore[misc]
 
     @contextmanager
     def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
-        team = joined()
-        is_first = (team.seat if local else team.rank) == 0
+        process_group = joined()
+        is_first = (process_group.local_rank if local else process_group.rank) == 0
         if not is_first:
-            team.gather(desc)
+            process_group.gather(desc)
         try:
             yield
         finally:
             if is_first:
-                team.gather(desc)
+                process_group.gather(desc)
 
 
 @dataclass(repr=False)

@@ -7,10 +7,10 @@ from safetensors import SafetensorError
 from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
 
-from snugfit import files
 from snugfit.compat import storage
 from snugfit.compat.optimizers import ScriptUpdater
 from snugfit.errors import FolderError, SettingsError, TrainingError, listing
+from snugfit.utils import files
 
 
 def to_resume(given: Any, model_path: Any, output_dir: str) -> Path | None:
@@ -87,7 +87,7 @@ def save(trainer: Any, updater: ScriptUpdater, own: dict[str, Any]) -> Path:
             files.remove(aside)
         rotate_checkpoints(args.output_dir, args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
 
-    trainer.machine.team.lead(write)
+    trainer.machine.process_group.lead(write)
     return folder
 
 
@@ -105,11 +105,11 @@ def restore_callbacks(trainer: Any) -> None:
 
 
 def finish(trainer: Any) -> None:
-    args, best, team = trainer.args, trainer.state.best_model_checkpoint, trainer.machine.team
+    args, best, process_group = trainer.args, trainer.state.best_model_checkpoint, trainer.machine.process_group
     if args.load_best_model_at_end and best:
-        team.lead(lambda: storage.load_weights(Path(best), trainer.model))
+        process_group.lead(lambda: storage.load_weights(Path(best), trainer.model))
         trainer.machine.ready_weights()
-    if best and args.save_total_limit == 1 and team.leads:
+    if best and args.save_total_limit == 1 and process_group.leads:
         for folder in Path(args.output_dir).glob("checkpoint-*"):
             if folder.name.removeprefix("checkpoint-").isdigit() and folder.name != Path(best).name:
                 files.remove(folder)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from snugfit.compat.batches import Batch
-from snugfit.compat.job import ScriptLoss, StepJob
 from snugfit.compat.machine import Machine
+from snugfit.compat.objective import ScriptLoss, StepObjective
 from snugfit.compat.paths import Path
 from snugfit.kernels.verdicts import proven
 from snugfit.speedups.tuning import Target
@@ -17,21 +17,21 @@ class Chooser:
     machine: Machine
     paths: dict[bool, Path | None] = field(default_factory=dict)
 
-    def for_training(self, batch: Batch, loss: ScriptLoss, is_stock: bool, always_sums: bool) -> StepJob:
+    def for_training(self, batch: Batch, loss: ScriptLoss, is_stock: bool, always_sums: bool) -> StepObjective:
         machine = self.machine
         path = self.paths[True] = self._proven(batch, loss, training=True) if is_stock else None
         if not path:
             machine.note("This loss, or these inputs, may tie a batch's rows together. So each batch runs whole.")
         sums = machine.args.batches_a_step > 1 and (always_sums or loss.divides_by_items(batch, path))
-        return StepJob(loss, path, machine.cost(path), sums, bool(path) or machine.team.size > 1)
+        return StepObjective(loss, path, machine.cost(path), sums, bool(path) or machine.process_group.size > 1)
 
-    def for_evaluation(self, batch: Batch, loss: ScriptLoss, is_stock: bool, is_labelled: bool) -> StepJob:
+    def for_evaluation(self, batch: Batch, loss: ScriptLoss, is_stock: bool, is_labelled: bool) -> StepObjective:
         path = self.paths.get(True, self.paths.get(False)) if is_stock else None
         if is_stock and not self.paths and is_labelled:
             path = self.paths[False] = self._proven(batch, loss, training=False)
         elif is_stock and not self.paths:
             path = self._offered(batch, loss, training=False)
-        return StepJob(loss, path, self.machine.cost(path), False, False)
+        return StepObjective(loss, path, self.machine.cost(path), False, False)
 
     def _offered(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:
         precision = self.machine.precision
@@ -40,4 +40,4 @@ class Chooser:
 
     def _proven(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:
         path = self._offered(batch, loss, training)
-        return path if all(self.machine.team.gather(bool(path and path.gives(loss, batch)))) else None
+        return path if all(self.machine.process_group.gather(bool(path and path.gives(loss, batch)))) else None

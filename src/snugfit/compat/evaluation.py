@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.batching import Cost, Effort, Rows
+from snugfit.batching import Cost, ForwardOptions, Rows
 from snugfit.compat.batches import Batch
-from snugfit.compat.job import WHOLE
+from snugfit.compat.objective import WHOLE
 from snugfit.compat.paths import Path
 from snugfit.compat.unpadding import IGNORED, Unpadded
-from snugfit.engine.ladder import Rung
-from snugfit.engine.passes import Passes
+from snugfit.engine.fallback import MicrobatchConfig
+from snugfit.engine.step_runner import StepRunner
 from snugfit.models.source import Head
 
 # So many rows are sorted by length together.
 _WINDOW = 512
 
 
-class Found(NamedTuple):
+class Outputs(NamedTuple):
     """For one batch, on the host."""
 
     loss: float | None
@@ -83,14 +83,14 @@ def windows(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
 class Evaluator:
     """`step` is the trainer's `prediction_step`. `reduce` shrinks a batch's predictions before they are kept."""
 
-    passes: Passes
+    step_runner: StepRunner
     path: Path | None
     step: Callable[[Batch], tuple[Any, Any, Any]]
     reduce: Callable[[Any, Any], Any] | None
     loss_only: bool
     input_name: str | None
 
-    def run(self, window: list[Batch]) -> list[Found]:
+    def run(self, window: list[Batch]) -> list[Outputs]:
         parts = [part for batch in window if self._serves and self.path and (part := self.path.read(batch))]
         found = self._unpadded(window, parts) if len(parts) == len(window) else self._whole(window)
         return [
@@ -106,34 +106,40 @@ class Evaluator:
         gives_more = self.path.model.config.output_hidden_states or self.path.model.config.output_attentions
         return self.loss_only or (self.path.is_packed and not (self.path.head.has_vocabulary or gives_more))
 
-    def _whole(self, window: list[Batch]) -> list[Found]:
-        def work(places: Rows, rung: Rung) -> list[Found]:
+    def _whole(self, window: list[Batch]) -> list[Outputs]:
+        def work(places: Rows, microbatch: MicrobatchConfig) -> list[Outputs]:
             return [self._found(*self.step(window[places[0]]))]
 
-        return self.passes.each(np.full((len(window), 1), WHOLE), Cost(), work)
+        return self.step_runner.each(np.full((len(window), 1), WHOLE), Cost(), work)
 
-    def _found(self, loss: Any, predictions: Any, labels: Any) -> Found:
+    def _found(self, loss: Any, predictions: Any, labels: Any) -> Outputs:
         if self.reduce and predictions is not None:
             predictions = self.reduce(predictions, labels)
-        return Found(None if loss is None else float(loss), on_host(predictions), on_host(labels))
+        return Outputs(None if loss is None else float(loss), on_host(predictions), on_host(labels))
 
-    def _unpadded(self, window: list[Batch], parts: list[Unpadded]) -> list[Found]:
+    def _unpadded(self, window: list[Batch], parts: list[Unpadded]) -> list[Outputs]:
         rows, found = Unpadded.joined(parts), []
-        results = iter(self.passes.each(rows.sequences.lengths, self.passes.job.cost, self._work_on(rows)))
+        results = iter(
+            self.step_runner.each(rows.sequences.lengths, self.step_runner.objective.cost, self._work_on(rows))
+        )
         for batch, part in zip(window, parts, strict=True):
             losses, logits = zip(*(next(results) for _ in part.counts), strict=True)
             labels = batch.get("labels")
             loss = None if labels is None else sum(losses) / max(1, part.counts.sum())
-            found.append(Found(loss, None, None) if self.loss_only else self._found(loss, _grid(logits, batch), labels))
+            found.append(
+                Outputs(loss, None, None) if self.loss_only else self._found(loss, _grid(logits, batch), labels)
+            )
         return found
 
-    def _work_on(self, rows: Unpadded) -> Callable[[Rows, Rung], Iterable[tuple[float, Any]]]:
-        def work(places: Rows, rung: Rung) -> Iterable[tuple[float, Any]]:
+    def _work_on(self, rows: Unpadded) -> Callable[[Rows, MicrobatchConfig], Iterable[tuple[float, Any]]]:
+        def work(places: Rows, microbatch: MicrobatchConfig) -> Iterable[tuple[float, Any]]:
             assert self.path
             some = rows.take(places)
             if self.path.head is Head.TAGS and not self.loss_only:
                 return _tagged(self.path, some)
-            losses, logits = self.path.losses(some, np.ones(len(places)), effort=Effort(chunk=rung.chunk))
+            losses, logits = self.path.losses(
+                some, np.ones(len(places)), options=ForwardOptions(chunk=microbatch.chunk)
+            )
             return zip(losses.tolist(), [None] * len(places) if logits is None else logits.cpu().numpy(), strict=True)
 
         return work

@@ -11,8 +11,8 @@ from transformers.utils import can_return_loss, find_labels
 
 from snugfit.compat import optimizers
 from snugfit.compat.batches import Batch, collate_for, loader_for, taken_by
-from snugfit.compat.job import ScriptLoss, placed
 from snugfit.compat.machine import Machine
+from snugfit.compat.objective import ScriptLoss, placed
 from snugfit.compat.paths import inner_of
 from snugfit.compat.unpadding import is_causal
 from snugfit.errors import DataError, ModelError, SettingsError, listing

@@ -8,23 +8,24 @@ from typing import Any
 
 import torch
 
-from snugfit.api.session import holding
 from snugfit.batching import Cost
-from snugfit.compat.job import StepJob, is_checkpointing
+from snugfit.compat.objective import StepObjective, is_checkpointing
 from snugfit.compat.paths import Path, inner_of
 from snugfit.compat.unpadding import head_of
 from snugfit.config import Execution, Recipe
-from snugfit.engine.ladder import Ladder, Rung
-from snugfit.engine.passes import Passes
+from snugfit.distributed.startup import joined
+from snugfit.engine.fallback import MicrobatchConfig, OomFallback
+from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import SettingsError
-from snugfit.messages import showing_messages
 from snugfit.models.shape import Shape
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import Planner, fit_inference
-from snugfit.runtime.device import Device, changing_shapes
-from snugfit.runtime.guard import Guard
-from snugfit.runtime.joining import joined
+from snugfit.runtime.device import changing_shapes
+from snugfit.runtime.devices import choose_device
+from snugfit.runtime.watchdog import MemoryWatchdog
 from snugfit.speedups.families import family_of
+from snugfit.training.runner import holding
+from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
 # The plan sees only the first step.
@@ -35,8 +36,10 @@ class Machine:
     def __init__(self, args: Any, model: Any) -> None:
         self.args = args
         self.model = model
-        self.team = joined()
-        self.device = Device.choose("cpu" if args.use_cpu else None, self.team.seat, self.team.seats)
+        self.process_group = joined()
+        self.device = choose_device(
+            "cpu" if args.use_cpu else None, self.process_group.local_rank, self.process_group.local_size
+        )
         self.budget = 0
         self._noted: set[str] = set()
         self._is_working = False
@@ -77,9 +80,9 @@ class Machine:
             self.model.float()
         for weight in trained if self.device.is_cpu else ():
             weight.data = weight.data.clone()  # Off the mapped file, where it is not aligned.
-        for weight in self.model.parameters() if self.team.size > 1 else ():
+        for weight in self.model.parameters() if self.process_group.size > 1 else ():
             if weight.is_floating_point():
-                self.team.sum([weight.data if self.team.leads else weight.data.zero_()])
+                self.process_group.sum([weight.data if self.process_group.leads else weight.data.zero_()])
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -87,9 +90,13 @@ class Machine:
         if self._is_working:
             yield
             return
-        self.budget = Execution(memory=self.args.memory).memory or self.device.default_budget(self.team.seats)
+        self.budget = Execution(memory=self.args.memory).memory or self.device.default_budget(
+            self.process_group.local_size
+        )
         with ExitStack() as stack:
-            stack.enter_context(showing_messages(not self.team.leads or self.args.log_level in ("error", "critical")))
+            stack.enter_context(
+                showing_messages(not self.process_group.leads or self.args.log_level in ("error", "critical"))
+            )
             stack.enter_context(holding(self.device, self.budget))
             if head_of(inner_of(self.model)) and not self.args.bf16:
                 stack.enter_context(changing_shapes("fp32"))
@@ -108,43 +115,64 @@ class Machine:
     def cost(self, path: Path | None) -> Cost:
         return self.memory(path).cost if path else Cost()
 
-    def for_training(self, job: StepJob, optimizer: str | None) -> Passes:
+    def for_training(self, objective: StepObjective, optimizer: str | None) -> StepRunner:
         """`optimizer` is None if snugfit does not know it, and so cannot offload its state."""
         asked = bool(self.args.gradient_checkpointing or is_checkpointing(inner_of(self.model))) or None
-        if job.path and job.rows:
-            rungs, guard = self._planned(job, self.memory(job.path), optimizer, asked)
+        if objective.path and objective.rows:
+            microbatches, watchdog = self._planned(objective, self.memory(objective.path), optimizer, asked)
         else:
             can = getattr(inner_of(self.model), "supports_gradient_checkpointing", False)
-            rungs, guard = [Rung(1024, 1024)] * (not asked), self._guard()
-            rungs += [Rung(1024, 1024, can)] * (can or bool(asked)) + [Rung(1024, 1024, can, offload=True)]
-        rungs = [rung for rung in rungs if optimizer or not rung.offload]
-        return Passes(job, self.device, self.precision, Ladder(rungs, self.device), guard, team=self.team)
+            microbatches, watchdog = [MicrobatchConfig(1024, 1024)] * (not asked), self._watchdog()
+            microbatches += [MicrobatchConfig(1024, 1024, can)] * (can or bool(asked)) + [
+                MicrobatchConfig(1024, 1024, can, offload=True)
+            ]
+        microbatches = [microbatch for microbatch in microbatches if optimizer or not microbatch.offload]
+        return StepRunner(
+            objective,
+            self.device,
+            self.precision,
+            OomFallback(microbatches, self.device),
+            watchdog,
+            process_group=self.process_group,
+        )
 
     def _planned(
-        self, job: StepJob, memory: ModelMemory, optimizer: str | None, recompute: bool | None
-    ) -> tuple[list[Rung], Guard | None]:
-        recipe, longest = Recipe(optimizer=optimizer or "adamw", galore_rank=128), job.cost.of_longest(job.lengths)
-        step = _LATER_STEPS * job.cost.of(job.lengths) / self.team.size
+        self, objective: StepObjective, memory: ModelMemory, optimizer: str | None, recompute: bool | None
+    ) -> tuple[list[MicrobatchConfig], MemoryWatchdog | None]:
+        recipe, longest = (
+            Recipe(optimizer=optimizer or "adamw", galore_rank=128),
+            objective.cost.of_longest(objective.lengths),
+        )
+        step = _LATER_STEPS * objective.cost.of(objective.lengths) / self.process_group.size
         planner = Planner(
-            lambda rung: replace(memory.training(recipe, rung, longest), ends=0),
+            lambda microbatch: replace(memory.training(recipe, microbatch, longest), ends=0),
             step,
             self.device,
             self.budget,
             gains_from_size=memory.gains_from_size,
         )
-        fit = planner.fit(Execution(recompute=recompute, offload=None if optimizer else False))
-        rungs = self.team.tell(fit.rungs)
-        if not all(self.team.gather(fit.fits)):
-            raise fit.refusal("Training")
-        log.info(f"Each step runs in {rungs[0]}.")
-        return rungs, fit.guard()
+        memory_plan = planner.memory_plan(Execution(recompute=recompute, offload=None if optimizer else False))
+        microbatches = self.process_group.tell(memory_plan.microbatches)
+        if not all(self.process_group.gather(memory_plan.fits)):
+            raise memory_plan.refusal("Training")
+        log.info(f"Each step runs in {microbatches[0]}.")
+        return microbatches, memory_plan.watchdog()
 
-    def for_evaluation(self, job: StepJob) -> Passes:
-        rungs = [Rung(1024, 1024)]
-        if job.path:
-            rungs = fit_inference(self.memory(job.path).inference, self.device, self.budget, None).rungs
-        return Passes(job, self.device, self.precision, Ladder(rungs, self.device), self._guard(), team=self.team)
+    def for_evaluation(self, objective: StepObjective) -> StepRunner:
+        microbatches = [MicrobatchConfig(1024, 1024)]
+        if objective.path:
+            microbatches = fit_inference(
+                self.memory(objective.path).inference, self.device, self.budget, None
+            ).microbatches
+        return StepRunner(
+            objective,
+            self.device,
+            self.precision,
+            OomFallback(microbatches, self.device),
+            self._watchdog(),
+            process_group=self.process_group,
+        )
 
-    def _guard(self) -> Guard | None:
+    def _watchdog(self) -> MemoryWatchdog | None:
         limit = 0.95 * self.budget
-        return Guard(self.device.used() + 2**30, limit, limit) if self.device.is_cpu else None
+        return MemoryWatchdog(self.device.used() + 2**30, limit, limit) if self.device.is_cpu else None

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers.trainer_pt_utils import get_parameter_names
 from transformers.trainer_utils import check_target_module_exists
 
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
 from snugfit.optim import galore
 from snugfit.optim.updater import Updater
-from snugfit.runtime.shelf import Shelf
-from snugfit.runtime.team import Team
+from snugfit.runtime.offload import OffloadStore
 
 _UNDECAYED = [r"bias", r"layernorm", r"rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 _KINDS = {"AdamW": "adamw", "Adam": "adamw", "Adafactor": "adafactor", "SGD": "sgd", "GaLore": "galore"}
@@ -77,15 +77,20 @@ class ScriptUpdater(Updater):
     """The script's scheduler sets the rates. `tell` takes the name of a callback's event."""
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, shelf: Shelf, team: Team, tell: Callable[[str], None]
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        offload_store: OffloadStore,
+        process_group: ProcessGroup,
+        tell: Callable[[str], None],
     ) -> None:
-        super().__init__(model, optimizer, 0, shelf, team=team)
+        super().__init__(model, optimizer, 0, offload_store, process_group=process_group)
         self._model = model
         self._tell = tell
         # A callback may thaw a weight, and a loss may have weights of its own.
         others = {weight for group in optimizer.param_groups for weight in group["params"]} - set(model.parameters())
         self.parameters = dict(model.named_parameters()) | {f"other-{id(weight)}": weight for weight in others}
-        self._shelved = {weight: set() for weight in self.parameters.values()}
+        self._offloaded_keys = {weight: set() for weight in self.parameters.values()}
 
     def clear_gradients(self, *, keep: bool) -> None:
         """The optimizer may lack some of the weights."""
@@ -106,12 +111,14 @@ class ScriptUpdater(Updater):
         """The optimizer's own, with what is on the shelf."""
         stored = self._optimizer.state_dict()
         for number, weight in enumerate(weight for group in self._optimizer.param_groups for weight in group["params"]):
-            if shelved := {key: self._shelf.get((id(weight), key)) for key in self._shelved.get(weight, ())}:
+            if shelved := {
+                key: self._offload_store.get((id(weight), key)) for key in self._offloaded_keys.get(weight, ())
+            }:
                 stored["state"][number] = stored["state"].get(number, {}) | shelved
         return stored
 
     def finish(self) -> None:
         self.clear_gradients(keep=False)
         vars(self._optimizer).pop("grad_scale", None)
-        for weight, names in self._shelved.items():
-            self._optimizer.state[weight].update({name: self._shelf.get((id(weight), name)) for name in names})
+        for weight, names in self._offloaded_keys.items():
+            self._optimizer.state[weight].update({name: self._offload_store.get((id(weight), name)) for name in names})

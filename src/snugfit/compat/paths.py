@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugfit.batching import PLAIN, Effort
+from snugfit.batching import PLAIN, ForwardOptions
 from snugfit.compat.batches import Batch
 from snugfit.compat.unpadding import Unpadded, head_of, unpadded
-from snugfit.data.sequences import probe_of
-from snugfit.keys import Draw
+from snugfit.data.store.sequences import probe_of
 from snugfit.models.source import Head, Model
 from snugfit.runtime.device import upload
 from snugfit.speedups.gradients import OwnProducts
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.tuning import Target, choose_network, choose_vocabulary, probe_places
 from snugfit.speedups.vocabulary import Vocabulary
+from snugfit.utils.rng import RngKey
 
 
 def inner_of(model: Any) -> Any:
@@ -79,21 +79,21 @@ class Path:
         return bool(np.isclose(found, expected, rtol=1e-4 if self.model.dtype == torch.float32 else 3e-2, atol=1e-6))
 
     def losses(
-        self, rows: Unpadded, shares: Any, draw: Draw | None = None, effort: Effort = PLAIN
+        self, rows: Unpadded, shares: Any, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
     ) -> tuple[Tensor, Any]:
         """Each row's summed loss times its share, and a classifier's logits."""
         sequences, device = rows.sequences, self.model.device
         weights = upload(shares, device).float()
         if self.head is Head.LABELS:
-            logits = self.network(sequences.inputs, draw, effort.recompute).float()
+            logits = self.network(sequences.inputs, rng_key, options.recompute).float()
             return weights * self._of_labels(logits, upload(rows.labels, device)), logits
         if self.head is Head.ANSWERS:
-            return weights * self._of_answers(rows, draw, effort), None
+            return weights * self._of_answers(rows, rng_key, options), None
         owners = upload(np.arange(len(shares)).repeat(sequences.counts), device)
         if self.vocabulary:
-            losses = self.vocabulary.losses(sequences, self.smoothing, draw, effort, weights[owners])[0]
+            losses = self.vocabulary.losses(sequences, self.smoothing, rng_key, options, weights[owners])[0]
         else:
-            logits = self.network.marks(sequences, draw, effort.recompute).float()
+            logits = self.network.marks(sequences, rng_key, options.recompute).float()
             targets = upload(sequences.targets.ids[sequences.places], device).long()
             losses = weights[owners] * self.entropy(logits, targets)
         return losses.new_zeros(len(shares)).index_add(0, owners, losses), None
@@ -109,14 +109,14 @@ class Path:
             return self.entropy(logits, labels)
         return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").mean(1)
 
-    def _of_answers(self, rows: Unpadded, draw: Draw | None, effort: Effort) -> Tensor:
+    def _of_answers(self, rows: Unpadded, rng_key: RngKey | None, options: ForwardOptions) -> Tensor:
         assert isinstance(self.network, Padded)
         tokens, device = rows.sequences.inputs, self.model.device
         inputs, columns = self.network.inputs(tokens), np.arange(tokens.lengths.max())
         inputs["attention_mask"] = upload(columns < rows.real[:, None], device).long()
         # A checkpointed layer would run again outside the mode.
-        is_plain = device.type == "cpu" and not (effort.recompute or torch.is_autocast_enabled("cpu"))
+        is_plain = device.type == "cpu" and not (options.recompute or torch.is_autocast_enabled("cpu"))
         with OwnProducts() if is_plain else nullcontext():
-            logits = self.network.run(inputs, draw, effort.recompute).float()
+            logits = self.network.run(inputs, rng_key, options.recompute).float()
         logits = logits.masked_fill(upload(columns >= tokens.lengths[:, None], device)[..., None], -torch.inf)
         return functional.cross_entropy(logits, upload(rows.labels, device), reduction="none").mean(1)

@@ -10,7 +10,7 @@ import numpy as np
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from snugfit.compat.batches import Batch, modern
-from snugfit.compat.evaluation import Evaluator, Found, concatenated, each_leaf, windows
+from snugfit.compat.evaluation import Evaluator, Outputs, concatenated, each_leaf, windows
 from snugfit.compat.paths import inner_of
 from snugfit.errors import DataError
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def score(
     trainer: Any, loader: Iterable[Any], loss_only: bool, ignore_keys: Any, prefix: str, shows: bool = True
 ) -> EvalLoopOutput:
-    args, results, metrics = trainer.args, list[Found](), dict[str, Any]()
+    args, results, metrics = trainer.args, list[Outputs](), dict[str, Any]()
     by_batch = args.batch_eval_metrics and trainer.compute_metrics and not loss_only
     for found, is_last in _with_last(_found(trainer, loader, loss_only, ignore_keys)):
         if by_batch:
@@ -52,25 +52,25 @@ def try_metrics(trainer: Any, loader: Any) -> dict[str, Any]:
         raise
 
 
-def _found(trainer: Any, loader: Iterable[Any], loss_only: bool, ignore_keys: Any) -> Iterator[Found]:
+def _found(trainer: Any, loader: Iterable[Any], loss_only: bool, ignore_keys: Any) -> Iterator[Outputs]:
     machine, inner, evaluator = trainer.machine, inner_of(trainer.model), None
     batches: Iterator[Batch] = (modern(batch, inner, machine.note) for batch in loader)
-    for window in machine.team.relay(windows(batches)):
+    for window in machine.process_group.relay(windows(batches)):
         if evaluator is None:
-            job = trainer.job_for(window[0], training=False)
+            objective = trainer.job_for(window[0], training=False)
             step = partial(
                 trainer.prediction_step, trainer.model, prediction_loss_only=loss_only, ignore_keys=ignore_keys
             )
             name = (
                 getattr(inner, "main_input_name", "input_ids") if "inputs" in trainer.args.include_for_metrics else None
             )
-            path = job.path if trainer.predicts_as_usual(loss_only) else None
+            path = objective.path if trainer.predicts_as_usual(loss_only) else None
             reduce = trainer.preprocess_logits_for_metrics
-            evaluator = Evaluator(machine.for_evaluation(job), path, step, reduce, loss_only, name)
+            evaluator = Evaluator(machine.for_evaluation(objective), path, step, reduce, loss_only, name)
         yield from evaluator.run(window)
 
 
-def _with_last(items: Iterator[Found]) -> Iterator[tuple[Found, bool]]:
+def _with_last(items: Iterator[Outputs]) -> Iterator[tuple[Outputs, bool]]:
     before = next(items, None)
     for item in chain(items, [None]) if before else ():
         assert before

@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers import GenerationConfig
 
 from snugfit.compat.batches import Batch
-from snugfit.compat.job import placed
+from snugfit.compat.objective import placed
 from snugfit.compat.trainer import Trainer
 
 _USUAL_LENGTH = 20

@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_model
 from transformers import TrainerState
 
-from snugfit import files
 from snugfit.errors import FolderError
 from snugfit.models.hub import quietly
 from snugfit.runs.record import FORMAT, check_format
+from snugfit.utils import files
 
 STATE, OWN_STATE = "trainer_state.json", "snugfit_state.json"
 

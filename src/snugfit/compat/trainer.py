@@ -16,10 +16,10 @@ from snugfit.compat import checkpoints, hub, scoring, storage
 from snugfit.compat.arguments import adopted
 from snugfit.compat.batches import Batch
 from snugfit.compat.choosing import Chooser
-from snugfit.compat.course import Course
 from snugfit.compat.hooks import Hooks
-from snugfit.compat.job import ScriptLoss, StepJob
 from snugfit.compat.machine import Machine
+from snugfit.compat.objective import ScriptLoss, StepObjective
+from snugfit.compat.runner import TrainerRunner
 from snugfit.errors import SettingsError
 
 # The peer's loop calls these. An override would be passed over in silence.
@@ -76,7 +76,7 @@ class Trainer(Hooks):
             is_local_process_zero=self.is_local_process_zero(), is_world_process_zero=self.is_world_process_zero()
         )
         self.control, self.is_in_train = trainer_callback.TrainerControl(), False
-        self.machine.team.lead(lambda: checkpoints.require_folder(Path(args.output_dir)))
+        self.machine.process_group.lead(lambda: checkpoints.require_folder(Path(args.output_dir)))
         self.tell("on_init_end")
         self._memory_tracker.stop_and_update_metrics()
 
@@ -131,7 +131,7 @@ class Trainer(Hooks):
         try:
             with self.machine.working():
                 self._try_metrics()
-                output = Course(self, resumed, ignore_keys_for_eval).run()
+                output = TrainerRunner(self, resumed, ignore_keys_for_eval).run()
         finally:
             self.is_in_train = False
         self._memory_tracker.stop_and_update_metrics(output.metrics)
@@ -153,7 +153,7 @@ class Trainer(Hooks):
         if args.metric_for_best_model and is_all and not (isinstance(rows, dict) or self._overrides("log")):
             checkpoints.best_metric(args, metrics | speed_metrics("eval", time.time() - 1, 1, 1))
 
-    def job_for(self, batch: Batch, training: bool) -> StepJob:
+    def job_for(self, batch: Batch, training: bool) -> StepObjective:
         loss = ScriptLoss(self.model, self.compute_loss, self.machine.device.torch)
         is_stock = not (self.compute_loss_func or self._overrides("compute_loss"))
         if training:
@@ -225,10 +225,10 @@ class Trainer(Hooks):
         self.callback_handler.remove_callback(callback)
 
     def is_world_process_zero(self) -> bool:
-        return self.machine.team.leads
+        return self.machine.process_group.leads
 
     def is_local_process_zero(self) -> bool:
-        return self.machine.team.seat == 0
+        return self.machine.process_group.local_rank == 0
 
     is_world_master, is_local_master = is_world_process_zero, is_local_process_zero
 

@@ -11,8 +11,8 @@ from transformers.models.auto import modeling_auto
 
 from snugfit.batching import Rows
 from snugfit.compat.batches import Batch
-from snugfit.data.sequences import NO_TARGET, Sequences
-from snugfit.data.tokens import Tokens
+from snugfit.data.store.sequences import NO_TARGET, Sequences
+from snugfit.data.store.tokens import Tokens
 from snugfit.errors import DataError
 from snugfit.metrics import Array
 from snugfit.models.source import Head

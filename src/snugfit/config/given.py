@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from snugfit import launchers
 from snugfit.config import trainer_config, values
 from snugfit.config.settings import Execution, Generation, Recipe, parsed
+from snugfit.distributed import launchers
 from snugfit.errors import SettingsError, did_you_mean, listing
 
 RECIPE = tuple(setting.name for setting in fields(Recipe))
@@ -24,7 +24,7 @@ _TRAINER_NAMES = trainer_config.SAME | {
 
 
 @dataclass(frozen=True)
-class Given:
+class UserSettings:
     """Checked values, by the kind that they belong to. `own_metric` is the user's function, or where to find it."""
 
     recipe: dict[str, Any]
@@ -32,7 +32,7 @@ class Given:
     own_metric: object = None
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], allowed: Collection[str] = RECIPE + EXECUTION) -> "Given":
+    def of(cls, settings: Mapping[str, Any], allowed: Collection[str] = RECIPE + EXECUTION) -> "UserSettings":
         _require_known(settings, allowed)
         name, own = named_metric(settings.get("metric"))
         settings = {**settings, "metric": name}

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.config.settings import LABEL_TASKS
-from snugfit.data.answers import AnswerReader
-from snugfit.data.entities import EntityReader
-from snugfit.data.findings import Notes, report
-from snugfit.data.pairs import PairReader
+from snugfit.data.checks.findings import Notes, report
 from snugfit.data.schema import Schema
 from snugfit.data.table import Origin, Row, Table, as_text, in_chunks
-from snugfit.data.targets import LabelReader
 from snugfit.errors import DataError
+from snugfit.tasks.labels.reader import LabelReader
+from snugfit.tasks.language.reader import PairReader
+from snugfit.tasks.spans.answer_reader import AnswerReader
+from snugfit.tasks.spans.entity_reader import EntityReader
 
 Texts = list[tuple[str, ...]]
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from snugfit import keys
 from snugfit.data.store import Array, blocks
+from snugfit.utils import rng as keys
 
 Rows = NDArray[np.int64]
 

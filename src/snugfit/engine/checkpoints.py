@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit import files
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine import parts, tensor_store
 from snugfit.engine.state import State
 from snugfit.errors import FolderError, TrainingError
 from snugfit.optim.updater import Updater
-from snugfit.runtime.team import Team
+from snugfit.utils import files
 
 log = logging.getLogger(__name__)
 Write = Callable[[tensor_store.Tensors, tensor_store.Parts | None], None]
@@ -43,9 +43,9 @@ class Found:
 class Checkpoints:
     """The leader reads them as whole tensors, one at a time. So any team can read any other's."""
 
-    def __init__(self, folder: Path, team: Team | None = None) -> None:
+    def __init__(self, folder: Path, process_group: ProcessGroup | None = None) -> None:
         self.folder = folder
-        self.team = team or Team()
+        self.process_group = process_group or ProcessGroup()
 
     def newest(self) -> Found | None:
         """The newest one that is whole."""
@@ -90,7 +90,7 @@ class Checkpoints:
                 files.copy(found.path / "best", self._best(found.state.best_step), link=True)
 
         self._load(found.path, module, updater)
-        self.team.lead(tidy)
+        self.process_group.lead(tidy)
 
     def save_best(self, module: nn.Module, updater: Updater, step: int) -> None:
         """On disk, so that keeping the best costs no memory."""
@@ -109,7 +109,7 @@ class Checkpoints:
     def _write(self, write: Write, tensors: tensor_store.Tensors, updater: Updater) -> None:
         """Processes that share a disk write their own parts. Otherwise all passes through the leader."""
         staging = files.aside_of(self.folder / "parts")
-        with parts.common_folder(staging, self.team) if updater.stores_parts else nullcontext() as common:
+        with parts.common_folder(staging, self.process_group) if updater.stores_parts else nullcontext() as common:
             cut = None
             if common:
                 tensors = list(tensors)
@@ -119,8 +119,8 @@ class Checkpoints:
             self._write_whole(write, ((name, updater.whole(tensor)) for name, tensor in tensors), cut, updater)
 
     def _write_parts(self, folder: Path, tensors: dict[str, Tensor]) -> tensor_store.Parts:
-        paths = parts.write(folder, tensors, self.team)
-        sums = self.team.agree(lambda: {path.name: tensor_store.checksum(path) for path in paths})
+        paths = parts.write(folder, tensors, self.process_group)
+        sums = self.process_group.agree(lambda: {path.name: tensor_store.checksum(path) for path in paths})
         return tensor_store.Parts(folder, {name: value for some in sums for name, value in some.items()})
 
     def _write_whole(
@@ -129,17 +129,17 @@ class Checkpoints:
         """A sharded tensor takes every process to put together, so all go through them even if the disk is full."""
         failure = None
         try:
-            if self.team.leads:
+            if self.process_group.leads:
                 write(tensors, cut)
         except OSError as error:
             failure = error
         deque(tensors if updater.is_sharded else (), maxlen=0)
-        if failure := self.team.tell(failure):
+        if failure := self.process_group.tell(failure):
             raise failure
 
     def _load(self, folder: Path, module: nn.Module, updater: Updater) -> None:
         waiting = trained_tensors(module)
-        for full_name, tensor in self.team.relay(tensor_store.read(folder)):
+        for full_name, tensor in self.process_group.relay(tensor_store.read(folder)):
             kind, _, name = full_name.partition("/")
             if kind == "optimizer":
                 updater.restore(name, tensor)

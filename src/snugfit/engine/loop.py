@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugfit.batching import Order, Rows
+from snugfit.batching import BatchSampler, Rows
 from snugfit.config import Recipe
 from snugfit.engine.checkpoints import Checkpoints
-from snugfit.engine.passes import Array, Passes
 from snugfit.engine.state import State, Step
+from snugfit.engine.step_runner import Array, StepRunner
 from snugfit.errors import TrainingError
 from snugfit.metrics import LOWER_IS_BETTER
 from snugfit.optim.schedule import Schedule
@@ -32,15 +32,15 @@ class Result:
     outputs: Any = None
 
 
-Evaluation = Callable[[Passes], Result]
+Evaluation = Callable[[StepRunner], Result]
 
 
 def on_outputs(rows: Rows, score: Callable[[Array], dict[str, float]]) -> Evaluation:
     """The evaluation that scores the job's own outputs for these rows."""
 
-    def evaluate(passes: Passes) -> Result:
-        losses, outputs = passes.outputs(rows)
-        loss = float(losses.sum() / passes.job.weights[rows].sum())
+    def evaluate(step_runner: StepRunner) -> Result:
+        losses, outputs = step_runner.outputs(rows)
+        loss = float(losses.sum() / step_runner.objective.weights[rows].sum())
         return Result({**(score(outputs) if math.isfinite(loss) else {}), "loss": loss}, outputs)
 
     return evaluate
@@ -48,9 +48,9 @@ def on_outputs(rows: Rows, score: Callable[[Array], dict[str, float]]) -> Evalua
 
 @dataclass
 class Loop:
-    passes: Passes
+    step_runner: StepRunner
     updater: Updater
-    order: Order
+    sampler: BatchSampler
     schedule: Schedule
     recipe: Recipe
     evaluation: Evaluation | None
@@ -73,10 +73,10 @@ class Loop:
             self._judge()  # A new stage has to beat the model that it starts from.
         while not self.done:
             state.unlogged = state.unlogged or self._learn()
-            every = self.recipe.eval_every or self.order.steps_per_epoch
+            every = self.recipe.eval_every or self.sampler.steps_per_epoch
             is_due = self.evaluation and (state.step % every == 0 or state.step == self.schedule.end)
             scores = self._judge() if is_due else None
-            retries, self.passes.ladder.retries = self.passes.ladder.retries, 0
+            retries, self.step_runner.fallback.retries = self.step_runner.fallback.retries, 0
             step = Step(**state.unlogged, eval=scores, retries=retries)
             state.unlogged = None
             state.retries += retries
@@ -84,17 +84,17 @@ class Loop:
 
     def finish(self) -> Result | None:
         """Put the weights to keep in the module, and return their evaluation."""
-        self.passes.release()
+        self.step_runner.release()
         self.updater.release()
         step = self.state.step
         if self.state.best_step is not None and (step in self._results or self._last_is_no_better()):
             step = self.state.best_step
         if step != self.state.step:
             log.info(f"Keeping the weights of step {step}, which had the best {self.recipe.metric}.")
-            self.checkpoints.restore_best(self.passes.job.module, self.updater, step)
+            self.checkpoints.restore_best(self.step_runner.objective.module, self.updater, step)
         if self.whole_evaluation:
             log.info("Scoring all the evaluation rows ...")
-            return self.whole_evaluation(self.passes)
+            return self.whole_evaluation(self.step_runner)
         return (self._results.get(step) or self._evaluate()) if self.evaluation else None
 
     def _last_is_no_better(self) -> bool:
@@ -104,41 +104,41 @@ class Loop:
 
     def _learn(self) -> dict[str, Any]:
         started, state = time.perf_counter(), self.state
-        rows, lr = self.order.at(state.step), self.schedule.at(state.step)
-        losses, norm = self.passes.gradient(rows, self.recipe.seed, state.step, self.updater, state.scale)
-        loss = float(losses.sum() / self.passes.job.weights[rows].sum())
+        rows, lr = self.sampler.at(state.step), self.schedule.at(state.step)
+        losses, norm = self.step_runner.gradient(rows, self.recipe.seed, state.step, self.updater, state.scale)
+        loss = float(losses.sum() / self.step_runner.objective.weights[rows].sum())
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise Diverged(
                 f"The {'gradient' if math.isfinite(loss) else 'loss'} is NaN or infinite at step {state.step + 1}, "
                 f"so training has stopped. Try a lower --lr than {self.schedule.peak:g}"
-                f"{', or --precision fp32' if self.passes.precision != 'fp32' else ''}, with --overwrite."
+                f"{', or --precision fp32' if self.step_runner.precision != 'fp32' else ''}, with --overwrite."
             )
         clipped = min(1.0, self.recipe.clip_norm / (norm + 1e-6)) if self.recipe.clip_norm else 1.0
-        scale = state.scale.use() if self.passes.precision == "fp16" else 1.0
+        scale = state.scale.use() if self.step_runner.precision == "fp16" else 1.0
         self.half_updated = True
         self.updater.update(lr, clipped / scale)
-        if self.passes.device.kind != "cuda":  # There the update runs while the host prepares the next step.
-            self.passes.device.synchronize()
+        if self.step_runner.device.kind != "cuda":  # There the update runs while the host prepares the next step.
+            self.step_runner.device.synchronize()
         self.half_updated, norm = False, self.updater.latest_norm(norm)
         state.step += 1
         state.mean_loss = loss if state.mean_loss is None else 0.9 * state.mean_loss + 0.1 * loss
         return {
             "step": state.step,
             "steps": self.schedule.end,
-            "epoch": state.step / self.order.steps_per_epoch,
+            "epoch": state.step / self.sampler.steps_per_epoch,
             "loss": loss,
             "mean_loss": state.mean_loss,
             "lr": lr,
             "grad_norm": norm,
             "rows": len(rows),
             "seconds": time.perf_counter() - started,
-            "row_ids": self.order.name(rows).tolist(),
+            "row_ids": self.sampler.name(rows).tolist(),
             "row_losses": losses.tolist(),
         }
 
     def _evaluate(self) -> Result:
         assert self.evaluation
-        result = self.evaluation(self.passes)
+        result = self.evaluation(self.step_runner)
         if not math.isfinite(result.scores["loss"]):
             raise Diverged(f"The evaluation loss is NaN or infinite. Try a lower --lr than {self.schedule.peak:g}.")
         return result
@@ -169,7 +169,7 @@ class Loop:
 
     def _keep(self) -> int | None:
         try:
-            self.checkpoints.save_best(self.passes.job.module, self.updater, self.state.step)
+            self.checkpoints.save_best(self.step_runner.objective.module, self.updater, self.state.step)
         except OSError as error:
             log.warning(f"Cannot keep the best weights ({error}). Unless disk space is freed, the last ones are used.")
             return None

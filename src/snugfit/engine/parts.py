@@ -10,40 +10,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit import files
-from snugfit.runtime.team import Team
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.utils import files
 
 # Whole tensors are put together this many bytes at a time.
 _BYTES_AT_ONCE = 2**28
 
 
 @contextmanager
-def common_folder(folder: Path, team: Team) -> Iterator[Path | None]:
+def common_folder(folder: Path, process_group: ProcessGroup) -> Iterator[Path | None]:
     """An empty folder, if every process sees the leader's. The leader removes what is left of it afterwards."""
     mark = folder / secrets.token_hex(8)
-    if team.leads:
+    if process_group.leads:
         with suppress(OSError):
             files.remove(folder)
             mark.mkdir(parents=True)
     try:
-        is_common = all(team.gather((folder / team.tell(mark.name)).is_dir()))
-        if team.leads:
+        is_common = all(process_group.gather((folder / process_group.tell(mark.name)).is_dir()))
+        if process_group.leads:
             files.remove(mark)
         yield folder if is_common else None
     finally:
-        if team.leads:
+        if process_group.leads:
             files.remove(folder)
 
 
-def write(folder: Path, tensors: dict[str, Tensor], team: Team) -> list[Path]:
+def write(folder: Path, tensors: dict[str, Tensor], process_group: ProcessGroup) -> list[Path]:
     """Return this process's files. If any process cannot write, all raise OSError."""
     checkpoint = _library()
     try:
         writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        checkpoint.save(tensors, storage_writer=writer, process_group=team.group)
+        checkpoint.save(tensors, storage_writer=writer, process_group=process_group.group)
     except checkpoint.CheckpointException as error:
         raise OSError(str(next(iter(error.failures.values()))[0])) from None
-    return sorted(folder.glob(f"shard-{team.rank + 1:05}-*"))
+    return sorted(folder.glob(f"shard-{process_group.rank + 1:05}-*"))
 
 
 def read(folder: Path) -> Iterator[tuple[str, Tensor]]:

@@ -14,13 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from snugfit.batching import Effort, Rows
-from snugfit.engine.job import ShapedJob
-from snugfit.keys import Draw
+from snugfit.batching import ForwardOptions, Rows
+from snugfit.engine.objective import ShapedObjective
 from snugfit.optim.updater import Updater, gradient_norm
 from snugfit.runtime import graphs
 from snugfit.runtime.device import DTYPES, Device, is_out_of_memory
 from snugfit.runtime.program import Program
+from snugfit.utils.rng import RngKey
 
 log = logging.getLogger(__name__)
 # The kernels are the same, but some add in any order. Stale inputs give a difference of about 1.
@@ -28,10 +28,10 @@ _TOLERANCES = {"fp32": 1e-4, "bf16": 5e-2, "fp16": 5e-2}
 
 
 @dataclass
-class _Graph:
+class _Recording:
     """It reads and writes the same memory each time."""
 
-    inputs: graphs.Inputs
+    inputs: graphs.GraphInputs
     losses: Tensor
     run: Callable[[], None]
 
@@ -40,25 +40,25 @@ class _Graph:
 class Replay:
     """`samples` has micro-batches of each shape to record: one to record it on, and one to try the graph on."""
 
-    job: ShapedJob
+    objective: ShapedObjective
     device: Device
     precision: str
     samples: Sequence[tuple[Rows, Rows]]
     works: bool = True
-    _graphs: dict[Hashable, _Graph] = field(default_factory=dict)
+    _graphs: dict[Hashable, _Recording] = field(default_factory=dict)
     _addresses: list[int] = field(default_factory=list)
 
     @property
     def count(self) -> int:
         return len(self._graphs)
 
-    def prepare(self, updater: Updater, effort: Effort) -> None:
+    def prepare(self, updater: Updater, options: ForwardOptions) -> None:
         """Record the graphs, unless they are there. That spoils the gradients."""
         if not self.works or (self._graphs and self._addresses == _addresses(updater)):
             return
         self.release()
         try:
-            problem = self._record(updater, effort)
+            problem = self._record(updater, options)
         except Exception as error:  # A device or a model that this release has not met may fail in any way.
             if is_out_of_memory(error):
                 self.release()
@@ -74,45 +74,47 @@ class Replay:
         """The pool goes with the graphs."""
         self._graphs = {}
 
-    def backward(self, rows: Rows, draw: Draw, effort: Effort) -> Tensor | None:
+    def backward(self, rows: Rows, rng_key: RngKey, options: ForwardOptions) -> Tensor | None:
         """Add the gradient and return the losses, filler rows last. None if no graph is for these rows."""
-        program = self.job.program(rows, draw, effort) if self._graphs else None
+        program = self.objective.program(rows, rng_key, options) if self._graphs else None
         if not (program and (graph := self._graphs.get(program.shape))):
             return None
-        graph.inputs.write(_arrays(program, effort.factor))
+        graph.inputs.write(_arrays(program, options.factor))
         graph.run()
         return graph.losses.clone()
 
-    def _record(self, updater: Updater, effort: Effort) -> str | None:
+    def _record(self, updater: Updater, options: ForwardOptions) -> str | None:
         """Return any problem. The largest comes first, so that the others fit in the memory that it leaves."""
-        self.job.module.train()
-        device, pool, effort = self.device.torch, torch.cuda.graph_pool_handle(), replace(effort, factor=1.0)
-        programs = [self.job.program(rows, Draw(0, 0, np.arange(len(rows))), effort) for rows, _ in self.samples]
+        self.objective.module.train()
+        device, pool, options = self.device.torch, torch.cuda.graph_pool_handle(), replace(options, factor=1.0)
+        programs = [
+            self.objective.program(rows, RngKey(0, 0, np.arange(len(rows))), options) for rows, _ in self.samples
+        ]
         eager = {}
         for program in sorted(filter(None, programs), key=lambda program: -program.cost):
-            inputs = graphs.Inputs(_arrays(program, 1.0), device)
+            inputs = graphs.GraphInputs(_arrays(program, 1.0), device)
             losses = torch.empty(len(program.arrays["real"]), device=device)
-            eager[program.shape] = _Graph(inputs, losses, partial(self._passes, program, inputs.tensors, losses))
+            eager[program.shape] = _Recording(inputs, losses, partial(self._passes, program, inputs.tensors, losses))
             with graphs.recording_stream(device):
                 eager[program.shape].run()
         self.device.release()
         recorded = {shape: replace(one, run=graphs.record(one.run, device, pool)) for shape, one in eager.items()}
         for _, rows in self.samples:
-            difference = self._difference(rows, eager, recorded, updater, effort)
+            difference = self._difference(rows, eager, recorded, updater, options)
             if not difference <= _TOLERANCES[self.precision]:
                 return f"a replay differs from the eager step by {difference:.1e}"
         self._graphs, self._addresses, self.works = recorded, _addresses(updater), bool(recorded)
         return None
 
     def _difference(
-        self, rows: Rows, eager: dict[Hashable, _Graph], recorded: dict[Hashable, _Graph], updater: Updater,
-        effort: Effort,
+        self, rows: Rows, eager: dict[Hashable, _Recording], recorded: dict[Hashable, _Recording], updater: Updater,
+        options: ForwardOptions,
     ) -> float:  # fmt: skip
         """On other dropout and another factor than were recorded. The opposite gradient leaves the difference."""
-        factor, norms, losses = 1 / max(1.0, float(self.job.weights[rows].sum())), [], []
+        factor, norms, losses = 1 / max(1.0, float(self.objective.weights[rows].sum())), [], []
         updater.clear_gradients(keep=True)
         for ways, signed in ((eager, factor), (recorded, -factor)):
-            program = self.job.program(rows, Draw(0, 1, np.arange(len(rows))), replace(effort, factor=signed))
+            program = self.objective.program(rows, RngKey(0, 1, np.arange(len(rows))), replace(options, factor=signed))
             if not (program and (way := ways.get(program.shape))):
                 return 0.0
             way.inputs.write(_arrays(program, signed))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugfit.engine.passes import LossScale
+from snugfit.engine.step_runner import LossScale
 
 
 @dataclass

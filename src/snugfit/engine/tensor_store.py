@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from snugfit import files
 from snugfit.engine import parts
+from snugfit.utils import files
 
 Tensors = Iterable[tuple[str, Tensor]]
 # Only one shard is in memory at a time, beyond the tensors that were there already.

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from snugfit import extras, files
 from snugfit.errors import ModelError
 from snugfit.models.hub import quietly
 from snugfit.models.source import Head, ModelSource
+from snugfit.utils import extras, files
 
 
 def write(source: ModelSource, head: Head, folder: Path, int8: bool) -> None:

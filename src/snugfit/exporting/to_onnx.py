@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit import extras
 from snugfit.errors import ModelError
 from snugfit.inference.runtimes import ONNX_FILE
 from snugfit.models.hub import quietly
 from snugfit.models.layers import stacks
 from snugfit.models.source import Head, Model, ModelSource
+from snugfit.utils import extras
 
 # A protobuf file holds 2 GiB.
 _LARGEST_WHOLE_FILE = 1.8 * 2**30

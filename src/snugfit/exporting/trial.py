@@ -9,8 +9,8 @@ import numpy as np
 from snugfit import metrics
 from snugfit.data.examples import Examples
 from snugfit.data.schema import Schema
-from snugfit.inference.language_predictor import LanguagePredictor
 from snugfit.inference.predictor import Predictor
+from snugfit.tasks.language.predictor import LanguagePredictor
 
 # Writing is slow, so fewer rows are scored, and fewer still compared.
 _SCORED_WRITINGS, _COMPARED_WRITINGS = 200, 32
@@ -19,13 +19,13 @@ _NEAR = 0.05
 
 
 @dataclass(frozen=True)
-class Trial:
+class HeldOutResult:
     predictions: list[dict[str, Any]]
     rows_a_second: float
     scores: dict[str, float]
 
     @classmethod
-    def of(cls, predictor: Predictor, schema: Schema, examples: Examples, *, labelled: bool) -> "Trial":
+    def of(cls, predictor: Predictor, schema: Schema, examples: Examples, *, labelled: bool) -> "HeldOutResult":
         asked = examples
         if isinstance(predictor, LanguagePredictor):
             examples, asked = examples.first(_SCORED_WRITINGS), examples.first(_COMPARED_WRITINGS)
@@ -37,7 +37,7 @@ class Trial:
         scores = predictor.assess(schema, [examples], "the held-out rows", None)[0].scores if labelled else {}
         return cls(predictions, speed, {name: scores[name] for name in metrics.names_in(scores)})
 
-    def agreement(self, other: "Trial") -> float:
+    def agreement(self, other: "HeldOutResult") -> float:
         """The share of rows with the same answer, however sure of it each is."""
         own, others = ([*map(_answer, trial.predictions)] for trial in (self, other))
         if self.predictions[0].keys() & {"value", "values"}:

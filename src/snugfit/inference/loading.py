@@ -10,28 +10,29 @@ from torch import nn
 
 from snugfit.batching import Shapes
 from snugfit.config import Execution
-from snugfit.data.tokens import tokenize
-from snugfit.engine.job import Job
-from snugfit.engine.passes import Passes
+from snugfit.data.store.tokens import tokenize
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.engine.objective import Objective
+from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import SettingsError
 from snugfit.inference.runtimes import export_bytes, load_export
 from snugfit.kernels.verdicts import proven
-from snugfit.models import narrow
+from snugfit.models import quantized
 from snugfit.models.placing import move
 from snugfit.models.shape import Shape
 from snugfit.models.source import EXPORT, Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
-from snugfit.planning.planner import Fit, fit_inference
+from snugfit.planning.planner import MemoryPlan, fit_inference
 from snugfit.runs import manifest
 from snugfit.runtime import host
 from snugfit.runtime.device import Device, changing_shapes
-from snugfit.runtime.team import Team
+from snugfit.runtime.devices import choose_device
 from snugfit.speedups.families import family_of
 from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.networks import Network, Padded
 from snugfit.speedups.tuning import choose_network
 
-Running = Callable[[Job, float, bool], AbstractContextManager[Passes]]
+Running = Callable[[Objective, float, bool], AbstractContextManager[StepRunner]]
 """Takes a job, the cost of its largest row, and whether the work is writing. Inside, the budget holds."""
 # Writing reads every weight for each token, so it pays to have many rows at once. A decoder's answers are the longer.
 _SEQ2SEQ_STRETCH, _DECODER_STRETCH = 8, 32
@@ -40,42 +41,59 @@ PROBE = [("Rows of unequal length show whether padding leaks into a prediction."
 
 
 @dataclass(frozen=True)
-class Room:
+class InferenceBudget:
     """The memory that a model has to work in."""
 
     memory: ModelMemory
     execution: Execution
-    team: Team = field(default_factory=Team)
+    process_group: ProcessGroup = field(default_factory=ProcessGroup)
 
-    def fit(self, longest: float, writes: bool = False) -> Fit:
+    def memory_plan(self, longest: float, writes: bool = False) -> MemoryPlan:
         memory, execution = self.memory, self.execution
         assert execution.memory
-        fit = fit_inference(
+        memory_plan = fit_inference(
             lambda cost: memory.inference(max(cost, longest)),
             memory.device,
             execution.memory,
             execution.micro_tokens,
             (_SEQ2SEQ_STRETCH if memory.shape.has_source else _DECODER_STRETCH) if writes else 1,
         )
-        if not fit.fits:
-            raise fit.refusal("Prediction")
-        return fit
+        if not memory_plan.fits:
+            raise memory_plan.refusal("Prediction")
+        return memory_plan
 
     @contextmanager
-    def running(self, job: Job, longest: float, writes: bool = False) -> Iterator[Passes]:
-        fit = self.fit(longest, writes)
-        device, precision = fit.device, self.memory.precision
-        with device.current(), device.capped(fit.budget), host.keeping_freed_memory(), changing_shapes(precision):
-            yield Passes(job, device, precision, fit.ladder(), fit.guard(), team=self.team)
+    def running(self, objective: Objective, longest: float, writes: bool = False) -> Iterator[StepRunner]:
+        memory_plan = self.memory_plan(longest, writes)
+        device, precision = memory_plan.device, self.memory.precision
+        with (
+            device.current(),
+            device.capped(memory_plan.budget),
+            host.keeping_freed_memory(),
+            changing_shapes(precision),
+        ):
+            yield StepRunner(
+                objective,
+                device,
+                precision,
+                memory_plan.fallback(),
+                memory_plan.watchdog(),
+                process_group=self.process_group,
+            )
 
 
 def load(
-    source: ModelSource, head: Head, stored: dict[str, Any], execution: Execution, base: int | None, team: Team
-) -> tuple[Model, Room]:
+    source: ModelSource,
+    head: Head,
+    stored: dict[str, Any],
+    execution: Execution,
+    base: int | None,
+    process_group: ProcessGroup,
+) -> tuple[Model, InferenceBudget]:
     """`stored` is the manifest. `base` is the memory that the process held before any model, if measured earlier."""
     if source.is_export:
-        return _load_export(source, head, execution, team)
-    device = Device.choose(execution.device, team.seat, team.seats)
+        return _load_export(source, head, execution, process_group)
+    device = choose_device(execution.device, process_group.local_rank, process_group.local_size)
     is_fixed = device.kind == "xla"
     execution = replace(execution, speedups=execution.speedups and not is_fixed)
     precision = stored["precision"] if stored.get("precision") == device.default_precision() else "fp32"
@@ -96,20 +114,20 @@ def load(
         execution.speedups,
         kernels=kernels,
     )
-    execution = replace(execution, memory=execution.memory or device.default_budget(team.seats))
+    execution = replace(execution, memory=execution.memory or device.default_budget(process_group.local_size))
     is_tight = memory.inference(4 * (stored.get("max_length") or source.max_length(None))).peak > (
         execution.memory or 0
     )
     if is_tight and not head.has_vocabulary and not (device.is_cpu or is_fixed):
         memory = replace(memory, table=0)
     if is_fixed:
-        tokens = Room(memory, execution).fit(1).rungs[0].tokens
+        tokens = InferenceBudget(memory, execution).memory_plan(1).microbatches[0].tokens
         memory = replace(memory, shapes=Shapes(((), ()), source.positions or 2**31, tokens, _MOST_FIXED_ROWS))
-    room = Room(memory, execution, team)
-    room.fit(1)
+    room = InferenceBudget(memory, execution, process_group)
+    room.memory_plan(1)
     model = source.load_trained(head, storage)
     if storage != "fp32":
-        narrow.narrow(model, storage, device.torch)
+        quantized.narrow(model, storage, device.torch)
     if memory.table:
         move(model, device.torch)
     else:
@@ -117,7 +135,9 @@ def load(
     return model, room
 
 
-def _load_export(source: ModelSource, head: Head, execution: Execution, team: Team) -> tuple[Model, Room]:
+def _load_export(
+    source: ModelSource, head: Head, execution: Execution, process_group: ProcessGroup
+) -> tuple[Model, InferenceBudget]:
     manifest.read(source.folder, EXPORT)
     if execution.device not in (None, "cpu"):
         raise SettingsError("snugfit runs an export on the CPU. Leave out --device, or give the run that it is from.")
@@ -125,14 +145,18 @@ def _load_export(source: ModelSource, head: Head, execution: Execution, team: Te
     # A runtime reads the file, and then lays the weights out in its own way.
     shape = replace(Shape.of(source.skeleton(head, source.config.num_labels), head), weights=size // 2, table=0)
     memory = ModelMemory(shape, None, 0, device, "fp32", device.used(), torch.float32, chunked=False)
-    room = Room(
-        memory, replace(execution, memory=execution.memory or device.default_budget(team.seats), speedups=False), team
+    room = InferenceBudget(
+        memory,
+        replace(execution, memory=execution.memory or device.default_budget(process_group.local_size), speedups=False),
+        process_group,
     )
-    room.fit(1)
+    room.memory_plan(1)
     return load_export(source, head), room
 
 
-def tuned_network(source: ModelSource, model: Model, head: Head, room: Room, max_length: int) -> tuple[Network, Room]:
+def tuned_network(
+    source: ModelSource, model: Model, head: Head, room: InferenceBudget, max_length: int
+) -> tuple[Network, InferenceBudget]:
     """For a model with no vocabulary to write in."""
     if room.memory.shapes:
         return Fixed.of(model, room.memory.device, room.memory.cost), room

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
-from snugfit import files
 from snugfit.data.table import as_number, to_text
 from snugfit.errors import SettingsError
+from snugfit.utils import files
 
 Predictions = Iterable[dict[str, Any]]
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}

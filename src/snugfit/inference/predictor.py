@@ -7,26 +7,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.assessment import Assessment
 from snugfit.config import Execution, Generation
 from snugfit.config.settings import LANGUAGE_TASKS, SPAN_TASKS
 from snugfit.data.examples import Examples, stream_examples
-from snugfit.data.matching import Columns
 from snugfit.data.schema import Schema
+from snugfit.data.schema.matching import Columns
 from snugfit.data.table import Origin, Table
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import UserError
-from snugfit.extra_metrics import ExtraMetric
-from snugfit.inference.label_predictor import LabelPredictor
-from snugfit.inference.language_predictor import LanguagePredictor
-from snugfit.inference.span_predictor import SpanPredictor
+from snugfit.metrics.assessment import Assessment
+from snugfit.metrics.extra import ExtraMetric
 from snugfit.models.source import ModelSource
 from snugfit.runs import manifest
-from snugfit.runtime.team import Team
+from snugfit.tasks.labels.predictor import LabelPredictor
+from snugfit.tasks.language.predictor import LanguagePredictor
+from snugfit.tasks.spans.predictor import SpanPredictor
 
 Predictor = LabelPredictor | SpanPredictor | LanguagePredictor
 
 
-def open_predictor(name: str, execution: Execution, base: int | None = None, team: Team | None = None) -> Predictor:
+def open_predictor(
+    name: str, execution: Execution, base: int | None = None, process_group: ProcessGroup | None = None
+) -> Predictor:
     """`base` is the memory that the process held before any model, if that was measured earlier."""
     source = ModelSource.open(name)
     stored = manifest.read(source.folder) or {}
@@ -36,40 +38,42 @@ def open_predictor(name: str, execution: Execution, base: int | None = None, tea
         marks = source.was_saved_as("TokenClassification") or source.was_saved_as("QuestionAnswering")
         writes = source.outline.writes and not source.was_saved_as("Classification")
     kind: type[Predictor] = SpanPredictor if marks else LanguagePredictor if writes else LabelPredictor
-    return kind.load(source, stored, execution, base, team or Team())
+    return kind.load(source, stored, execution, base, process_group or ProcessGroup())
 
 
 @contextmanager
-def shared_predictor(team: Team, name: str, execution: Execution, base: int | None = None) -> Iterator[Predictor]:
+def shared_predictor(
+    process_group: ProcessGroup, name: str, execution: Execution, base: int | None = None
+) -> Iterator[Predictor]:
     """The other processes help with each table, if all can see the model and have room for it."""
-    with team.summoned(_stand_by, name, execution):
-        if predictor := _opened_by_all(team, name, execution, base):
+    with process_group.summoned(_stand_by, name, execution):
+        if predictor := _opened_by_all(process_group, name, execution, base):
             yield predictor
-            team.dismiss()
+            process_group.dismiss()
     if not predictor:
         yield open_predictor(name, execution, base)
 
 
-def _opened_by_all(team: Team, name: str, execution: Execution, base: int | None) -> Predictor | None:
+def _opened_by_all(process_group: ProcessGroup, name: str, execution: Execution, base: int | None) -> Predictor | None:
     """Another machine may have no such folder, or an older one."""
     folder = Path(name)
     seen = [(path.stat().st_size, int(path.stat().st_mtime)) for path in sorted(folder.rglob("model*.*"))]
-    if team.size == 1 or len(set(team.gather((folder.exists(), *seen)))) > 1:
+    if process_group.size == 1 or len(set(process_group.gather((folder.exists(), *seen)))) > 1:
         return None
     try:
-        return team.each(lambda: open_predictor(name, execution, base, team))
+        return process_group.each(lambda: open_predictor(name, execution, base, process_group))
     except UserError:
         return None
 
 
-def _stand_by(team: Team, name: str, execution: Execution) -> None:
-    if predictor := _opened_by_all(team, name, execution, None):
-        team.obey(predictor)
+def _stand_by(process_group: ProcessGroup, name: str, execution: Execution) -> None:
+    if predictor := _opened_by_all(process_group, name, execution, None):
+        process_group.obey(predictor)
 
 
 def predict(predictor: Predictor, table: Table, text: Columns, how: Generation | None) -> Iterator[dict[str, Any]]:
     schema, parts = predictor.requests(table, text)
-    with predictor.room.team.summoned(_help_to_predict, schema, how):
+    with predictor.room.process_group.summoned(_help_to_predict, schema, how):
         yield from predictor.predict_examples(schema, _relayed(predictor, parts), how)
 
 
@@ -81,7 +85,7 @@ def assess(
     predictor: Predictor, table: Table, schema: Schema, how: Generation | None, extra: ExtraMetric | None = None
 ) -> Assessment:
     """`schema` is the table's, from the predictor's `match`."""
-    with predictor.room.team.summoned(_help_to_assess, schema, how, bool(extra)):
+    with predictor.room.process_group.summoned(_help_to_assess, schema, how, bool(extra)):
         parts = _relayed(predictor, stream_examples(table, schema))
         found, answers = predictor.assess(schema, parts, table.name, how, keeps=bool(extra))
     if extra and answers:
@@ -100,4 +104,4 @@ def _relayed(predictor: Predictor, parts: Iterable[Examples] = ()) -> Iterator[E
         table = examples.origin
         return replace(examples, origin=table and Origin(table.name, unit=table.unit, parts=table.parts))
 
-    return predictor.room.team.relay(map(portable, parts))
+    return predictor.room.process_group.relay(map(portable, parts))

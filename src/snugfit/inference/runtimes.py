@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.utils import ModelOutput
 
-from snugfit import extras, files
 from snugfit.errors import ModelError
 from snugfit.models.hub import quietly
 from snugfit.models.source import Head, ModelSource
+from snugfit.utils import extras, files
 
 ONNX_FILE = "model.onnx"
 
@@ -25,7 +25,7 @@ class OnnxModel(nn.Module):
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         # Its arena would keep the memory of the largest batch, and its fused norm is slower than the two parts.
         options.enable_cpu_mem_arena = False
-        self.session = runtime.InferenceSession(
+        self.runner = runtime.InferenceSession(
             source.folder / ONNX_FILE, options, ["CPUExecutionProvider"], disabled_optimizers=["SkipLayerNormFusion"]
         )
         self.config = source.config
@@ -35,8 +35,8 @@ class OnnxModel(nn.Module):
 
     def forward(self, **inputs: Tensor) -> Any:
         zeros = torch.zeros_like(inputs["input_ids"])
-        fed = {wanted.name: inputs.get(wanted.name, zeros).numpy() for wanted in self.session.get_inputs()}
-        found = zip(self.session.get_outputs(), self.session.run(None, fed), strict=True)
+        fed = {wanted.name: inputs.get(wanted.name, zeros).numpy() for wanted in self.runner.get_inputs()}
+        found = zip(self.runner.get_outputs(), self.runner.run(None, fed), strict=True)
         return ModelOutput({output.name: torch.from_numpy(array) for output, array in found})
 
 

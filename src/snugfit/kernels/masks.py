@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit import keys
+from snugfit.utils import rng as keys
 
 BANK = 2**20
 KEY_BITS = 2**31 - 1

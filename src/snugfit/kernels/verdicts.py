@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
-from snugfit import files
-from snugfit.data import cache
+from snugfit.data.store import cache
 from snugfit.kernels import Kernels
 from snugfit.runtime.device import Device
+from snugfit.utils import files
 
 log = logging.getLogger(__name__)
 COMMAND = [sys.executable, "-P", "-m", "snugfit.kernels.trial"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snugfit.models.layers import matrices, sides, stacks
-from snugfit.models.narrow import narrowable
+from snugfit.models.quantized import quantizable
 from snugfit.models.source import Head, Model
 
 
@@ -29,7 +29,7 @@ class Shape:
     has_source: bool
     weights: int
     trained: int
-    narrowable: int
+    quantizable: int
     table: int
     table_width: int
     trains_table: bool
@@ -60,7 +60,7 @@ class Shape:
             has_source=head is Head.SEQ2SEQ,
             weights=sum(weight.numel() for weight in model.parameters()),
             trained=sum(weight.numel() for weight in trained),
-            narrowable=sum(math.prod(sides(linear)) for linear in narrowable(model)),
+            quantizable=sum(math.prod(sides(linear)) for linear in quantizable(model)),
             table=table.numel(),
             table_width=table.shape[1],
             trains_table=table.requires_grad,

@@ -13,10 +13,10 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-from snugfit.data.language import Outline
 from snugfit.errors import ModelError, SettingsError, listing
-from snugfit.models import narrow
+from snugfit.models import quantized
 from snugfit.models.hub import fetch, folder_of, load_config, load_tokenizer, quietly
+from snugfit.tasks.language.schema import Outline
 
 log = logging.getLogger(__name__)
 EXPORT = "export.json"
@@ -221,13 +221,13 @@ class ModelSource:
             self.name,
             head.loader.from_pretrained,
             config=config,
-            dtype=narrow.DTYPES[precision],
+            dtype=quantized.DTYPES[precision],
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             use_kernels=False,  # By default transformers runs code from the Hub in place of some layers.
         )
         if precision != "fp32":
-            narrow.widen_the_rest(model)
+            quantized.widen_the_rest(model)
         return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
 
 

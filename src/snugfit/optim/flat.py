@@ -28,7 +28,7 @@ class FlatUpdater(Updater):
     records = False
     _flat: Tensor | None = None
     _norm: float | None = None
-    _graph: tuple[graphs.Inputs, Callable[[], None]] | None = None
+    _graph: tuple[graphs.GraphInputs, Callable[[], None]] | None = None
 
     def allocate(self, offload: bool) -> None:
         """What is there already stays in its place, where graphs look for it."""
@@ -67,7 +67,7 @@ class FlatUpdater(Updater):
 
     def to_host(self, losses: Sequence[Tensor]) -> Sequence[Tensor]:
         """A process that is alone has the whole gradient by now, so the norm comes along in the same copy."""
-        if self._flat is None or self.team.size > 1:
+        if self._flat is None or self.process_group.size > 1:
             return super().to_host(losses)
         joined = torch.cat([*losses, torch.linalg.vector_norm(self._flat)[None]]).cpu()
         self._norm = float(joined[-1])
@@ -77,7 +77,7 @@ class FlatUpdater(Updater):
         if self._flat is None:
             return super().reduce()
         norm, self._norm = self._norm, None
-        self.team.sum([self._flat])
+        self.process_group.sum([self._flat])
         return float(torch.linalg.vector_norm(self._flat)) if norm is None else norm
 
     def update(self, lr: float, gradient_factor: float = 1.0) -> None:
@@ -104,7 +104,7 @@ class FlatUpdater(Updater):
         assert self._flat is not None
         device = self._flat.device
         try:
-            numbers = graphs.Inputs(self._numbers(0.0, 1.0), device)
+            numbers = graphs.GraphInputs(self._numbers(0.0, 1.0), device)
             with graphs.recording_stream(device):
                 self._adamw(numbers.tensors)
             self._graph = numbers, graphs.record(lambda: self._adamw(numbers.tensors), device)

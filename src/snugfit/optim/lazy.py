@@ -8,20 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.optim.optimizers import Factors
 from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
-from snugfit.runtime.shelf import HostShelf
-from snugfit.runtime.team import Team
+from snugfit.runtime.offload import HostOffloadStore
 
 
 class LazyUpdater(Updater):
     """A step is one graph for each micro-batch, one for the norm, and one that updates and clears the gradients."""
 
     def __init__(
-        self, module: nn.Module, optimizer: str, weight_decay: float, device: Device, team: Team, factors: Factors
+        self,
+        module: nn.Module,
+        optimizer: str,
+        weight_decay: float,
+        device: Device,
+        process_group: ProcessGroup,
+        factors: Factors,
     ) -> None:
-        super().__init__(module, optimizer, weight_decay, HostShelf(), team=team, factors=factors)
+        super().__init__(
+            module, optimizer, weight_decay, HostOffloadStore(), process_group=process_group, factors=factors
+        )
         self._device, self._is_adam, self._is_clear = device, optimizer == "adamw", False
 
     def offload(self, offload: bool) -> None:
@@ -47,10 +55,10 @@ class LazyUpdater(Updater):
 
     def reduce(self) -> float:
         gradients = self._gradients()
-        if 1 < self.team.size == import_module("torch_xla.runtime").world_size():
+        if 1 < self.process_group.size == import_module("torch_xla.runtime").world_size():
             import_module("torch_xla.core.xla_model").all_reduce("sum", gradients)
-        elif self.team.size > 1:  # XLA's CPU back end joins no processes.
-            self.team.sum(copies := [gradient.cpu() for gradient in gradients])
+        elif self.process_group.size > 1:  # XLA's CPU back end joins no processes.
+            self.process_group.sum(copies := [gradient.cpu() for gradient in gradients])
             for gradient, copy in zip(gradients, copies, strict=True):
                 gradient.copy_(copy)
         square = torch.stack([gradient.square().sum() for gradient in gradients]).sum()

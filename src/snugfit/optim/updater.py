@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.optim.optimizers import KINDS, Factors, Projection, parameter_groups
 from snugfit.runtime import host
-from snugfit.runtime.shelf import Shelf
-from snugfit.runtime.team import Team
+from snugfit.runtime.offload import OffloadStore
 
 
 def gradient_norm(parameters: Iterable[Tensor]) -> float:
@@ -20,7 +20,7 @@ def gradient_norm(parameters: Iterable[Tensor]) -> float:
 
 
 class Updater:
-    """Each process of the `team` has all the weights. One that `is_sharded` needs every process for every call.
+    """Each process of the `process_group` has all the weights. One that `is_sharded` needs every process for every call.
 
     If it `stores_parts`, torch.distributed.checkpoint can write the tensors that it has cut.
     """
@@ -29,17 +29,23 @@ class Updater:
     stores_parts = False
 
     def __init__(
-        self, module: nn.Module, optimizer: str | torch.optim.Optimizer, weight_decay: float, shelf: Shelf,
-        projection: Projection | None = None, team: Team | None = None, factors: Factors | None = None,
-    ) -> None:  # fmt: skip
-        self.team = team or Team()
+        self,
+        module: nn.Module,
+        optimizer: str | torch.optim.Optimizer,
+        weight_decay: float,
+        offload_store: OffloadStore,
+        projection: Projection | None = None,
+        process_group: ProcessGroup | None = None,
+        factors: Factors | None = None,
+    ) -> None:
+        self.process_group = process_group or ProcessGroup()
         self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         if isinstance(optimizer, str):
             groups = parameter_groups(module, weight_decay, factors)
             optimizer = KINDS[optimizer].build(groups, projection or Projection())
         self._optimizer = optimizer
-        self._shelf = shelf
-        self._shelved: dict[Tensor, set[str]] = {weight: set() for weight in self.parameters.values()}
+        self._offload_store = offload_store
+        self._offloaded_keys: dict[Tensor, set[str]] = {weight: set() for weight in self.parameters.values()}
         self._offloaded = False
 
     def allocate(self, offload: bool) -> None:
@@ -63,7 +69,7 @@ class Updater:
 
     def _drop_state(self) -> None:
         self._optimizer.state.clear()
-        for keys in self._shelved.values():
+        for keys in self._offloaded_keys.values():
             keys.clear()
 
     def clear_gradients(self, *, keep: bool) -> None:
@@ -86,7 +92,7 @@ class Updater:
 
     def reduce(self) -> float:
         """Sum the processes' gradients, and return the norm."""
-        self.team.sum(self._gradients())
+        self.process_group.sum(self._gradients())
         return gradient_norm(self.parameters.values())
 
     def latest_norm(self, reduced: float) -> float:
@@ -142,15 +148,15 @@ class Updater:
         for name, weight in self.parameters.items():
             for key, value in self._optimizer.state[weight].items():
                 yield f"{name}/{key}", torch.as_tensor(value)
-            for key in sorted(self._shelved[weight]):
-                yield f"{name}/{key}", self._shelf.get((id(weight), key))
+            for key in sorted(self._offloaded_keys[weight]):
+                yield f"{name}/{key}", self._offload_store.get((id(weight), key))
 
     def restore(self, name: str, tensor: Tensor) -> None:
         owner, _, key = name.rpartition("/")
         weight = self.parameters[owner]
         state = self._optimizer.state[weight]
-        if key in self._shelved[weight]:
-            self._shelf.put((id(weight), key), tensor)
+        if key in self._offloaded_keys[weight]:
+            self._offload_store.put((id(weight), key), tensor)
         elif isinstance(state[key], Tensor):
             self.assign(state[key], tensor)
         else:
@@ -162,11 +168,11 @@ class Updater:
     def _stow(self, weight: Tensor) -> None:
         state = self._optimizer.state[weight]
         for key in [key for key, value in state.items() if isinstance(value, Tensor) and value.dim()]:
-            self._shelf.put((id(weight), key), state[key])
-            self._shelved[weight].add(key)
+            self._offload_store.put((id(weight), key), state[key])
+            self._offloaded_keys[weight].add(key)
             del state[key]
 
     def _fetch(self, weight: Tensor) -> None:
-        for key in sorted(self._shelved[weight]):
-            self._optimizer.state[weight][key] = self._shelf.get((id(weight), key)).to(weight.device)
-            self._shelved[weight].remove(key)
+        for key in sorted(self._offloaded_keys[weight]):
+            self._optimizer.state[weight][key] = self._offload_store.get((id(weight), key)).to(weight.device)
+            self._offloaded_keys[weight].remove(key)

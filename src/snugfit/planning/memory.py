@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from snugfit.batching import Cost, Rows, Shapes
 from snugfit.batching.token_buckets import ROOM
 from snugfit.config import Recipe
-from snugfit.engine.ladder import Rung
+from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.engine.tensor_store import SHARD_BYTES
 from snugfit.kernels import Kernels
-from snugfit.models import narrow
+from snugfit.models import quantized
 from snugfit.models.shape import Shape
 from snugfit.optim.optimizers import KINDS, state_bytes
-from snugfit.runtime import products
+from snugfit.runtime import matmul
 from snugfit.runtime.device import Device
 from snugfit.speedups.families import Family
 from snugfit.speedups.fused import Fused
@@ -33,7 +33,7 @@ SLACK = 1.3
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryFootprint:
     """Bytes. `other` is the process as it started, and short-lived copies. `ends` is the peak of loading and saving.
 
     `burst` is the part of the activations that can be allocated in one go, as in a layer's attention.
@@ -58,11 +58,11 @@ class Footprint:
 
 def training_footprint(
     trained: float, largest: float, optimizer: str, offload: bool, activations: float, other: float, device: Device
-) -> Footprint:
+) -> MemoryFootprint:
     """`trained` and `largest` are the bytes of all the trained weights, and of the largest one."""
     kind = KINDS[optimizer]
     state = kind.state * (largest if offload else trained)
-    return Footprint(
+    return MemoryFootprint(
         trained,
         trained,
         state,
@@ -135,7 +135,7 @@ class ModelMemory:
     @property
     def weights(self) -> float:
         shape = self.shape
-        return 4 * (shape.weights - shape.table + self.table) - (4 - narrow.BYTES[self.storage]) * shape.narrowable
+        return 4 * (shape.weights - shape.table + self.table) - (4 - quantized.BYTES[self.storage]) * shape.quantizable
 
     @property
     def trained(self) -> int:
@@ -159,24 +159,26 @@ class ModelMemory:
     def cost_within(self, activations: float) -> int:
         return max(1, int(activations / SLACK / self._layer))
 
-    def training(self, recipe: Recipe, rung: Rung, longest: float, written: float = 0) -> Footprint:
+    def training(
+        self, recipe: Recipe, microbatch: MicrobatchConfig, longest: float, written: float = 0
+    ) -> MemoryFootprint:
         """`longest` and `written` are the costs of the largest row in training, and in writing."""
-        shape, cost, trained = self.shape, max(rung.tokens, longest), self.trained
+        shape, cost, trained = self.shape, max(microbatch.tokens, longest), self.trained
         largest = 4 * max(shape.largest, self.table * shape.trains_table)
-        if rung.recompute:
+        if microbatch.recompute:
             activations = cost * (2.4 * self._layer + (6 if self.kernels else 4) * shape.width * shape.layers)
         else:
             activations = self.kept(cost) + 0.6 * cost * self._layer
-        logits = self._logits(cost, rung.chunk)
+        logits = self._logits(cost, microbatch.chunk)
         # The graphs keep a pool to themselves, beside what evaluation and any eager pass need.
-        pool = ROOM * (SLACK * activations + logits) + largest + WARM_UP if rung.graphs else 0
+        pool = ROOM * (SLACK * activations + logits) + largest + WARM_UP if microbatch.graphs else 0
         activations = max(activations + logits / SLACK, written * self._layer)
         in_place = self.device.is_cpu and self.family and self.precision == "fp32"
         other = pool + self.base + WARM_UP + (0 if in_place else largest) + self._casts + self._kernels
         footprint = training_footprint(
-            trained, largest, recipe.optimizer, rung.offload, activations, other, self.device
+            trained, largest, recipe.optimizer, microbatch.offload, activations, other, self.device
         )
-        if not rung.offload:
+        if not microbatch.offload:
             state = state_bytes(recipe.optimizer, trained, shape.matrices, recipe.galore_rank or 0)
             footprint = replace(footprint, optimizer=state)
         # The start-up check runs the stock model, and a checkpoint on its way in or out holds a shard.
@@ -188,13 +190,15 @@ class ModelMemory:
             ends = max(ends, self.base + loading + WARM_UP / 2, self.inference(longest).peak + largest)
         return replace(footprint, weights=self.weights, ends=ends, burst=max(cost * self._layer, logits))
 
-    def inference(self, cost: float) -> Footprint:
+    def inference(self, cost: float) -> MemoryFootprint:
         """On an accelerator, an embedding that is not trained stays on the host."""
         weights = self.weights + (4 * (self.shape.table - self.table) if self.device.is_cpu else 0)
         ends = self.base + self._loading if self.device.is_cpu else 0
-        logits = self._logits(cost, Rung(int(cost), 0).chunk if cost < 2048 or not self.device.is_cpu else 512)
+        logits = self._logits(
+            cost, MicrobatchConfig(int(cost), 0).chunk if cost < 2048 or not self.device.is_cpu else 512
+        )
         activations = SLACK * cost * self._layer + logits
-        return Footprint(
+        return MemoryFootprint(
             weights, 0, 0, activations, self.base + WARM_UP + self._casts + self._kernels, ends, activations / SLACK
         )
 
@@ -205,30 +209,30 @@ class ModelMemory:
     @property
     def _kernels(self) -> float:
         """oneDNN's, with the copies that it works on."""
-        uses = self.device.is_cpu and self.family and self.precision == "fp32" and products.prefers_onednn()
-        return 40 * MIB if uses and self.shape.width * self.shape.inner >= products.SMALLEST else 0
+        uses = self.device.is_cpu and self.family and self.precision == "fp32" and matmul.prefers_onednn()
+        return 40 * MIB if uses and self.shape.width * self.shape.inner >= matmul.SMALLEST else 0
 
     @property
     def _casts(self) -> float:
         """Half-precision copies of weights, for a pass in half precision."""
         shape = self.shape
-        wide = shape.weights - shape.table * (not shape.vocabulary) - shape.narrowable * (self.storage != "fp32")
+        wide = shape.weights - shape.table * (not shape.vocabulary) - shape.quantizable * (self.storage != "fp32")
         return 0 if self.precision == "fp32" else 2 * wide
 
     @property
     def _is_converted(self) -> bool:
-        return self.stored_as not in (None, narrow.DTYPES[self.storage])
+        return self.stored_as not in (None, quantized.DTYPES[self.storage])
 
     @property
     def _loading(self) -> float:
         """The mapped file, and the copy in another type if it needs one. A file that names no type may need one."""
-        shape, held = self.shape, narrow.DTYPES[self.storage]
+        shape, held = self.shape, quantized.DTYPES[self.storage]
         stored = self.stored_as or (torch.float16 if held == torch.float32 else torch.float32)
-        widened = 0 if held == torch.float32 else 4 * (shape.weights - shape.narrowable)
+        widened = 0 if held == torch.float32 else 4 * (shape.weights - shape.quantizable)
         return shape.weights * (stored.itemsize + (stored != held) * held.itemsize) + widened
 
 
-def sharded(whole: Footprint, memory: ModelMemory, way: str, processes: int, offload: bool) -> Footprint:
+def sharded(whole: MemoryFootprint, memory: ModelMemory, way: str, processes: int, offload: bool) -> MemoryFootprint:
     """One process's part. A layer that is at work is whole, and on a CPU each process reads the whole model first."""
     shape, is_zero = memory.shape, way.startswith("zero")
     stage = int(way[-1]) if is_zero else 3

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from snugfit.config.values import show_duration, show_size
 from snugfit.models.shape import Shape
-from snugfit.planning.planner import Fit
+from snugfit.planning.planner import MemoryPlan
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Plan:
     @classmethod
     def of(
         cls,
-        fit: Fit,
+        memory_plan: MemoryPlan,
         shape: Shape,
         steps: int,
         seconds: float,
@@ -46,22 +46,22 @@ class Plan:
         processes: int = 1,
         shard: str | None = None,
     ) -> "Plan":
-        parts, rung = fit.footprint, fit.rungs[0]
+        parts, microbatch = memory_plan.footprint, memory_plan.microbatches[0]
         sizes = [int(size) for size in (parts.weights, parts.gradients, parts.optimizer, parts.activations)]
         weights, gradients, optimizer, activations = sizes
         return cls(
-            fits=fit.fits,
+            fits=memory_plan.fits,
             peak_bytes=parts.peak,
-            budget_bytes=fit.budget,
+            budget_bytes=memory_plan.budget,
             weights_bytes=weights,
             gradients_bytes=gradients,
             optimizer_bytes=optimizer,
             activations_bytes=activations,
             other_bytes=parts.peak - sum(sizes),
-            micro_tokens=rung.tokens,
-            recompute=rung.recompute,
-            offload=rung.offload,
-            device=fit.device.describe(),
+            micro_tokens=microbatch.tokens,
+            recompute=microbatch.recompute,
+            offload=microbatch.offload,
+            device=memory_plan.device.describe(),
             steps=steps,
             seconds=round(seconds, 1),
             measured=measured,
@@ -69,7 +69,7 @@ class Plan:
             trainable_parameters=shape.trained,
             processes=processes,
             shard=shard,
-            graphs=rung.graphs,
+            graphs=microbatch.graphs,
         )
 
     def __str__(self) -> str:

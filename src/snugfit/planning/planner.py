@@ -7,11 +7,11 @@ from itertools import product
 
 from snugfit.config import Execution
 from snugfit.config.values import show_size
-from snugfit.engine.ladder import Ladder, Rung
+from snugfit.engine.fallback import MicrobatchConfig, OomFallback
 from snugfit.errors import BudgetError
-from snugfit.planning.memory import MIB, Footprint
+from snugfit.planning.memory import MIB, MemoryFootprint
 from snugfit.runtime.device import Device
-from snugfit.runtime.guard import Guard
+from snugfit.runtime.watchdog import MemoryWatchdog
 
 # The process's own size differs a little from one start to the next.
 _JITTER = 12 * MIB
@@ -32,11 +32,11 @@ _CPU_WRITER = _Pace(4096, 50, 300)
 
 
 @dataclass(frozen=True)
-class Fit:
-    """The planned rung comes first in `rungs`. If nothing fits the budget, it is the one that needs least."""
+class MemoryPlan:
+    """The planned rung comes first in `microbatches`. If nothing fits the budget, it is the one that needs least."""
 
-    rungs: list[Rung]
-    footprint: Footprint
+    microbatches: list[MicrobatchConfig]
+    footprint: MemoryFootprint
     budget: int
     device: Device
     leeway: int = 0
@@ -49,10 +49,10 @@ class Fit:
     def least(self) -> int:
         return self.footprint.peak + _JITTER
 
-    def ladder(self) -> Ladder:
-        return Ladder(self.rungs, self.device)
+    def fallback(self) -> OomFallback:
+        return OomFallback(self.microbatches, self.device)
 
-    def guard(self) -> Guard | None:
+    def watchdog(self) -> MemoryWatchdog | None:
         """It lets the heap grow a little past the plan, since memory that is handed back has to be faulted in again.
 
         Its other lines are under the budget by what a pass may allocate between two looks: at worst, and as a rule.
@@ -60,16 +60,21 @@ class Fit:
         if not self.device.is_cpu:
             return None
         usual = min(12 * MIB + self.footprint.activations / 16, 256 * MIB)
-        return Guard(
+        return MemoryWatchdog(
             1.05 * self.footprint.peak - usual, self.budget - usual - self.footprint.burst, self.budget - usual
         )
 
-    def refusal(self, what: str, changes: Sequence[tuple[str, "Fit"]] = ()) -> BudgetError:
+    def refusal(self, what: str, changes: Sequence[tuple[str, "MemoryPlan"]] = ()) -> BudgetError:
         least = show_size(self.least)
         lines = [f"{what} cannot fit in {show_size(self.budget)}. The least that works is --memory {least}."]
-        if better := [(change, fit) for change, fit in changes if fit.least < 0.99 * self.least]:
+        if better := [
+            (change, memory_plan) for change, memory_plan in changes if memory_plan.least < 0.99 * self.least
+        ]:
             lines.append("With a change to the recipe, and so to the result, the least is:")
-            lines += [f"  {change}: {show_size(fit.least)}{', which fits' * fit.fits}" for change, fit in better]
+            lines += [
+                f"  {change}: {show_size(memory_plan.least)}{', which fits' * memory_plan.fits}"
+                for change, memory_plan in better
+            ]
         elif changes:
             lines.append("Neither --lora, a lower --max-length nor another --optimizer would lower that.")
         return BudgetError("\n".join([*lines, "A smaller --model needs less."]), self.least)
@@ -84,7 +89,7 @@ class Planner:
     Micro-batches of `graphs_up_to` so many tokens are replayed as CUDA graphs, if there is room for their pool.
     """
 
-    footprint: Callable[[Rung], Footprint]
+    footprint: Callable[[MicrobatchConfig], MemoryFootprint]
     step_cost: float
     device: Device
     budget: int
@@ -93,38 +98,42 @@ class Planner:
     gains_from_size: bool = False
     graphs_up_to: float = 0
 
-    def fit(self, execution: Execution) -> Fit:
+    def memory_plan(self, execution: Execution) -> MemoryPlan:
         """What `execution` sets is kept for the planned rung. The rungs under it may use anything."""
         candidates = sorted(self._candidates(execution.micro_tokens), key=self._time)
         allowed = [
-            rung
-            for rung in candidates
-            if (execution.micro_tokens in (None, rung.tokens) or not self.splittable)
-            and execution.recompute in (None, rung.recompute)
-            and execution.offload in (None, rung.offload)
+            microbatch
+            for microbatch in candidates
+            if (execution.micro_tokens in (None, microbatch.tokens) or not self.splittable)
+            and execution.recompute in (None, microbatch.recompute)
+            and execution.offload in (None, microbatch.offload)
         ]
-        least = min(allowed, key=lambda rung: self.footprint(rung).peak)
-        rungs = [next((rung for rung in allowed if self.footprint(rung).peak <= self.budget), least)]
-        for rung in candidates:
-            if self._saves_enough(rungs[-1], rung):
-                rungs.append(rung)
-        if rungs[-1] != candidates[-1]:
-            rungs.append(candidates[-1])
-        recorded = replace(rungs[0], graphs=True)
+        least = min(allowed, key=lambda microbatch: self.footprint(microbatch).peak)
+        microbatches = [
+            next((microbatch for microbatch in allowed if self.footprint(microbatch).peak <= self.budget), least)
+        ]
+        for microbatch in candidates:
+            if self._saves_enough(microbatches[-1], microbatch):
+                microbatches.append(microbatch)
+        if microbatches[-1] != candidates[-1]:
+            microbatches.append(candidates[-1])
+        recorded = replace(microbatches[0], graphs=True)
         if recorded.tokens <= self.graphs_up_to and self.footprint(recorded).peak <= self.budget:
-            rungs.insert(0, recorded)
-        return Fit(rungs, self.footprint(rungs[0]), self.budget, self.device)
+            microbatches.insert(0, recorded)
+        return MemoryPlan(microbatches, self.footprint(microbatches[0]), self.budget, self.device)
 
-    def resume(self, execution: Execution, lower: bool) -> Fit | None:
+    def resume(self, execution: Execution, lower: bool) -> MemoryPlan | None:
         """The stored rung, or the one under it. None if this machine has no room for it."""
-        rungs = self.fit(execution).rungs
-        rungs = (rungs[1 + rungs[0].graphs :] or rungs) if lower else rungs
-        fit = Fit(rungs, self.footprint(rungs[0]), self.budget, self.device, leeway=_JITTER)
-        return fit if fit.fits else None
+        microbatches = self.memory_plan(execution).microbatches
+        microbatches = (microbatches[1 + microbatches[0].graphs :] or microbatches) if lower else microbatches
+        memory_plan = MemoryPlan(
+            microbatches, self.footprint(microbatches[0]), self.budget, self.device, leeway=_JITTER
+        )
+        return memory_plan if memory_plan.fits else None
 
-    def _saves_enough(self, above: Rung, rung: Rung) -> bool:
+    def _saves_enough(self, above: MicrobatchConfig, microbatch: MicrobatchConfig) -> bool:
         before = self.footprint(above)
-        return before.working - self.footprint(rung).working > 0.2 * before.activations
+        return before.working - self.footprint(microbatch).working > 0.2 * before.activations
 
     @property
     def _pace(self) -> _Pace:
@@ -132,7 +141,7 @@ class Planner:
             return _ACCELERATOR
         return _CPU_WRITER if self.gains_from_size else _CPU
 
-    def _candidates(self, largest: int | None) -> list[Rung]:
+    def _candidates(self, largest: int | None) -> list[MicrobatchConfig]:
         whole = math.ceil(self.step_cost)
         # A step just over the best size stays whole, or a few rows would pay for a pass of their own.
         stays_whole = whole <= 1.5 * self._pace.best_size or not self.counts_tokens
@@ -142,27 +151,27 @@ class Planner:
         # With no backward pass a token takes far less memory, which only an accelerator turns into speed.
         stretch = 1 if self.device.is_cpu or not self.counts_tokens else 3
         return [
-            Rung(size, size * (1 if recompute else stretch), recompute, offload)
+            MicrobatchConfig(size, size * (1 if recompute else stretch), recompute, offload)
             for size, recompute, offload in product(
                 sizes if self.splittable else [whole], [False, True][: 1 + self.counts_tokens], [False, True]
             )
         ]
 
-    def _time(self, rung: Rung) -> float:
-        passes = (1 + self._pace.per_micro_batch / rung.tokens) * (4 / 3 if rung.recompute else 1)
-        return passes + rung.offload * self._pace.per_offload / self.step_cost
+    def _time(self, microbatch: MicrobatchConfig) -> float:
+        passes = (1 + self._pace.per_micro_batch / microbatch.tokens) * (4 / 3 if microbatch.recompute else 1)
+        return passes + microbatch.offload * self._pace.per_offload / self.step_cost
 
 
 def fit_inference(
-    footprint: Callable[[float], Footprint], device: Device, budget: int, tokens: int | None, stretch: int = 1
-) -> Fit:
+    footprint: Callable[[float], MemoryFootprint], device: Device, budget: int, tokens: int | None, stretch: int = 1
+) -> MemoryPlan:
     """`footprint` takes a micro-batch's cost."""
     top = tokens or (_CPU if device.is_cpu else _ACCELERATOR).best_size * stretch
     while top > 1 and footprint(top).peak > budget:
         top = top * 3 // 4
-    rungs = halvings(top)
-    return Fit(rungs, footprint(rungs[0].tokens), budget, device)
+    microbatches = halvings(top)
+    return MemoryPlan(microbatches, footprint(microbatches[0].tokens), budget, device)
 
 
-def halvings(top: int) -> list[Rung]:
-    return [Rung(top >> times, top >> times) for times in range(top.bit_length())]
+def halvings(top: int) -> list[MicrobatchConfig]:
+    return [MicrobatchConfig(top >> times, top >> times) for times in range(top.bit_length())]

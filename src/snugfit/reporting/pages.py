@@ -11,14 +11,16 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from snugfit import calibration, files, metrics
+from snugfit import metrics
 from snugfit.config import flag
 from snugfit.config.values import show_size
 from snugfit.errors import FolderError
+from snugfit.metrics import calibration
 from snugfit.reporting import charts, verdict
 from snugfit.reporting.charts import Series, chart
 from snugfit.reporting.stored import StoredRun
 from snugfit.runs.record import Record
+from snugfit.utils import files
 
 NAME = "report.html"
 _SIGNATURE = '<meta name="generator" content="snugfit">'

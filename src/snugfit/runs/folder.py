@@ -11,11 +11,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from snugfit import files
 from snugfit.config.values import show_size
 from snugfit.errors import FolderError, listing
 from snugfit.runs import manifest, steps
 from snugfit.runs.record import Record
+from snugfit.utils import files
 
 DETAILS, LABEL_ERRORS = _DETAILS = "details.json", "label-errors.csv"
 # run.json is last: a folder that is being filled becomes a run, or a finished one, only once the rest is there.

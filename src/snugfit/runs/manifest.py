@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from snugfit import files
 from snugfit.errors import ModelError
 from snugfit.runs.record import FORMAT, check_format
+from snugfit.utils import files
 
 NAME = "snugfit.json"
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit import keys
 from snugfit.config import Execution, Recipe
 from snugfit.errors import FolderError
+from snugfit.utils import rng as keys
 
 FORMAT = 5
 LEVELS = ("identical", "equivalent", "statistical")

@@ -5,13 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import torch
 
 from snugfit.errors import SettingsError
-from snugfit.runtime import host, products
+from snugfit.runtime import host, matmul
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OUT_OF_MEMORY = (
@@ -72,32 +71,15 @@ def highest_precision() -> Iterator[None]:
 class Device:
     name: str
 
-    @classmethod
-    def choose(cls, name: str | None, seat: int = 0, seats: int = 1) -> "Device":
-        """Of several processes on a machine, each takes the accelerator of its own `seat`."""
-        kinds = ["xla"] * (os.environ.get("PJRT_DEVICE") == "TPU") + ["cuda", "xpu", "mps", "cpu"]
-        device = cls.named(name or next(kind for kind in kinds if cls.named(kind).present))
-        if not device.present:
-            raise SettingsError(
-                f"There is no {name} device, or this build of torch cannot use it. "
-                "Leave --device out, or install a torch build for that device."
-            )
-        return device._for_seat(seat, seats) if seats > 1 and not device.is_cpu else device
-
-    @staticmethod
-    def named(name: str) -> "Device":
-        """It need not be present."""
-        return import_module("snugfit.runtime.xla").Xla(name) if name == "xla" else Device(name)
-
-    def _for_seat(self, seat: int, seats: int) -> "Device":
+    def for_local_rank(self, local_rank: int, local_size: int) -> "Device":
         # A scheduler may show each process only its own device.
         is_bound = self._backend.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ
-        if self._backend.device_count() < seats and not is_bound:
+        if self._backend.device_count() < local_size and not is_bound:
             raise SettingsError(
-                f"{seats} processes need as many {self.kind} devices, and this machine has "
+                f"{local_size} processes need as many {self.kind} devices, and this machine has "
                 f"{self._backend.device_count()}. Start fewer, or give --device cpu."
             )
-        self._backend.set_device(index := 0 if is_bound else seat)
+        self._backend.set_device(index := 0 if is_bound else local_rank)
         return Device(f"{self.kind}:{index}")
 
     @property
@@ -128,7 +110,7 @@ class Device:
 
     def describe(self) -> str:
         if self.is_cpu:
-            return f"CPU, {torch.get_num_threads()} threads" + ", oneDNN" * products.prefers_onednn()
+            return f"CPU, {torch.get_num_threads()} threads" + ", oneDNN" * matmul.prefers_onednn()
         return self._backend.get_device_name(self.index) if self.kind != "mps" and self.present else self.name
 
     def default_precision(self, *, overflows_fp16: bool = False) -> str:
@@ -170,9 +152,9 @@ class Device:
             return host.resident()
         return torch.mps.driver_allocated_memory() if self.kind == "mps" else self._backend.memory_reserved(self.index)
 
-    def default_budget(self, seats: int = 1) -> int:
+    def default_budget(self, local_size: int = 1) -> int:
         if self.is_cpu:
-            return self.used() + int(_SHARE_OF_FREE * host.available() / seats)
+            return self.used() + int(_SHARE_OF_FREE * host.available() / local_size)
         if self.kind == "mps":
             return min(self._total(), self.used() + int(_SHARE_OF_FREE * host.available()))
         free = self._backend.mem_get_info(self.index)[0]
@@ -187,7 +169,7 @@ class Device:
 
     @contextmanager
     def capped(self, budget: int) -> Iterator[None]:
-        """Make an accelerator's allocator raise rather than pass the budget. A CPU has `guard.Guard` instead."""
+        """Make an accelerator's allocator raise rather than pass the budget. A CPU has `watchdog.MemoryWatchdog` instead."""
         if self.is_cpu or not hasattr(self._backend, "set_per_process_memory_fraction"):
             yield
             return

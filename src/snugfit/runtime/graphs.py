@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 _ALIGNMENT = 16
 
 
-class Inputs:
+class GraphInputs:
     """The tensors that a graph reads. They lie in one buffer, so one copy brings all their new values."""
 
     def __init__(self, arrays: Mapping[str, NDArray[Any]], device: torch.device) -> None:

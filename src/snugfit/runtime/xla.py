@@ -30,10 +30,10 @@ class Xla(Device):
     def _is_tpu(self) -> bool:
         return not self.present or import_module("torch_xla.runtime").device_type() == "TPU"
 
-    def _for_seat(self, seat: int, seats: int) -> Device:
+    def for_local_rank(self, local_rank: int, local_size: int) -> Device:
         """torch_xla's `spawn` gives each process its chip. Under any other launcher, this must."""
         if self._is_tpu and "PJRT_LOCAL_PROCESS_RANK" not in os.environ:
-            import_module("torch_xla._internal.pjrt").initialize_multiprocess(seat, seats)
+            import_module("torch_xla._internal.pjrt").initialize_multiprocess(local_rank, local_size)
         return self
 
     def describe(self) -> str:
@@ -55,8 +55,8 @@ class Xla(Device):
     def used(self) -> int:
         return self._memory()["bytes_used"] if self._is_tpu else host.resident()
 
-    def default_budget(self, seats: int = 1) -> int:
-        return int(0.9 * self._memory()["bytes_limit"]) if self._is_tpu else Device("cpu").default_budget(seats)
+    def default_budget(self, local_size: int = 1) -> int:
+        return int(0.9 * self._memory()["bytes_limit"]) if self._is_tpu else Device("cpu").default_budget(local_size)
 
     def release(self) -> None:
         Device("cpu").release()

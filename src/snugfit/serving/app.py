@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from snugfit.data import limits
-from snugfit.data.prompts import columns_in
+from snugfit.data.checks import limits
+from snugfit.data.schema.prompts import columns_in
 from snugfit.errors import BudgetError, UserError
 from snugfit.runs.record import library_versions
 from snugfit.serving import chat_api, inference_api
@@ -34,7 +34,7 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
     """`loopback` is the address that it listens on, if only this machine can reach that."""
     # FastAPI's own pages for the API load their scripts from the network.
     app = FastAPI(title="snugfit", version=library_versions()["snugfit"], docs_url=None, redoc_url=None)
-    guarded: dict[str, Any] = {"dependencies": [Depends(_guard(api_key, loopback))]}
+    guarded: dict[str, Any] = {"dependencies": [Depends(_watchdog(api_key, loopback))]}
     page, schema = (files(__package__) / "page.html").read_text(encoding="utf-8"), service.schema
     for kind in (*_STATUS, HTTPException, ValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
@@ -59,17 +59,17 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
     async def predict(request: Request) -> Response:
         return JSONResponse(await inference_api.predict(service, await _body(request, inference_api.Prediction)))
 
-    @app.post("/v1/chat/completions", openapi_extra=_described(chat_api.Chat), **guarded)
+    @app.post("/v1/chat/completions", openapi_extra=_described(chat_api.ChatRequest), **guarded)
     async def chat(request: Request) -> Response:
-        return await chat_api.complete(service, await _body(request, chat_api.Chat))
+        return await chat_api.complete(service, await _body(request, chat_api.ChatRequest))
 
     return app
 
 
-def _guard(api_key: str | None, loopback: str | None) -> Callable[..., Awaitable[None]]:
+def _watchdog(api_key: str | None, loopback: str | None) -> Callable[..., Awaitable[None]]:
     bearer = Depends(HTTPBearer(auto_error=False))
 
-    async def guard(request: Request, given: HTTPAuthorizationCredentials | None = bearer) -> None:
+    async def watchdog(request: Request, given: HTTPAuthorizationCredentials | None = bearer) -> None:
         if api_key and not secrets.compare_digest((given.credentials if given else "").encode(), api_key.encode()):
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
@@ -77,7 +77,7 @@ def _guard(api_key: str | None, loopback: str | None) -> Callable[..., Awaitable
         if loopback and not api_key and request.url.hostname not in (*_LOOPBACK, loopback):
             raise HTTPException(403, "This server answers only to localhost. Behind a proxy, give it an API key.")
 
-    return guard
+    return watchdog
 
 
 async def _body(request: Request, kind: type[Body]) -> Body:

@@ -20,7 +20,7 @@ _ONLY = {"n": 1, "frequency_penalty": 0, "presence_penalty": 0, "response_format
 _ONLY |= dict.fromkeys(["tools", "functions", "logit_bias", "logprobs"])
 
 
-class Chat(BaseModel):
+class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
     messages: list[dict[str, Any]] = Field(min_length=1)
     model: str | None = None
@@ -34,7 +34,7 @@ class Chat(BaseModel):
     stream_options: dict[str, Any] | None = None
 
 
-async def complete(service: Service, asked: Chat) -> Response:
+async def complete(service: Service, asked: ChatRequest) -> Response:
     extra = asked.model_extra or {}
     if refused := [name for name, only in _ONLY.items() if extra.get(name) and extra[name] != only]:
         raise SettingsError(f"This server does not support {listing(refused)}. Leave that out.")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snugfit.config import Generation
-from snugfit.inference.language_predictor import LanguagePredictor
+from snugfit.generation.generator import Partial
 from snugfit.inference.predictor import Predictor
-from snugfit.inference.writer import Progress
 from snugfit.serving.batcher import Batcher, Work
+from snugfit.tasks.language.predictor import LanguagePredictor
 
 
 @dataclass
@@ -20,10 +20,10 @@ class Listener:
     stops: Sequence[str] = ()
     send: Callable[[str], object] | None = None
     gone: bool = False
-    last: Progress = field(default_factory=lambda: Progress("", 0, 0))
+    last: Partial = field(default_factory=lambda: Partial("", 0, 0))
     sent: int = 0
 
-    def hear(self, progress: Progress) -> bool:
+    def hear(self, progress: Partial) -> bool:
         """Return whether to stop. What may be the start of a stop string or of a character is held back."""
         self.last, text = progress, self.before_stop(progress.text)
         held = max((n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n])), default=0)

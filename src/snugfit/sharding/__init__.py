@@ -1,26 +1,28 @@
 """A model, its gradients or its optimizer state, cut up among processes. Each way is an `Updater`."""
 
 from snugfit.config import Execution, Recipe
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
 from snugfit.models.source import Model
 from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
-from snugfit.runtime.team import Team
 
 
 def way_of(execution: Execution) -> str | None:
     return None if execution.shard == "none" else execution.shard
 
 
-def shard(model: Model, recipe: Recipe, execution: Execution, device: Device, team: Team) -> Updater:
+def shard(model: Model, recipe: Recipe, execution: Execution, device: Device, process_group: ProcessGroup) -> Updater:
     """The model comes on the CPU, and each process moves only its own part to its device."""
     if str(execution.shard).startswith("zero"):
         from snugfit.sharding.zero import ZeroUpdater
 
-        return ZeroUpdater(model, recipe, execution, device, team)
+        return ZeroUpdater(model, recipe, execution, device, process_group)
     from snugfit.sharding import meshes
 
-    return (meshes.by_tensor if execution.shard == "tensor" else meshes.fully)(model, recipe, execution, device, team)
+    return (meshes.by_tensor if execution.shard == "tensor" else meshes.fully)(
+        model, recipe, execution, device, process_group
+    )
 
 
 def check(model: Model, recipe: Recipe, way: str, processes: int) -> None:

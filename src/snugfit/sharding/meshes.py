@@ -11,14 +11,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from snugfit.config import Execution, Recipe
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
 from snugfit.models.adapters import rate_factors
 from snugfit.models.layers import stacks
 from snugfit.models.source import Model
 from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
-from snugfit.runtime.shelf import HostShelf
-from snugfit.runtime.team import Team
+from snugfit.runtime.offload import HostOffloadStore
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 # Such a module is whole in each process, but sees only that process's heads.
@@ -31,9 +31,11 @@ class MeshUpdater(Updater):
     is_sharded = True
     stores_parts = True
 
-    def __init__(self, model: Model, recipe: Recipe, team: Team, factors: dict[Tensor, float]) -> None:
+    def __init__(self, model: Model, recipe: Recipe, process_group: ProcessGroup, factors: dict[Tensor, float]) -> None:
         rates = rate_factors(model, recipe)
-        super().__init__(model, recipe.optimizer, recipe.weight_decay, HostShelf(), team=team, factors=rates)
+        super().__init__(
+            model, recipe.optimizer, recipe.weight_decay, HostOffloadStore(), process_group=process_group, factors=rates
+        )
         self._factors = factors
         # Kernels for many tensors at once do not take a mixture of DTensors and plain ones.
         for options in (self._optimizer.defaults, *self._optimizer.param_groups):
@@ -47,13 +49,13 @@ class MeshUpdater(Updater):
 
     def reduce(self) -> float:
         gradients = {weight: weight.grad for weight in self.parameters.values() if weight.grad is not None}
-        self.team.sum([gradient for gradient in gradients.values() if not isinstance(gradient, DTensor)])
+        self.process_group.sum([gradient for gradient in gradients.values() if not isinstance(gradient, DTensor)])
         for weight in gradients.keys() & self._factors.keys():
             gradients[weight].mul_(self._factors[weight])
         parts = [gradient.to_local() for gradient in gradients.values() if self.is_cut(gradient)]  # type: ignore[attr-defined]
         others = [self.whole(gradient) for gradient in gradients.values() if not self.is_cut(gradient)]
         squares = [sum(float(gradient.norm()) ** 2 for gradient in some) for some in (parts, others)]
-        return (sum(self.team.gather(squares[0])) + self.team.tell(squares[1])) ** 0.5
+        return (sum(self.process_group.gather(squares[0])) + self.process_group.tell(squares[1])) ** 0.5
 
     def update(self, lr: float, gradient_factor: float = 1.0) -> None:
         for gradient in self._gradients() if gradient_factor != 1 else ():
@@ -75,22 +77,28 @@ class MeshUpdater(Updater):
         super().assign(target, tensor)
 
 
-def fully(model: Model, recipe: Recipe, execution: Execution, device: Device, team: Team) -> Updater:
+def fully(model: Model, recipe: Recipe, execution: Execution, device: Device, process_group: ProcessGroup) -> Updater:
     """The whole weights let an encoder run without its decoder, as it does before a model writes."""
     layers = [layer for stack in stacks(model) for layer in stack]
     whole = set(model.parameters()) - {weight for layer in layers for weight in layer.parameters()}
     _move(whole, device)
     policy = CPUOffloadPolicy(pin_memory=not device.is_cpu) if execution.offload else OffloadPolicy()
-    options: dict[str, Any] = {"mesh": init_device_mesh(device.kind, (team.size,)), "offload_policy": policy}
+    options: dict[str, Any] = {"mesh": init_device_mesh(device.kind, (process_group.size,)), "offload_policy": policy}
     for layer in layers:
         fully_shard(layer, **options)
     fully_shard(model, ignored_params=whole, **options)
     # FSDP takes the mean over the processes.
-    return MeshUpdater(model, recipe, team, dict.fromkeys(set(model.parameters()) - whole, team.size))
+    return MeshUpdater(model, recipe, process_group, dict.fromkeys(set(model.parameters()) - whole, process_group.size))
 
 
-def by_tensor(model: Model, recipe: Recipe, execution: Execution, device: Device, team: Team) -> Updater:
-    plan, mesh, summed = tensor_plan(model, team.size), init_device_mesh(device.kind, (team.size,)), set[Tensor]()
+def by_tensor(
+    model: Model, recipe: Recipe, execution: Execution, device: Device, process_group: ProcessGroup
+) -> Updater:
+    plan, mesh, summed = (
+        tensor_plan(model, process_group.size),
+        init_device_mesh(device.kind, (process_group.size,)),
+        set[Tensor](),
+    )
     for module, style in plan.items():
         if style == _PARTIAL:
             summed.update(module.parameters())
@@ -99,7 +107,7 @@ def by_tensor(model: Model, recipe: Recipe, execution: Execution, device: Device
     whole = {weight for weight in model.parameters() if not isinstance(weight, DTensor)}
     _move([*whole, *model.buffers()], device)
     # Each process has the gradient of a whole weight already. Their mean keeps the copies from drifting apart.
-    return MeshUpdater(model, recipe, team, dict.fromkeys(whole - summed, 1 / team.size))
+    return MeshUpdater(model, recipe, process_group, dict.fromkeys(whole - summed, 1 / process_group.size))
 
 
 def tensor_plan(model: Model, processes: int) -> dict[nn.Module, str]:

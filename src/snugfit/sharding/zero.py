@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit import extras
 from snugfit.config import Execution, Recipe
+from snugfit.distributed.process_group import ProcessGroup
 from snugfit.models.adapters import rate_factors
 from snugfit.models.source import Model
 from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
-from snugfit.runtime.shelf import HostShelf
-from snugfit.runtime.team import Team
+from snugfit.runtime.offload import HostOffloadStore
+from snugfit.utils import extras
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # Its defaults are over ten times this, which a small device cannot spare.
@@ -29,10 +29,14 @@ class ZeroUpdater(Updater):
 
     is_sharded = True
 
-    def __init__(self, model: Model, recipe: Recipe, execution: Execution, device: Device, team: Team) -> None:
+    def __init__(
+        self, model: Model, recipe: Recipe, execution: Execution, device: Device, process_group: ProcessGroup
+    ) -> None:
         rates = rate_factors(model, recipe)
-        super().__init__(model, recipe.optimizer, recipe.weight_decay, HostShelf(), team=team, factors=rates)
-        os.environ.update(LOCAL_RANK=str(team.seat), DS_ACCELERATOR=device.kind)
+        super().__init__(
+            model, recipe.optimizer, recipe.weight_decay, HostOffloadStore(), process_group=process_group, factors=rates
+        )
+        os.environ.update(LOCAL_RANK=str(process_group.local_rank), DS_ACCELERATOR=device.kind)
         self._moments = _MOMENTS if recipe.optimizer == "adamw" else ()
         for weight in model.parameters():
             weight.data = weight.data.clone()  # Off the mapped file.
@@ -61,7 +65,7 @@ class ZeroUpdater(Updater):
 
     def differentiate(self, loss: Tensor) -> None:
         """It takes the mean over the processes."""
-        self._engine.backward(loss * self.team.size, scale_wrt_gas=False)
+        self._engine.backward(loss * self.process_group.size, scale_wrt_gas=False)
 
     def reduce(self) -> float:
         return 0.0

@@ -17,25 +17,25 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from snugfit import keys
 from snugfit.kernels.masks import Dropout, offsets, place
 from snugfit.runtime.device import upload
+from snugfit.utils import rng as keys
 
 _SHARED_SLOT = 2**32
 
 
-def keys_of(draw: keys.Draw) -> NDArray[np.int64]:
+def keys_of(rng_key: keys.RngKey) -> NDArray[np.int64]:
     """One for each row, and a last one for what all rows share."""
-    hashed = keys.mix(draw.seed, keys.DROPOUT, draw.step, np.append(draw.slots, _SHARED_SLOT)) >> np.uint64(33)
+    hashed = keys.mix(rng_key.seed, keys.DROPOUT, rng_key.step, np.append(rng_key.slots, _SHARED_SLOT)) >> np.uint64(33)
     return hashed.astype(np.int64)
 
 
 class Masks:
     """The dropout of one forward pass. `site` counts the calls so far."""
 
-    def __init__(self, draw: keys.Draw | Tensor, device: torch.device) -> None:
+    def __init__(self, rng_key: keys.RngKey | Tensor, device: torch.device) -> None:
         """A tensor holds the draw's keys."""
-        known = draw if isinstance(draw, Tensor) else upload(keys_of(draw), device)
+        known = rng_key if isinstance(rng_key, Tensor) else upload(keys_of(rng_key), device)
         self.rows, self.shared = known[:-1], known[-1:]
         self.site = 0
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from snugfit.data.sequences import NO_TARGET, Sequences
-from snugfit.data.tokens import Tokens
-from snugfit.keys import Draw
-from snugfit.runtime import products
+from snugfit.data.store.sequences import NO_TARGET, Sequences
+from snugfit.data.store.tokens import Tokens
+from snugfit.runtime import matmul
+from snugfit.utils.rng import RngKey
 
 
 def _with_row(tokens: Tokens, length: int, value: int | None = None) -> Tokens:
@@ -15,13 +15,13 @@ def _with_row(tokens: Tokens, length: int, value: int | None = None) -> Tokens:
     return Tokens.joined([tokens, Tokens.of([np.full(length, tokens.ids[0] if value is None else value)])])
 
 
-def filled(batch: Sequences, draw: Draw | None) -> tuple[Sequences, Draw | None]:
+def filled(batch: Sequences, rng_key: RngKey | None) -> tuple[Sequences, RngKey | None]:
     """It is left out where it would be the longest row."""
     main = batch.source or batch.inputs
-    length = products.missing(len(main.ids))
+    length = matmul.missing(len(main.ids))
     if not 0 < length <= main.lengths.max() or batch.read is not None:
-        return batch, draw
+        return batch, rng_key
     own = 1 if batch.source else length
     source = _with_row(batch.source, length) if batch.source else None
     longer = Sequences(_with_row(batch.inputs, own), _with_row(batch.targets, own, NO_TARGET), source)
-    return longer, replace(draw, slots=np.append(draw.slots, 0)) if draw else None
+    return longer, replace(rng_key, slots=np.append(rng_key.slots, 0)) if rng_key else None

@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from snugfit.batching import PLAIN, Cost, Effort, cut
-from snugfit.data.sequences import NO_TARGET, Sequences
-from snugfit.data.tokens import Tokens
-from snugfit.keys import Draw
+from snugfit.batching import PLAIN, Cost, ForwardOptions, cut
+from snugfit.data.store.sequences import NO_TARGET, Sequences
+from snugfit.data.store.tokens import Tokens
 from snugfit.metrics import Array
 from snugfit.models.hub import quietly
 from snugfit.models.source import Model
 from snugfit.runtime.device import Device
+from snugfit.runtime.devices import device_named
 from snugfit.runtime.program import Program
 from snugfit.speedups.dropout import Masks, keys_of
 from snugfit.speedups.networks import Padded
+from snugfit.utils.rng import RngKey
 
 Reduce = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From logits and targets to each row's loss and output. No shape in it may depend on a value."""
@@ -41,31 +42,35 @@ class Fixed(Padded):
             model.set_attn_implementation("eager")  # The fused kind looks at each mask to choose its kernel.
         return cls(model, device.torch, cost)
 
-    def by_row(self, tokens: Tokens, targets: Array, reduce: Reduce, draw: Draw | None, effort: Effort) -> Program:
-        return self._program(Sequences(tokens, tokens), targets, reduce, draw, effort)
+    def by_row(
+        self, tokens: Tokens, targets: Array, reduce: Reduce, rng_key: RngKey | None, options: ForwardOptions
+    ) -> Program:
+        return self._program(Sequences(tokens, tokens), targets, reduce, rng_key, options)
 
-    def by_token(self, batch: Sequences, reduce: Reduce, draw: Draw | None = None, effort: Effort = PLAIN) -> Program:
-        return self._program(batch, batch.targets, reduce, draw, effort)
+    def by_token(
+        self, batch: Sequences, reduce: Reduce, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
+    ) -> Program:
+        return self._program(batch, batch.targets, reduce, rng_key, options)
 
-    def by_target(self, batch: Sequences, smoothing: float, draw: Draw | None, effort: Effort) -> Program:
+    def by_target(self, batch: Sequences, smoothing: float, rng_key: RngKey | None, options: ForwardOptions) -> Program:
         """For a language model. A row's output is the number of targets that were its first choice."""
 
         def reduce(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
             return summed_cross_entropy(logits, targets, smoothing), (logits.argmax(2) == targets).float().sum(1)
 
-        return self.by_token(batch, reduce, draw, effort)
+        return self.by_token(batch, reduce, rng_key, options)
 
-    def results(self, program: Program | None, draw: Draw | None = None) -> tuple[Tensor, Tensor]:
+    def results(self, program: Program | None, rng_key: RngKey | None = None) -> tuple[Tensor, Tensor]:
         """Without a draw they come to the host. With one they stay, filler rows and all."""
         assert program
         losses, outputs = program.run(self.device)
-        if draw:
+        if rng_key:
             return losses, outputs
-        Device.named(self.device.type).flush()
+        device_named(self.device.type).flush()
         count = int(program.arrays["real"].sum())
         return losses.cpu()[:count], outputs.cpu()[:count]
 
-    def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+    def marks(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         grid = self.results(self.by_token(batch, lambda logits, targets: (logits.new_zeros(len(logits)), logits)))[1]
         rows = np.arange(len(grid)).repeat(batch.inputs.lengths)
         return grid[rows[batch.places], batch.inputs.positions[batch.places]]
@@ -86,9 +91,9 @@ class Fixed(Padded):
         return torch.cat(found)[np.concatenate(parts).argsort()]
 
     def _program(
-        self, batch: Sequences, targets: Array | Tokens, reduce: Reduce, draw: Draw | None, effort: Effort
+        self, batch: Sequences, targets: Array | Tokens, reduce: Reduce, rng_key: RngKey | None, options: ForwardOptions
     ) -> Program:
-        count, (size, *lengths) = len(batch.lengths), self.cost.shape_for(batch.lengths, effort.tokens)
+        count, (size, *lengths) = len(batch.lengths), self.cost.shape_for(batch.lengths, options.tokens)
         size = max(size, count)
         arrays = self._arrays(batch.source or batch.inputs, lengths[0])
         if batch.source:
@@ -96,9 +101,9 @@ class Fixed(Padded):
         arrays["targets"] = in_grid(targets, lengths[-1], NO_TARGET) if isinstance(targets, Tokens) else targets
         rows = np.where(np.arange(size) < count, np.arange(size), 0)
         arrays = {name: array[rows] for name, array in arrays.items()} | {"real": np.arange(size) < count}
-        arrays |= {"keys": keys_of(replace(draw, slots=draw.slots[rows]))} if draw else {}
+        arrays |= {"keys": keys_of(replace(rng_key, slots=rng_key.slots[rows]))} if rng_key else {}
         cost = size * self.cost.of(np.array([lengths]))
-        return Program((size, *lengths), cost, arrays, partial(self._compute, reduce, effort.recompute))
+        return Program((size, *lengths), cost, arrays, partial(self._compute, reduce, options.recompute))
 
     def _arrays(self, tokens: Tokens, length: int) -> dict[str, Array]:
         ids = in_grid(tokens, length, self.model.config.pad_token_id)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from snugfit.runtime import products
+from snugfit.runtime import matmul
 
 
 class OwnEmbeddings(TorchFunctionMode):
@@ -37,7 +37,7 @@ def _accumulates(weight: Tensor) -> bool:
 
 def _pays(inputs: Tensor, weight: Tensor) -> bool:
     is_fixed = not (torch.is_grad_enabled() and weight.requires_grad)
-    return _accumulates(weight) or (is_fixed and products.serves(inputs, weight))
+    return _accumulates(weight) or (is_fixed and matmul.serves(inputs, weight))
 
 
 class _Linear(torch.autograd.Function):
@@ -47,16 +47,16 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         ctx.save_for_backward(*[inputs] * weight.requires_grad)
         ctx.weight, ctx.transposed = weight, transposed
-        return products.linear(inputs, weight.T if transposed else weight, bias)
+        return matmul.linear(inputs, weight.T if transposed else weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
         flat, weight = gradient.reshape(-1, gradient.shape[-1]), ctx.weight
         for inputs in ctx.saved_tensors:
             pair = flat, inputs.reshape(-1, inputs.shape[-1])
-            products.add_gradient(weight.grad, *(pair[::-1] if ctx.transposed else pair))
+            matmul.add_gradient(weight.grad, *(pair[::-1] if ctx.transposed else pair))
         for_inputs, _, for_bias, _ = ctx.needs_input_grad
-        back = products.linear if ctx.transposed else products.back_through
+        back = matmul.linear if ctx.transposed else matmul.back_through
         return back(gradient, weight) if for_inputs else None, None, flat.sum(0) if for_bias else None, None
 
 

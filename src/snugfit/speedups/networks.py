@@ -13,17 +13,17 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import BaseModelOutput
 
-from snugfit.data.sequences import Sequences
-from snugfit.data.tokens import Tokens
-from snugfit.keys import Draw
+from snugfit.data.store.sequences import Sequences
+from snugfit.data.store.tokens import Tokens
 from snugfit.models.source import Model
-from snugfit.runtime import products
+from snugfit.runtime import matmul
 from snugfit.runtime.device import upload
 from snugfit.speedups.dropout import KeyedDropout, Masks
 from snugfit.speedups.families import Family, Source
 from snugfit.speedups.filler import filled
 from snugfit.speedups.gradients import OwnProducts
 from snugfit.speedups.packing import Layout, Pack, Queries
+from snugfit.utils.rng import RngKey
 
 
 def in_rows(states: Tensor, tokens: Tokens) -> Any:
@@ -38,15 +38,15 @@ def _logits(output: Any) -> Tensor:
 
 
 class Network(Protocol):
-    """`draw` keys the dropout of a model in training mode."""
+    """`rng_key` keys the dropout of a model in training mode."""
 
-    def __call__(self, tokens: Tokens, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+    def __call__(self, tokens: Tokens, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         """A classifier's logits."""
 
-    def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+    def marks(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         """The logits of a model that marks spans, at the tokens that have a target."""
 
-    def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+    def predictors(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         """What a language model's output layer takes, at the tokens that have a target."""
 
     def encode(self, tokens: Tokens) -> Tensor:
@@ -58,17 +58,17 @@ class Padded:
     model: Model
     device: torch.device
 
-    def __call__(self, tokens: Tokens, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        return self.run(self.inputs(tokens), draw, recompute)
+    def __call__(self, tokens: Tokens, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
+        return self.run(self.inputs(tokens), rng_key, recompute)
 
-    def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        return self._at_targets(self(batch.inputs, draw, recompute), batch)
+    def marks(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
+        return self._at_targets(self(batch.inputs, rng_key, recompute), batch)
 
-    def logits(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+    def logits(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         """At the tokens that have a target, out of those of every token."""
-        return self._at_targets(self._run_language(batch, draw, recompute), batch)
+        return self._at_targets(self._run_language(batch, rng_key, recompute), batch)
 
-    def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
+    def predictors(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         caught = []
 
         def catch(module: object, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -76,7 +76,7 @@ class Padded:
             return inputs[0][:1, :1].detach()
 
         with self.model.get_output_embeddings().register_forward_pre_hook(catch):
-            self._run_language(batch, draw, recompute)
+            self._run_language(batch, rng_key, recompute)
         return self._at_targets(caught[0], batch)
 
     def encode(self, tokens: Tokens) -> Tensor:
@@ -90,20 +90,20 @@ class Padded:
         arrays = {"input_ids": ids, "attention_mask": real} | ({"token_type_ids": types} if types.any() else {})
         return {name: upload(array, self.device).long() for name, array in arrays.items()}
 
-    def _run_language(self, batch: Sequences, draw: Draw | None, recompute: bool) -> Tensor:
+    def _run_language(self, batch: Sequences, rng_key: RngKey | None, recompute: bool) -> Tensor:
         inputs = self.inputs(batch.source or batch.inputs)
         if batch.source:
             inputs |= {f"decoder_{name}": tensor for name, tensor in self.inputs(batch.inputs).items()}
             if batch.read is not None:
                 inputs["encoder_outputs"] = in_rows(batch.read, batch.source)
-        return self.run(inputs | ({"use_cache": False} if self.model.can_generate() else {}), draw, recompute)
+        return self.run(inputs | ({"use_cache": False} if self.model.can_generate() else {}), rng_key, recompute)
 
     def _at_targets(self, grid: Tensor, batch: Sequences) -> Tensor:
         cells = np.flatnonzero(batch.inputs.padded(0)[1])[batch.places]
         return grid.flatten(0, 1).index_select(0, upload(cells, self.device))
 
-    def run(self, inputs: dict[str, Any], draw: Draw | None, recompute: bool) -> Tensor:
-        return self._masked(inputs, Masks(draw, self.device) if draw else None, recompute)
+    def run(self, inputs: dict[str, Any], rng_key: RngKey | None, recompute: bool) -> Tensor:
+        return self._masked(inputs, Masks(rng_key, self.device) if rng_key else None, recompute)
 
     def _masked(self, inputs: dict[str, Any], masks: Masks | None, recompute: bool) -> Tensor:
         if masks is None:
@@ -140,14 +140,14 @@ class Packed:
     family: Family
     device: torch.device
 
-    def __call__(self, tokens: Tokens, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        return self.logits_of(self._pack(Sequences(tokens, tokens), draw), recompute)[: len(tokens.lengths)]
+    def __call__(self, tokens: Tokens, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
+        return self.logits_of(self._pack(Sequences(tokens, tokens), rng_key), recompute)[: len(tokens.lengths)]
 
-    def marks(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        return self.marks_of(self._pack(batch, draw, picks=True), recompute)
+    def marks(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
+        return self.marks_of(self._pack(batch, rng_key, picks=True), recompute)
 
-    def predictors(self, batch: Sequences, draw: Draw | None = None, recompute: bool = False) -> Tensor:
-        return self.predictors_of(self._pack(batch, draw, picks=True), recompute)
+    def predictors(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
+        return self.predictors_of(self._pack(batch, rng_key, picks=True), recompute)
 
     def encode(self, tokens: Tokens) -> Tensor:
         assert self.family.encoder
@@ -175,22 +175,18 @@ class Packed:
             source = Source(states, pack.source, was_given=pack.read is not None)
         return self._predictors(self.family, Queries(pack.layout, pack.masks, picked=pack.picked), recompute, source)
 
-    def _pack(self, batch: Sequences, draw: Draw | None, picks: bool = False) -> Pack:
-        batch, draw = self._filled(batch, draw)
+    def _pack(self, batch: Sequences, rng_key: RngKey | None, picks: bool = False) -> Pack:
+        batch, rng_key = self._filled(batch, rng_key)
         masks, picked = (
-            Masks(draw, self.device) if draw else None,
+            Masks(rng_key, self.device) if rng_key else None,
             self._picked(batch.places, batch.inputs) if picks else None,
         )
         source = Layout.of(batch.source, self.device) if batch.source else None
         return Pack(Layout.of(batch.inputs, self.device), masks, picked, source, batch.read)
 
-    def _filled(self, batch: Sequences, draw: Draw | None) -> tuple[Sequences, Draw | None]:
-        pays = (
-            self._is_plain
-            and products.prefers_onednn()
-            and self.family.model.config.hidden_size**2 >= products.SMALLEST
-        )
-        return filled(batch, draw) if pays else (batch, draw)
+    def _filled(self, batch: Sequences, rng_key: RngKey | None) -> tuple[Sequences, RngKey | None]:
+        pays = self._is_plain and matmul.prefers_onednn() and self.family.model.config.hidden_size**2 >= matmul.SMALLEST
+        return filled(batch, rng_key) if pays else (batch, rng_key)
 
     @property
     def _is_plain(self) -> bool:
@@ -227,5 +223,5 @@ class Packed:
             return family.layer(layer, hidden, queries, shared)
 
     def _in_place(self) -> AbstractContextManager[Any]:
-        pays = self._is_plain and (torch.is_grad_enabled() or products.prefers_onednn())
+        pays = self._is_plain and (torch.is_grad_enabled() or matmul.prefers_onednn())
         return OwnProducts() if pays else nullcontext()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from snugfit.data.tokens import Tokens
+from snugfit.data.store.tokens import Tokens
 from snugfit.kernels import Rows
 from snugfit.kernels.masks import place
 from snugfit.runtime.device import upload

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.models.layers import sides
-from snugfit.models.narrow import Narrow
+from snugfit.models.quantized import QuantizedLinear
 
 
 @dataclass
@@ -60,7 +60,7 @@ class _Member:
         if module._forward_hooks or module._forward_pre_hooks:
             return None
         if type(module) in (nn.Linear, Conv1D):
-            return cls(module) if isinstance(vars(module).get("forward"), Narrow | None) else None
+            return cls(module) if isinstance(vars(module).get("forward"), QuantizedLinear | None) else None
         if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
             return None
         names, plain = module.active_adapters, cls.of(module.base_layer)
@@ -72,8 +72,8 @@ class _Member:
 
     def matrix(self, copies: WeightCopies, dtype: torch.dtype) -> Tensor:
         """[outputs, inputs]"""
-        if narrowed := vars(self.base).get("forward"):
-            return narrowed.matrix(dtype)
+        if quantized_forward := vars(self.base).get("forward"):
+            return quantized_forward.matrix(dtype)
         weight = copies.of([self.base.weight], dtype)
         return weight.T if isinstance(self.base, Conv1D) else weight
 

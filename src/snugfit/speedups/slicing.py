@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit.models.source import Model
-from snugfit.runtime.shelf import Shelf
+from snugfit.runtime.offload import OffloadStore
 
 
 def can_slice(model: Model) -> bool:
@@ -29,13 +29,13 @@ class SlicedEmbedding(nn.Module):
 
     places: Tensor
 
-    def __init__(self, table: nn.Embedding, ids: NDArray[Any], shelf: Shelf) -> None:
+    def __init__(self, table: nn.Embedding, ids: NDArray[Any], offload_store: OffloadStore) -> None:
         super().__init__()
         self._ids = torch.from_numpy(np.unique(ids).astype(np.int64))
-        self._shelf = shelf
+        self._offload_store = offload_store
         self._stock_padding = table.padding_idx
         whole = table.weight.detach()
-        shelf.put("table", whole)
+        offload_store.put("table", whole)
         self.weight = nn.Parameter(whole.new_ones(len(self._ids) + 1, whole.shape[1]))
         torch.index_select(whole, 0, self._ids, out=self.weight.data[:-1])
         # Any other id points past the end, so it fails loudly.
@@ -51,7 +51,7 @@ class SlicedEmbedding(nn.Module):
     def whole(self) -> nn.Embedding:
         """The stock embedding, on the CPU, as training the whole table would have left it."""
         trained = self.weight.detach().cpu()
-        table = self._shelf.get("table").mul_(trained[-1]).index_copy_(0, self._ids, trained[:-1])
+        table = self._offload_store.get("table").mul_(trained[-1]).index_copy_(0, self._ids, trained[:-1])
         return nn.Embedding.from_pretrained(table, freeze=False, padding_idx=self._stock_padding)
 
 

@@ -12,21 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.batching import Effort, Rows
-from snugfit.data.sequences import Sequences, probe_of
-from snugfit.data.tokens import Tokens
+from snugfit.batching import ForwardOptions, Rows
+from snugfit.data.store.sequences import Sequences, probe_of
+from snugfit.data.store.tokens import Tokens
 from snugfit.kernels import Kernels
 from snugfit.kernels.cases import TOLERANCES
-from snugfit.keys import Draw
 from snugfit.models.source import Head, Model
 from snugfit.optim.updater import gradient_norm
 from snugfit.runtime.device import DTYPES, Device, highest_precision, is_out_of_memory
-from snugfit.runtime.shelf import Shelf
+from snugfit.runtime.offload import OffloadStore
 from snugfit.speedups.families import Family, family_of
 from snugfit.speedups.fused import Fused
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.slicing import SlicedEmbedding, unslice
 from snugfit.speedups.vocabulary import Vocabulary
+from snugfit.utils.rng import RngKey
 
 log = logging.getLogger(__name__)
 # Rounding stays under 1e-5 in small models and grows with depth; a wrong mask or position gives over 1e-2.
@@ -59,13 +59,13 @@ def probe_rows(tokens: Tokens) -> Tokens:
     return tokens.take(*probe_places(tokens.lengths))
 
 
-def slice_rows(model: Model, tokens: Tokens, shelf: Shelf) -> bool:
+def slice_rows(model: Model, tokens: Tokens, offload_store: OffloadStore) -> bool:
     """Slice the embedding of a model on the CPU to the ids of these rows. Return whether it stays sliced."""
     stock, probe = Padded(model.eval(), torch.device("cpu")), probe_rows(tokens)
     with torch.no_grad():
         expected = stock(probe)
         ids = np.append(np.flatnonzero(tokens.census()), model.config.pad_token_id)
-        model.set_input_embeddings(SlicedEmbedding(model.get_input_embeddings(), ids, shelf))
+        model.set_input_embeddings(SlicedEmbedding(model.get_input_embeddings(), ids, offload_store))
         if _matches("Row slicing", lambda: _distance(stock(probe), expected)):
             return True
     unslice(model)
@@ -76,8 +76,12 @@ def choose_network(model: Model, tokens: Tokens, target: Target, head: Head, *, 
     """The tuned path if the classifier has one and it gives the stock logits, and gradients for training, in fp32."""
     stock, probe = Padded(model.eval(), target.device), probe_rows(tokens)
 
-    def run(network: Network, sign: float, draw: Draw | None) -> Tensor:
-        logits = network(probe, draw) if head is Head.LABELS else network.marks(probe_of(Sequences(probe, probe)), draw)
+    def run(network: Network, sign: float, rng_key: RngKey | None) -> Tensor:
+        logits = (
+            network(probe, rng_key)
+            if head is Head.LABELS
+            else network.marks(probe_of(Sequences(probe, probe)), rng_key)
+        )
         slopes = sign * torch.linspace(-1, 2, logits.numel(), device=target.device).view_as(logits)
         return _with_gradient(logits.float(), slopes)
 
@@ -90,9 +94,9 @@ def choose_vocabulary(
     """The same for a language model. With no tuned path, the chunked loss may still serve."""
     stock, padded = Padded(model.eval(), target.device), Padded(model, target.device)
 
-    def run(network: Network, sign: float, draw: Draw | None) -> Tensor:
+    def run(network: Network, sign: float, rng_key: RngKey | None) -> Tensor:
         way = Vocabulary(model, network, chunked=network is not stock)
-        losses = way.losses(probe, draw=draw, effort=Effort(factor=sign))[0]
+        losses = way.losses(probe, rng_key=rng_key, options=ForwardOptions(factor=sign))[0]
         return _with_gradient(losses, torch.full_like(losses, sign))
 
     comparison = _Comparison(model, run, len(probe.lengths), training)
@@ -114,7 +118,7 @@ class _Comparison:
     """`run` takes a network through the probe, and back with a sign."""
 
     model: Model
-    run: Callable[[Network, float, Draw | None], Tensor]
+    run: Callable[[Network, float, RngKey | None], Tensor]
     rows: int
     training: bool
 
@@ -132,26 +136,26 @@ class _Comparison:
 
     def _excess(self, plain: Fused, fast: Fused, target: Target) -> float:
         """How much further from fp32 the kernels are than rounding takes their twins, with dropout on."""
-        draw = Draw(0, 0, np.arange(self.rows)) if self.training else None
+        rng_key = RngKey(0, 0, np.arange(self.rows)) if self.training else None
         self.model.train(self.training)
         try:
-            rounding, found = (self.difference(plain, network, target, draw) for network in (plain, fast))
+            rounding, found = (self.difference(plain, network, target, rng_key) for network in (plain, fast))
         finally:
             self.model.eval()
         # Where fp16 overflows for the twins too, this probe says nothing of the kernels.
         return found - 4 * rounding if math.isfinite(rounding) else 0.0
 
     def difference(
-        self, known: Network, tried: Network, target: Target | None = None, draw: Draw | None = None
+        self, known: Network, tried: Network, target: Target | None = None, rng_key: RngKey | None = None
     ) -> float:
         """`known` runs in fp32, and `tried` in the precision of any target."""
         try:
             with torch.set_grad_enabled(self.training):
-                expected = self.run(known, 1.0, draw)
+                expected = self.run(known, 1.0, rng_key)
                 size = gradient_norm(self.model.parameters())
                 # Adding the opposite gradient leaves the difference, with no second copy in memory.
                 with target.autocast() if target else nullcontext():
-                    found = self.run(tried, -1.0, draw)
+                    found = self.run(tried, -1.0, rng_key)
                 left = gradient_norm(self.model.parameters()) / max(size, 1e-30)
                 return float(np.max([_distance(found, expected), left]))
         finally:

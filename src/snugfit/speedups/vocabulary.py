@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugfit.batching import PLAIN, Effort
-from snugfit.data.sequences import Sequences
+from snugfit.batching import PLAIN, ForwardOptions
+from snugfit.data.store.sequences import Sequences
 from snugfit.kernels import TWINS, Kernels
-from snugfit.keys import Draw
 from snugfit.models.source import Model
-from snugfit.runtime import products
+from snugfit.runtime import matmul
 from snugfit.runtime.device import Device, upload
 from snugfit.speedups.fused import Fused
 from snugfit.speedups.networks import Network, Padded
+from snugfit.utils.rng import RngKey
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,21 @@ class Vocabulary:
     chunked: bool
 
     def losses(
-        self, batch: Sequences, smoothing: float = 0.0, draw: Draw | None = None, effort: Effort = PLAIN,
+        self, batch: Sequences, smoothing: float = 0.0, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN,
         weights: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """For each target: its loss times any weight, and whether it is the model's first choice."""
         targets = batch.targets.ids[batch.places]
         if not self.chunked:
             assert isinstance(self.network, Padded)
-            logits = self.network.logits(batch, draw, effort.recompute).float()
+            logits = self.network.logits(batch, rng_key, options.recompute).float()
             wanted = upload(targets, logits.device).long()
             losses = functional.cross_entropy(logits, wanted, reduction="none", label_smoothing=smoothing)
             return losses if weights is None else losses * weights, logits.argmax(1) == wanted
-        states = self.network.predictors(batch, draw, effort.recompute)
+        states = self.network.predictors(batch, rng_key, options.recompute)
         weights = torch.ones(len(states), device=states.device) if weights is None else weights
-        factors = effort.factor * weights if effort.factor and torch.is_grad_enabled() else None
-        losses, hits = self.of_states(states, upload(targets, states.device).long(), factors, smoothing, effort.chunk)
+        factors = options.factor * weights if options.factor and torch.is_grad_enabled() else None
+        losses, hits = self.of_states(states, upload(targets, states.device).long(), factors, smoothing, options.chunk)
         return losses * weights, hits
 
     def of_states(
@@ -81,7 +81,7 @@ class _Chunked(torch.autograd.Function):
             by_chunk = [None] * count if factors is None else factors[:, None].tensor_split(count)
             chunks = cast.tensor_split(count), targets[:, None].tensor_split(count), by_chunk
             for part, wanted, factor in zip(*chunks, strict=True):
-                logits = products.linear_into(room[: len(part)], part, weight)
+                logits = matmul.linear_into(room[: len(part)], part, weight)
                 logits = logits if "loss" in kernels.names else logits.to(output.weight.dtype)
                 for bias in biases:
                     logits += bias
@@ -110,7 +110,7 @@ def _back_through(output: Any, weight: Tensor, states: Tensor, slopes: Tensor) -
         output.bias.grad += slopes.sum(0, dtype=output.bias.dtype)
     slopes = slopes.to(weight.dtype)
     if output.weight.requires_grad and weight.dtype == output.weight.dtype:
-        products.add_gradient(output.weight.grad, slopes, states)
+        matmul.add_gradient(output.weight.grad, slopes, states)
     elif output.weight.requires_grad:
         output.weight.grad += slopes.T @ states
-    return products.back_through(slopes, weight)
+    return matmul.back_through(slopes, weight)

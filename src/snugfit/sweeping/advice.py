@@ -20,10 +20,10 @@ def next_settings(ledger: Ledger, seed: int, most: float) -> dict[str, Any] | No
     tried = [trial.settings for trial in ledger.trials]
     has_range = any("low" in dimension for dimension in ledger.search.values())
     if has_range or size_of(ledger.search) > most:
-        for draw in range(_DRAWS):
+        for rng_key in range(_DRAWS):
             sampler = optuna.samplers.TPESampler(
-                n_startup_trials=_RANDOM_TRIALS if draw < _DRAWS / 2 else 2**31,
-                seed=(seed + _DRAWS * len(tried) + draw) % 2**32,
+                n_startup_trials=_RANDOM_TRIALS if rng_key < _DRAWS / 2 else 2**31,
+                seed=(seed + _DRAWS * len(tried) + rng_key) % 2**32,
             )
             drawn = _study(ledger, sampler).ask(_distributions(ledger)).params
             if (settings := {name: _rounded(ledger.search[name], value) for name, value in drawn.items()}) not in tried:

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snugfit import files
 from snugfit.errors import FolderError
 from snugfit.metrics import LOWER_IS_BETTER
 from snugfit.runs.record import FORMAT, check_format
 from snugfit.sweeping.space import Space
+from snugfit.utils import files
 
 NAME, BEST = "sweep.json", "best"
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from snugfit.config import Recipe, flag
-from snugfit.config.given import RECIPE, Given
+from snugfit.config.given import RECIPE, UserSettings
 from snugfit.errors import SettingsError
 
 Space = dict[str, dict[str, Any]]
@@ -24,7 +24,7 @@ def space_of(given: Mapping[str, Any] | Sequence[str] | str | None) -> Space:
         texts = [given] if isinstance(given, str) else given or ()
         given = {name: values for name, _, values in (str(text).partition("=") for text in texts)}
     named = {name.strip().lstrip("-").replace("-", "_"): values for name, values in given.items()}
-    Given.of(dict.fromkeys(named), RECIPE)
+    UserSettings.of(dict.fromkeys(named), RECIPE)
     return {name: _dimension(name, values) for name, values in named.items()}
 
 

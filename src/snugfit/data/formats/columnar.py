@@ -1,0 +1,56 @@
+"""Parquet and Arrow files. Only those who use them pay for importing pyarrow."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from snugfit.data.formats.hub import with_names
+from snugfit.data.formats.sources import File
+from snugfit.errors import DataError
+
+MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_BATCH = 1024
+
+
+def columnar_rows(file: File) -> Iterator[dict[str, Any]]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    with file.path.open("rb") as raw:
+        kind = "Parquet" if (start := raw.read(4)) == b"PAR1" else "Arrow"
+        raw.seek(0)
+        try:
+            if kind == "Parquet":
+                reader = pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=2**20)
+                schema, batches = reader.schema_arrow, reader.iter_batches(_BATCH, use_threads=False)
+            elif start == b"ARRO":
+                reader = pyarrow.ipc.open_file(raw)
+                schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(raw)
+                schema = batches.schema
+            names = _class_names(schema)
+            if kind == "Parquet":
+                # Runs on Parquet files are stored with their classes as numbers. Tags mean nothing without names.
+                names = names if "tokens" in schema.names else {c: known for c, known in names.items() if "O" in known}
+            for batch in batches:
+                yield from with_names(rows_of(batch), names)
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise DataError(f"Cannot read {file.name} as {kind}: {error}. Export or download it again.") from None
+
+
+def rows_of(batch: Any) -> Iterator[dict[str, Any]]:
+    """Of an Arrow table or batch."""
+    batch.validate(full=True)  # A damaged offset would be read past its buffer.
+    for start in range(0, batch.num_rows, _BATCH):
+        yield from batch.slice(start, _BATCH).to_pylist()
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """As the `datasets` library notes them."""
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        inner = {column: kind.get("feature", kind) for column, kind in features.items() if isinstance(kind, dict)}
+        return {column: kind["names"] for column, kind in inner.items() if "names" in kind and column in schema.names}
+    return {}

@@ -1,0 +1,55 @@
+"""A folder for each class, with a file for each text."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from snugfit.data.checks import limits
+from snugfit.data.formats.sources import File
+from snugfit.data.formats.spool import Spool
+from snugfit.data.formats.text_file import TextFile
+from snugfit.data.table import PART, Row, Table
+from snugfit.errors import DataError, listing
+
+log = logging.getLogger(__name__)
+_SPLITS = {"train", "training", "test", "dev", "val", "valid", "validation", "eval"}
+_TABLES = {".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow", ".xlsx"}
+
+
+def read_folder(folder: Path, encoding: str | None) -> Table:
+    entries = sorted(path for path in folder.iterdir() if not _is_litter(path.name))
+    classes = [path for path in entries if path.is_dir()]
+    inside = {
+        kind: sorted(p for p in kind.rglob("*") if p.is_file() and not any(map(_is_litter, p.relative_to(kind).parts)))
+        for kind in classes
+    }
+    paths = [(path, kind.name) for kind, found in inside.items() for path in found]
+    if (
+        len(classes) < 2
+        or {path.name.lower() for path in classes} <= _SPLITS
+        or any(p.suffix in _TABLES for p, _ in paths)
+    ):
+        raise DataError(
+            f"{folder} is a folder, but not one with a folder of texts for each class. Give one of "
+            f"{listing(path.name for path in entries)}, or a pattern such as '{folder / '*.csv'}'."
+        )
+    if unread := [path.name for path in entries if not inside.get(path)]:
+        log.warning(f"{folder}: these are no folders of texts, and are not read: {listing(unread)}.")
+    spool = Spool.of({"text": _text(path, encoding), "label": label, "file": path.name} for path, label in paths)
+
+    def scan() -> Iterator[Row]:
+        return ((place * PART + 1, cells) for place, cells in enumerate(spool))
+
+    return Table(str(folder), ("text", "label", "file"), scan, unit="file", parts=[str(path) for path, _ in paths])
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx")
+
+
+def _text(path: Path, encoding: str | None) -> str:
+    with TextFile.at(File(path, str(path)), encoding).reading() as file:
+        text = file.read(limits.CELL + 1)
+    if len(text) > limits.CELL:
+        raise limits.too_long(str(path))
+    return text.rstrip("\n")

@@ -1,0 +1,124 @@
+"""Rows of cells, from delimited text or a sheet: where the table starts, and whether it has a header."""
+
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+
+from snugfit.data import tags
+from snugfit.data.checks import limits
+from snugfit.data.checks.findings import Notes, report
+from snugfit.data.schema.names import KNOWN_NAMES
+from snugfit.data.table import Origin, Row, Table, as_number
+from snugfit.data.words import is_spaceless
+from snugfit.errors import DataError
+
+log = logging.getLogger(__name__)
+Record = tuple[int, list[str]]
+SAMPLE = 500
+_MOST_TITLES = 20
+_NO_NAME = re.compile(r"(?i)^(|-+|\?|n/?a|nan|null|none|-?inf\w*|#\S+)$|\d[.,]\d+$")
+
+
+def grid_table(
+    origin: Origin, records: Callable[[], Iterator[Record]], header: bool | None, expected: Collection[str], fix: str
+) -> Table:
+    """`records` has no blank rows. `expected` are names which show that a row is the header.
+
+    `fix` says how to mend a row of the wrong width.
+    """
+    sample = list(islice(records(), SAMPLE))
+    titles = count_titles(sample, expected) if header is not False else 0
+    if titles:
+        log.info(f"{origin.name}: the table starts at {origin.unit} {sample[titles][0]}; what is above it is a title.")
+    rows = [cells for _, cells in sample[titles:]]
+    if not rows:
+        return Table(origin.name, (), lambda: iter(()))
+    limits.check_columns(len(rows[0]), origin.name)
+    named = _is_header(rows, expected) if header is None else header
+    columns = _column_names(rows[0] if named else [""] * len(rows[0]))
+    width, heading = _filled_width(rows[0]), rows[0] if named and len(columns) > 1 else None
+
+    def scan() -> Iterator[Row]:
+        notes = Notes(origin)
+        for line, cells in islice(records(), titles + named, None):
+            if len(cells) != len(columns):
+                if len(cells) < width or _filled_width(cells) > len(columns):
+                    raise DataError(
+                        f"{origin.where(line)}, has {len(cells)} cells where the first row has {len(columns)}. {fix}"
+                    )
+                cells = cells + [""] * len(columns)
+            if heading and cells[1] == heading[1] and _column_names(cells[: len(columns)]) == columns:
+                notes.add(line, "repeated-header")
+            else:
+                yield line, dict(zip(columns, cells, strict=False))
+        report(notes.findings())
+
+    return Table(origin.name, columns, scan, named, unit=origin.unit)
+
+
+def count_titles(sample: list[Record], expected: Collection[str] = ()) -> int:
+    """Narrower rows above a header that names a known column. Failing that, single cells set off from the table."""
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in sample[: _MOST_TITLES + 1]]
+    for count, (_, cells) in enumerate(sample[:_MOST_TITLES]):
+        if names_a_column(cells, expected) and filled[count] > 1:
+            above = zip(sample[:count], filled, strict=False)
+            is_data = any(n > 1 and n >= filled[count] and len(row) == len(cells) for (_, row), n in above)
+            is_value = any(
+                cell in row for _, row in sample[count + 1 :] for cell in cells if names_a_column([cell], ())
+            )
+            if not (count and (is_data or is_value or len(cells) != len(sample[-1][1]))):
+                return count
+    count = next((place for place, cells in enumerate(filled) if cells > 1), 0)
+    rows = [cells for _, cells in sample[count:]]
+    if not count or len(rows) < 4 or len(set(map(len, rows))) > 1 or names_a_column(sample[0][1], expected):
+        return 0
+    is_set_off = sample[count][0] > sample[count - 1][0] + 1 and "\n" not in "".join(sample[count - 1][1])
+    return count if is_set_off or _is_header(rows, expected) else 0
+
+
+def names_a_column(cells: list[str], expected: Collection[str]) -> bool:
+    names = {cell.strip().lower() for cell in cells if len(cell) < 200}
+    return bool(names & KNOWN_NAMES or names & {name.lower() for name in expected if not name.isdecimal()})
+
+
+def _filled_width(cells: list[str]) -> int:
+    return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _is_header(rows: list[list[str]], expected: Collection[str]) -> bool:
+    first = [cell.strip() for cell in rows[0]]
+    if len(first) > 1 and first == [str(place) for place in range(len(first))]:
+        return True
+    others = [row for row in rows[1:] if row[1:] != rows[0][1:] or not names_a_column(row, expected)]
+    below = [{row[place].strip() for row in others if place < len(row)} for place in range(len(first))]
+    is_value = [
+        cell != ""
+        and (as_number(cell) is not None or cell in seen or (len(cell) > 2 and tags.is_tag(cell) and "O" in seen))
+        for cell, seen in zip(first, below, strict=True)
+    ]
+    names = [cell for cell, value in zip(first, is_value, strict=True) if not value]
+    if names_a_column(names, expected) or sum(names_a_column([cell], expected) for cell in first) > 1:
+        return True
+    if any(is_value) or len(first) == 1:
+        return False
+    # A first row whose number is missing or spoilt is no header.
+    over_numbers = any(
+        seen and all(as_number(cell) is not None for cell in seen) and not _NO_NAME.search(name)
+        for name, seen in zip(first, below, strict=True)
+    )
+    return over_numbers or all(_may_be_name(cell) for cell in first)
+
+
+def _may_be_name(cell: str) -> bool:
+    """Short, or a survey's question."""
+    return (len(cell.split()) <= 3 and not (is_spaceless(cell) and len(cell) > 8)) or cell.endswith("?")
+
+
+def _column_names(cells: list[str]) -> tuple[str, ...]:
+    """A column with no name, or a repeated one, goes by its number."""
+    names: dict[str, None] = {}
+    for place, cell in enumerate(cells, 1):
+        name = cell.strip().lstrip("\ufeff") or str(place)
+        names[f"{name} ({place})" if name in names else name] = None
+    return tuple(names)

@@ -1,0 +1,93 @@
+"""Any supported source as a Table. A file's format is told from its content."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from os.path import exists, isdir
+from pathlib import Path
+
+from snugfit.data.formats import columnar, hub, workbook
+from snugfit.data.formats.conll import in_sentences, read_conll
+from snugfit.data.formats.delimited import read_delimited
+from snugfit.data.formats.fasttext import read_fasttext
+from snugfit.data.formats.folders import read_folder
+from snugfit.data.formats.json_file import is_json, read_json
+from snugfit.data.formats.records import from_records, read_object
+from snugfit.data.formats.sources import File, Source, files_of, settled
+from snugfit.data.formats.text_file import READ_ERRORS, TextFile
+from snugfit.data.table import PART, Row, Table
+from snugfit.errors import DataError, did_you_mean, listing
+
+
+def read_table(
+    source: Source, *, header: bool | None = None, expected: Collection[str] = (), encoding: str | None = None
+) -> Table:
+    """`expected` are column names which, in the first row, show that it is a header."""
+    source = settled(source)
+    if isinstance(source, str) and not exists(source) and hub.may_be_dataset_name(source):
+        table = read_object(hub.load_dataset(source), source)
+    elif found := files_of(source):
+        table = joined([_read_file(file, header, expected, encoding) for file in found], source)
+    else:
+        table = in_sentences(read_object(source))
+    if next(table.scan(), None) is None:
+        raise DataError(f"{table.name} is empty: it has no rows of data. Check that it is the one that you meant.")
+    return table
+
+
+def joined(tables: Sequence[Table], source: Source) -> Table:
+    """The tables of several files, one after another."""
+    if len(tables) == 1:
+        return tables[0]
+    filled = [table for table in tables if next(table.scan(), None)] or tables[:1]
+    first, name = filled[0], source if isinstance(source, str) else f"{tables[0].name} and {len(tables) - 1} more"
+    for table in filled:
+        # In JSON, a key that no row of a file needs is simply absent.
+        if {*table.columns} != {*first.columns} and (table.quoted or len({*table.columns} & {*first.columns}) < 2):
+            raise DataError(
+                f"{table.name} has the columns {listing(table.columns)}, and {first.name} has "
+                f"{listing(first.columns)}. Give only files of one table, with the same header."
+            )
+    columns, fields = (tuple({n: 0 for t in filled for n in getattr(t, kind)}) for kind in ("columns", "fields"))
+    blank = dict.fromkeys(columns + fields, "")
+
+    def scan() -> Iterator[Row]:
+        for place, table in enumerate(filled):
+            yield from ((place * PART + number, {**blank, **cells}) for number, cells in table.scan())
+
+    return replace(first, name=name, columns=columns, fields=fields, scan=scan, parts=[table.name for table in filled])
+
+
+@contextmanager
+def opening(file: File) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        hint = did_you_mean(file.path.name, (sibling.name for sibling in file.path.parent.glob("*")))
+        raise DataError(
+            f"There is no file {file.name}.{hint} Check the path, which starts from {Path.cwd()}."
+        ) from None
+    except READ_ERRORS as error:
+        raise DataError(
+            f"Cannot read {file.name}: {error}. Check that the file is whole and that you may read it."
+        ) from None
+
+
+def _read_file(file: File, header: bool | None, expected: Collection[str], encoding: str | None) -> Table:
+    with opening(file):
+        if isdir(file.path):
+            # As `datasets` saves one.
+            shards = sorted(file.path.glob("data-*.arrow")) if (file.path / "state.json").exists() else []
+            return replace(read_table(shards), name=file.name) if shards else read_folder(file.path, encoding)
+        with file.path.open("rb") as raw:
+            start = raw.read(8)
+        if start.startswith(columnar.MAGIC):
+            return in_sentences(from_records(file.name, lambda: enumerate(columnar.columnar_rows(file), 1)))
+        if start.startswith(workbook.MAGIC):
+            return in_sentences(workbook.read_workbook(file, header, expected))
+        text = TextFile.at(file, encoding)
+        if is_json(text):
+            return in_sentences(read_json(text, header, expected))
+        if file.part is not None:
+            raise DataError(f"{file.path} has no sheets or splits. Leave out #{file.part}.")
+        return read_fasttext(text) or read_conll(text) or in_sentences(read_delimited(text, header, expected))

@@ -1,0 +1,126 @@
+"""All of a run's data, read and checked. `train`, `plan` and `check` start here."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from snugfit.config import Recipe
+from snugfit.config.settings import LABEL_TASKS, SPAN_TASKS
+from snugfit.data.checks import faults
+from snugfit.data.checks.findings import Finding, gathering
+from snugfit.data.formats.annotations import annotated
+from snugfit.data.formats.plain_text import read_table_or_text
+from snugfit.data.formats.sources import Source, identity, label_file, settled
+from snugfit.data.formats.spool import Spool
+from snugfit.data.scan import Grouping, Scan, write_survey
+from snugfit.data.schema import Sample, Schema
+from snugfit.data.schema.dates import clock_for
+from snugfit.data.schema.infer_task import understand
+from snugfit.data.schema.matching import match_pairs, match_schema, match_spans, open_table
+from snugfit.data.store import StoreWriter
+from snugfit.data.store.cache import cached
+from snugfit.data.table import Table, as_text
+from snugfit.errors import SettingsError
+from snugfit.tasks.language.schema import Outline
+from snugfit.utils import rng as keys
+
+log = logging.getLogger(__name__)
+_READING = ("label_names", "header", "encoding", "sample", "split_by")
+_INFERRING = ("model", "task", "text", "label", "prompt", "max_target_length")
+
+
+@dataclass(frozen=True)
+class LoadedData:
+    """`drawn` counts the rows taken from an iterable that had more. `test_table` is read again to be scored."""
+
+    training: Scan
+    evaluation: Scan | None
+    test: Scan | None
+    test_table: Table | None
+    findings: list[Finding]
+    drawn: int | None
+
+
+def take_in(
+    data: Source, evaluation: Source, test: Source, recipe: Recipe, outline: Callable[[], Outline], most: int | None
+) -> LoadedData:
+    """`most` is the number of rows to draw from an iterable that has no length."""
+    if recipe.split_by and evaluation is not None:
+        raise SettingsError("--split-by splits one file, and --eval gives another. Give one of the two.")
+    if recipe.fold and evaluation is not None:
+        raise SettingsError("Folds are cut from one file, and --eval gives another. Leave out --eval.")
+    data = settled(data, most)
+    training = _training(data, recipe, outline)
+    findings, surveys, table = [*training.findings], list[Scan | None](), None
+    for source in (evaluation, test):
+        table, scan = (None, None) if source is None else _other(source, training.schema, recipe)
+        if scan:
+            findings += [*scan.findings, *faults.faults_within(scan)]
+            for use, earlier in zip(("training", "evaluation"), (training, *surveys), strict=False):
+                findings += faults.faults_between(earlier, scan, use) if earlier else ()
+        surveys.append(scan)
+    drawn = most if isinstance(data, Spool) and not data.ended else None
+    return LoadedData(training, surveys[0], surveys[1], table, findings, drawn)
+
+
+def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> Scan:
+    """Only a large file's survey is kept."""
+    content = identity(data, label_file(data, recipe.label))
+    settings, asked = (json.dumps([getattr(recipe, name) for name in names]) for names in (_READING, _INFERRING))
+    key = [content, settings, recipe.sample and recipe.data_seed] if content else None
+
+    def serves(facts: dict[str, Any]) -> bool:
+        """A resume names what the first run inferred."""
+        schema = Schema.from_json(facts["schema"])
+        inferred = schema.task, schema.text_columns, schema.label_columns, schema.prompt
+        return facts["asked"] == asked or inferred == (recipe.task, recipe.text, recipe.label or (), recipe.prompt)
+
+    stored, found = cached(key, lambda writer: _read(data, recipe, outline, writer) | {"asked": asked}, serves)
+    if found:
+        log.info("Rows:    from the cache")
+    scan = Scan.of(stored)
+    others = [*faults.assumptions(scan, recipe), *faults.faults_of_labels(scan), *faults.faults_within(scan)]
+    return replace(scan, findings=scan.findings + others)
+
+
+def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: StoreWriter) -> dict[str, Any]:
+    with gathering() as said:
+        table = annotated(read_table_or_text(data, recipe, outline))
+        recipe = replace(recipe, label=None) if label_file(data, recipe.label) else recipe
+        sample = Sample.of(table)
+        schema = understand(table, sample, recipe, outline)
+        grouping, rows = _grouping(table, sample, recipe), sample.rows
+        del sample
+        if recipe.sample and recipe.sample < rows:
+            said.append(Finding("sample", "note", f"--sample uses {recipe.sample:,} of {rows:,} rows.", table.name))
+            picked = keys.sample(rows, recipe.sample, recipe.data_seed, keys.SAMPLE)
+            writer.append({"picked": picked})
+            table, rows = table.only(picked), recipe.sample
+        facts = write_survey(table, schema, writer, grouping, rows)
+    return facts | {"findings": [*map(asdict, said), *facts["findings"]]}
+
+
+def _grouping(table: Table, sample: Sample, recipe: Recipe) -> Grouping | None:
+    if not recipe.split_by:
+        return None
+    column = table.require(recipe.split_by, "--split-by")
+    return Grouping(column, clock_for(column, [*map(as_text, sample.cells[column])], table.name))
+
+
+def surveyed(table: Table, schema: Schema) -> Scan:
+    return Scan.of(cached(None, lambda writer: write_survey(table, schema, writer))[0])
+
+
+def _other(source: Source, schema: Schema, recipe: Recipe) -> tuple[Table, Scan]:
+    with gathering() as said:
+        table = open_table(source, schema, recipe.header, recipe.encoding, scored=True)
+        if schema.task in LABEL_TASKS:
+            schema = match_schema(table, schema)
+        elif schema.task in SPAN_TASKS:
+            schema = match_spans(table, schema, None, None)
+        else:
+            schema = match_pairs(table, schema, None, None, Outline())
+        scan = surveyed(table, schema)
+    return table, replace(scan, findings=said + scan.findings)

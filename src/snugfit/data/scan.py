@@ -1,0 +1,196 @@
+"""One pass over a table, which leaves its rows in a store with all that the checks and the split need of each."""
+
+import json
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from snugfit.config.settings import LABEL_TASKS
+from snugfit.data import tags
+from snugfit.data.checks.findings import BadRow, Finding, Notes
+from snugfit.data.examples import Examples, Fingerprint, good_rows, objects
+from snugfit.data.schema import Schema
+from snugfit.data.schema.dates import Clock
+from snugfit.data.store import Array, Arrays, Stored, StoreWriter, gather, release
+from snugfit.data.table import CHUNK, CHUNK_CHARACTERS, Origin, Row, Table, as_text
+from snugfit.utils.messages import Counting
+
+QUESTION_KINDS = ("unanswerable", "answerable")
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The column of --split-by, and its clock if it holds dates."""
+
+    column: str
+    clock: Clock | None
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The arrays have a row for each good row of the table:
+
+    `numbers`: where it is in `origin`. `sizes`: its characters and words.
+    `texts`, `targets`: hashes of these. Texts that differ only in case or spacing have the same.
+    `groups`: what the split must not part, or its moment.
+    `classes`: a label task's target; for tagging, which types occur; otherwise, whether it has an answer.
+    `rows` is the rows themselves, as JSON, and `ends` where each ends.
+    """
+
+    origin: Origin
+    columns: Sequence[str]
+    named: bool
+    schema: Schema
+    fingerprint: dict[str, Any]
+    counts: dict[str, int]
+    bad_rows: int
+    dated: bool
+    findings: list[Finding]
+    arrays: Arrays
+
+    @classmethod
+    def of(cls, stored: Stored) -> "Scan":
+        facts = {
+            field: stored.facts[field] for field in ("columns", "named", "fingerprint", "counts", "bad_rows", "dated")
+        }
+        return cls(
+            origin=Origin(**stored.facts["origin"]),
+            schema=Schema.from_json(stored.facts["schema"]),
+            findings=[Finding(**finding) for finding in stored.facts["findings"]],
+            arrays=stored.arrays,
+            **facts,
+        )
+
+    @property
+    def size(self) -> int:
+        return self.fingerprint["rows"]
+
+    def examples(self, rows: Array | None = None) -> Iterator[Examples]:
+        """All, or these."""
+        at, count = 0, self.size if rows is None else len(rows)
+        while at < count:
+            wanted = np.arange(at, min(at + CHUNK, count)) if rows is None else rows[at : at + CHUNK]
+            ends = self.arrays["ends"][wanted]
+            starts = np.where(wanted, self.arrays["ends"][wanted - 1], 0)
+            taken = int((ends - starts).cumsum().searchsorted(CHUNK_CHARACTERS)) + 1
+            yield self._read(wanted[:taken], starts[:taken].tolist(), ends[:taken].tolist())
+            at += len(wanted[:taken])
+
+    def _read(self, rows: Array, starts: list[int], ends: list[int]) -> Examples:
+        raw, parts = self.arrays["rows"].data, []
+        for start, end, before in zip(starts, ends, [0, *starts], strict=False):
+            if start >> 21 != before >> 21:  # See `store.gather`.
+                release(self.arrays["rows"])
+            parts.append(bytes(raw[start:end]))
+        read = json.loads(b"[%s]" % b",".join(parts))
+        is_labelled = self.schema.task in LABEL_TASKS
+        targets = gather(self.arrays["classes"], rows) if is_labelled else objects([target for _, target in read])
+        examples = Examples(
+            [tuple(row[0]) for row in read], targets, self.arrays["numbers"][rows].tolist(), self.origin
+        )
+        release(*self.arrays.values())
+        return examples
+
+
+def write_survey(
+    table: Table, schema: Schema, writer: StoreWriter, grouping: Grouping | None = None, rows: int = 0
+) -> dict[str, Any]:
+    """Return the facts. `rows` is their number, if it is known."""
+    notes, fingerprint, counts = Notes(table), Fingerprint(schema), Counter[str]()
+    counting, end = Counting("Checked", rows), 0
+    for kept, examples in good_rows(table, schema, notes):
+        texts, targets = fingerprint.add(examples)
+        lines = [*map("[{}]".format, texts)] if schema.task in LABEL_TASKS else [*map("[{},{}]".format, texts, targets)]
+        plain = [_plain("\0".join(row)) for row in examples.texts]
+        arrays = {
+            "rows": np.frombuffer("".join(lines).encode(), np.uint8),
+            "ends": end + np.cumsum([*map(len, lines)]),
+            "numbers": np.array(examples.numbers, np.int64),
+            "sizes": np.array([_sizes(*pair) for pair in zip(examples.texts, plain, strict=True)], np.int32),
+            "texts": _hashes(plain),
+            "targets": _hashes(targets),
+            "classes": _classes(schema, examples, counts),
+        }
+        groups = _given_groups(table, grouping, kept, plain, notes) if grouping else _own_groups(schema, kept, examples)
+        writer.append(arrays | ({} if groups is None else {"groups": groups}))
+        end = arrays["ends"][-1]
+        counting.add(len(kept))
+    findings = notes.findings()
+    return {
+        "origin": {"name": table.name, "unit": table.unit, "parts": list(table.parts)},
+        "columns": table.columns,
+        "named": table.named,
+        "schema": asdict(schema),
+        "fingerprint": fingerprint.to_json(),
+        "counts": {name: counts[name] for name in class_names(schema)},
+        "bad_rows": sum(found.count for found in findings if found.level == "error" and found.kind != "bad-date"),
+        "dated": bool(grouping and grouping.clock),
+        "findings": [*map(asdict, findings)],
+    }
+
+
+def class_names(schema: Schema) -> Sequence[str]:
+    """What `classes` counts."""
+    if schema.task == "extractive-qa" or schema.kind == "squad":
+        return QUESTION_KINDS
+    if schema.task == "tagging":
+        return tags.types_of(schema.labels)
+    return () if schema.task == "regression" else schema.labels
+
+
+def _plain(text: str) -> str:
+    return " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
+
+
+def _sizes(texts: tuple[str, ...], plain: str) -> tuple[int, int]:
+    return sum(map(len, texts)), plain.count(" ") + len(texts) if plain else 0
+
+
+def _hashes(texts: Sequence[str]) -> Array:
+    return np.frombuffer(b"".join([blake2b(text.encode(), digest_size=8).digest() for text in texts]), np.int64)
+
+
+def _classes(schema: Schema, examples: Examples, counts: Counter[str]) -> Array:
+    """Also adds them to the counts."""
+    names, classes = class_names(schema), examples.targets
+    if schema.task == "tagging":
+        counts.update(kind for entities, _ in classes for _, _, kind in entities)
+        present = [{kind for _, _, kind in entities} for entities, _ in classes]
+        return np.array([[name in kinds for name in names] for kinds in present])
+    if schema.task not in LABEL_TASKS:
+        classes = np.array([bool(target) for target in classes], np.int8)
+    if names:
+        found = classes.sum(0) if classes.ndim > 1 else np.bincount(classes)
+        counts.update({names[place]: int(found[place]) for place in np.flatnonzero(found).tolist()})
+    return classes
+
+
+def _own_groups(schema: Schema, rows: Sequence[Row], examples: Examples) -> Array | None:
+    """A question's passage, or all of a conversation but its last answer. None where the text is the group."""
+    if schema.task == "extractive-qa":
+        return _hashes([_plain(passage) for _, passage in examples.texts])
+    passage = next((name for name in schema.text_columns if name.lower() in ("context", "passage")), "")
+    if len(schema.text_columns) > 1 and passage in rows[0][1]:
+        given = zip(rows, examples.texts, strict=True)
+        return _hashes([_plain(as_text(cells[passage])) or "".join(texts) for (_, cells), texts in given])
+    if schema.task == "chat":
+        return _hashes([_plain(text.rpartition('{"role": "assistant"')[0]) for (text,) in examples.texts])
+    return None
+
+
+def _given_groups(table: Table, grouping: Grouping, rows: Sequence[Row], texts: Sequence[str], notes: Notes) -> Array:
+    """A row with no group goes with its duplicates."""
+    values = [as_text(cells[grouping.column]).strip() for _, cells in rows]
+    if not grouping.clock:
+        return _hashes([value.casefold() or f"\0{text}" for value, text in zip(values, texts, strict=True)])
+    moments = np.array([*map(grouping.clock, values)], float)
+    for place in np.flatnonzero(np.isnan(moments)).tolist():
+        where = table.where(rows[place][0])
+        message = f"{where}: {values[place]!r} is no date like the others in {grouping.column!r}. Correct it."
+        notes.refuse(rows[place][0], BadRow(message, "bad-date"))
+    return moments

@@ -1,0 +1,216 @@
+"""One step's gradient, and outputs for many rows: both in micro-batches, both redone when memory runs out."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from snugfit.batching import Cost, ForwardOptions, Rows, cut, share
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.engine.fallback import MicrobatchConfig, OomFallback
+from snugfit.engine.objective import Objective
+from snugfit.engine.replay import Replay
+from snugfit.optim.updater import Updater
+from snugfit.runtime.device import Device
+from snugfit.runtime.stopper import Stopper
+from snugfit.runtime.watchdog import MemoryWatchdog, watching
+from snugfit.utils import rng as keys
+
+Array = NDArray[Any]
+Output = TypeVar("Output")
+_ROWS_AT_ONCE = 2**14
+# A row that runs with no weight.
+_FILLER = np.zeros(1, np.int64)
+
+
+@dataclass
+class LossScale:
+    """fp16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far."""
+
+    value: float = 1.0
+    clean_steps: int = 0
+
+    @classmethod
+    def first(cls, precision: str) -> "LossScale":
+        return cls(2.0**16 if precision == "fp16" else 1.0)
+
+    def lower(self) -> bool:
+        """Return whether there was a lower scale to try."""
+        self.value, self.clean_steps = self.value / 2, 0
+        return self.value >= 2**-8
+
+    def use(self) -> float:
+        """Return the scale of the gradient in hand. After many clean steps, the next one tries a higher scale."""
+        used = self.value
+        self.clean_steps += 1
+        if self.clean_steps % 2000 == 0:
+            self.value *= 2
+        return used
+
+
+@dataclass(frozen=True)
+class StepRunner:
+    """The `process_group` shares the rows. If the model is cut up in some `shard` way, its passes need every process at once:
+    so all run equally many, none can be redone or stopped alone, and each works out every output."""
+
+    objective: Objective
+    device: Device
+    precision: str
+    fallback: OomFallback
+    watchdog: MemoryWatchdog | None = None
+    stopper: Stopper = field(default_factory=Stopper)
+    process_group: ProcessGroup = field(default_factory=ProcessGroup)
+    shard: str | None = None
+    replay: Replay | None = None
+
+    def allocate(self, updater: Updater) -> None:
+        if self.shard:
+            self.backward(_FILLER, keys.RngKey(0, 0, _FILLER), self.fallback.microbatch, 0.0, updater.differentiate)
+        self._together(lambda microbatch: updater.allocate(microbatch.offload))
+
+    def gradient(self, rows: Rows, seed: int, step: int, updater: Updater, scale: LossScale) -> tuple[Array, float]:
+        """Leave the gradient of the step's mean loss, times the scale, in the weights.
+
+        Return each row's loss and the true gradient's norm.
+        """
+        while True:
+            losses = np.empty(len(rows))
+            for slots, found in self._together(partial(self._accumulate, rows, seed, step, updater, scale.value)):
+                losses[slots] = found
+            norm = updater.reduce() / scale.value
+            overflowed = self.precision == "fp16" and np.isfinite(losses).all() and not math.isfinite(norm)
+            if not (overflowed and scale.lower()):
+                return losses, norm
+
+    def _together(self, work: Callable[[MicrobatchConfig], Output]) -> list[Output]:
+        """Each process's result. No process waits for another inside `work`, so each can retry as it needs."""
+        if self.shard:
+            return self.process_group.gather(work(self.fallback.microbatch))
+        before = self.fallback.retries
+        results, retries = zip(
+            *self.process_group.agree(lambda: (self.attempt(work), self.fallback.retries - before)), strict=True
+        )
+        self.fallback.retries = before + sum(retries)
+        return list(results)
+
+    def attempt(self, work: Callable[[MicrobatchConfig], Output]) -> Output:
+        """Running out of memory also frees the graphs, whose pool no other work can use."""
+
+        def freeing(microbatch: MicrobatchConfig) -> Output:
+            try:
+                return work(microbatch)
+            except (RuntimeError, MemoryError):
+                self.release()
+                raise
+
+        return self.fallback.attempt(freeing)
+
+    def release(self) -> None:
+        if self.replay:
+            self.replay.release()
+
+    def prepare(self, updater: Updater, microbatch: MicrobatchConfig) -> None:
+        """Get ready for backward passes on this rung."""
+        updater.offload(microbatch.offload)
+        if self.replay and microbatch.graphs:
+            self.replay.prepare(updater, microbatch.options(0.0))
+        updater.clear_gradients(keep=self.objective.uses_every_weight)
+        if not self.objective.module.training:
+            self.objective.module.train()
+
+    def _accumulate(
+        self, rows: Rows, seed: int, step: int, updater: Updater, scale: float, microbatch: MicrobatchConfig
+    ) -> tuple[Rows, Array]:
+        """This process's slots in the step, and their losses."""
+        self.prepare(updater, microbatch)
+        # Randomness that cannot be keyed is at least the same after a resume.
+        rank = 0 if self.shard == "tensor" else self.process_group.rank
+        self.device.seed(int(keys.mix(seed, keys.GENERATOR, step, *[rank] * bool(rank))[0]))
+        factor, (parts, idle) = scale / float(self.objective.weights[rows].sum()), self._parts(rows, microbatch)
+        found = [
+            self.backward(rows[part], keys.RngKey(seed, step, part), microbatch, weight, updater.differentiate)
+            for part, weight in [*((part, factor) for part in parts), *[(_FILLER, 0.0)] * idle]
+        ]
+        # Only now does the host wait for the device. A fixed shape has further rows, as filler.
+        losses = [some.numpy()[: len(part)] for some, part in zip(updater.to_host(found), parts, strict=False)]
+        return np.concatenate([rows[:0], *parts]), np.concatenate([np.empty(0), *losses])
+
+    def _parts(self, rows: Rows, microbatch: MicrobatchConfig) -> tuple[list[Rows], int]:
+        """This process's micro-batches, and how many more it must run to keep in step."""
+        lengths, cost = self.objective.lengths[rows], self.objective.cost.in_training
+        count = 1 if self.shard == "tensor" else self.process_group.size
+        shares = share(lengths, cost, count)
+        own = shares[self.process_group.rank % count]
+        parts = [own[part] for part in cut(lengths[own], cost, microbatch.tokens)]
+        most = max(len(cut(lengths[other], cost, microbatch.tokens)) for other in shares) if self.shard else len(parts)
+        return parts, most - len(parts)
+
+    def backward(
+        self, rows: Rows, rng_key: keys.RngKey, microbatch: MicrobatchConfig, factor: float,
+        differentiate: Callable[[torch.Tensor], None] = torch.Tensor.backward,
+    ) -> torch.Tensor:  # fmt: skip
+        """Add one micro-batch's gradient to the weights', and return its rows' losses."""
+        options = microbatch.options(factor)
+        with self._watched():
+            if (
+                self.replay
+                and microbatch.graphs
+                and (losses := self.replay.backward(rows, rng_key, options)) is not None
+            ):
+                return losses
+            with self.device.autocast(self.precision):
+                losses = self.objective.forward(rows, rng_key, options)[0].float()
+            differentiate(losses.sum() * self.device.number(factor))
+        losses = losses.detach()
+        self.device.flush()
+        return losses
+
+    def _watched(self) -> AbstractContextManager[Any]:
+        if self.shard:
+            return nullcontext()
+        self.stopper.check()
+        return watching(self.watchdog)
+
+    def outputs(self, rows: Rows) -> tuple[Array, Array]:
+        """Each row's loss and output, in the order given, without dropout."""
+        # Until they are joined, a row's results take a few hundred bytes.
+        first = self._outputs(rows[:_ROWS_AT_ONCE])
+        losses, outputs = (np.empty((len(rows), *part.shape[1:]), part.dtype) for part in first)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            places = slice(start, start + _ROWS_AT_ONCE)
+            losses[places], outputs[places] = self._outputs(rows[places]) if start else first
+        return losses, outputs
+
+    def _outputs(self, rows: Rows) -> tuple[Array, Array]:
+        def work(places: Rows, microbatch: MicrobatchConfig) -> Iterable[tuple[Any, Any]]:
+            found = self.objective.forward(rows[places], None, ForwardOptions(chunk=microbatch.chunk))
+            return zip(*(tensor.float().cpu().numpy() for tensor in found), strict=True)
+
+        losses, outputs = zip(*self.each(self.objective.lengths[rows], self.objective.cost, work), strict=True)
+        return np.array(losses), np.array(outputs)
+
+    def each(
+        self, lengths: Rows, cost: Cost, work: Callable[[Rows, MicrobatchConfig], Iterable[Output]]
+    ) -> list[Output]:
+        """What `work` gives for each row, in order. It gets them from long to short, with no gradient or dropout."""
+        self.objective.module.eval()
+        count, results = 1 if self.shard else self.process_group.size, dict[int, Output]()
+        left = np.zeros(len(lengths), bool)
+        left[share(lengths, cost, count)[self.process_group.rank % count]] = True
+
+        def attempt(microbatch: MicrobatchConfig) -> dict[int, Output]:
+            waiting = np.flatnonzero(left)
+            for part in cut(lengths[waiting], cost, microbatch.forward_tokens):
+                with torch.no_grad(), self._watched(), self.device.autocast(self.precision):
+                    results.update(zip(waiting[part].tolist(), work(waiting[part], microbatch), strict=True))
+                left[waiting[part]] = False
+            return results
+
+        joined = {place: result for found in self._together(attempt) for place, result in found.items()}
+        return [joined[place] for place in range(len(lengths))]

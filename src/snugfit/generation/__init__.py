@@ -1,0 +1,1 @@
+"""Generating text, a token at a time."""

@@ -1,0 +1,42 @@
+"""A masked language model's suggestions for the mask tokens in texts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from snugfit.batching import Rows
+from snugfit.data.store.sequences import NO_TARGET, Sequences
+from snugfit.data.store.tokens import tokenize
+from snugfit.engine.fallback import MicrobatchConfig
+from snugfit.inference.loading import Running
+from snugfit.tasks.language.masked_lm import MaskedLm
+from snugfit.tasks.language.objective import LanguageObjective
+
+_SUGGESTIONS = 5
+
+
+def fill_masks(
+    task: MaskedLm, job_for: Callable[[Sequences], LanguageObjective], running: Running, texts: Sequence[str]
+) -> tuple[list[dict[str, Any]], int]:
+    """A prediction for each text, and how many were truncated."""
+    tokens, truncated = tokenize(task.tokenizer, [(text,) for text in texts], task.limits.max_length)
+    objective = job_for(Sequences(tokens, tokens).with_ids(tokens.ids, np.where(tokens.ids == task.mask, 0, NO_TARGET)))
+
+    def work(rows: Rows, microbatch: MicrobatchConfig) -> list[list[Any]]:
+        batch = objective.sequences.take(rows)
+        chances, ids = objective.vocabulary.logits(batch).float().softmax(1).topk(_SUGGESTIONS)
+        found = [
+            [{"token": task.decode([token]), "score": score} for score, token in zip(*mask, strict=True)]
+            for mask in zip(chances.tolist(), ids.tolist(), strict=True)
+        ]
+        return [found[end - count : end] for count, end in zip(batch.counts, batch.counts.cumsum(), strict=True)]
+
+    with running(objective, objective.cost.of_longest(objective.lengths), False) as step_runner:
+        suggestions = step_runner.each(objective.lengths, objective.cost, work)
+    predictions = []
+    for text, masks in zip(texts, suggestions, strict=True):
+        for best, *_ in masks:
+            text = text.replace(task.tokenizer.mask_token, best["token"], 1)
+        predictions.append({"text": text, "masks": masks})
+    return predictions, truncated

@@ -1,0 +1,194 @@
+"""A language model at work on many rows: writing, filling masks, and being scored."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows, cut
+from snugfit.config import Generation
+from snugfit.data.examples import Examples
+from snugfit.data.store.sequences import Sequences
+from snugfit.data.store.tokens import Tokens
+from snugfit.engine.fallback import MicrobatchConfig
+from snugfit.engine.step_runner import StepRunner
+from snugfit.errors import DataError
+from snugfit.generation import search
+from snugfit.generation.filling import fill_masks
+from snugfit.generation.results import GenerationResults
+from snugfit.generation.steps import DecoderSteps, Seq2SeqSteps, Steps
+from snugfit.inference.loading import Running
+from snugfit.metrics import Array
+from snugfit.planning.memory import ModelMemory
+from snugfit.speedups.networks import in_rows
+from snugfit.speedups.vocabulary import Vocabulary
+from snugfit.tasks.kinds import LanguageTask
+from snugfit.tasks.language.base import report_cuts
+from snugfit.tasks.language.masked_lm import MaskedLm
+from snugfit.tasks.language.objective import LanguageObjective
+from snugfit.tasks.language.seq2seq import Seq2Seq
+from snugfit.utils.messages import Counting
+
+log = logging.getLogger(__name__)
+Prediction = dict[str, Any]
+# An encoder reads a batch in parts, since its activations are larger than what writing keeps of them.
+_ENCODER_PARTS = 8
+
+
+class Partial(NamedTuple):
+    """A row's text so far, with the tokens that were read and written for it."""
+
+    text: str
+    read: int
+    written: int
+
+
+Watch = Callable[[int, Partial], bool]
+"""Takes a row's number and its progress, and returns whether to stop writing for it."""
+
+
+@dataclass(frozen=True)
+class TextGenerator:
+    """`most` is the number of tokens to write where a Generation names none."""
+
+    task: LanguageTask
+    vocabulary: Vocabulary
+    memory: ModelMemory
+    running: Running
+    most: int
+    watch: Watch | None = None
+
+    def examine(self, parts: Iterable[Examples], how: Generation | None, *, warns: bool = True) -> GenerationResults:
+        """With no `how`, nothing is written."""
+        findings, counts = GenerationResults(), np.zeros(4, int)
+        for examples in parts:
+            encoded, rows = self.task.encode(examples), len(examples.texts)
+            self._add_findings(findings, examples, encoded.sequences, how, counts[0])
+            counts += (rows, encoded.cut, 0, (encoded.sequences.counts[:rows] == 0).sum())
+        if warns:
+            report_cuts(self.task.limits, *counts.tolist())
+        if not sum(map(len, findings.tokens)):
+            raise DataError("No row has a target token left to score. Train with a higher --max-length.")
+        return findings
+
+    def _add_findings(
+        self, findings: GenerationResults, examples: Examples, sequences: Sequences, how: Generation | None, first: int
+    ) -> None:
+        """`sequences` are the examples' own. A seq2seq model reads each source once, for its loss and its writing."""
+        is_shared = bool(how and sequences.source)
+        if how:
+            prompts = sequences.source or self.task.prompts([text for (text,) in examples.texts], examples.places)[0]
+            written, sums = zip(*self._write(prompts, how, first, sequences if is_shared else None), strict=True)
+            findings.outputs += [prediction["text"] for prediction in written]
+            findings.references += examples.targets.tolist()
+        findings.tokens.append(np.array(sums) if is_shared else self._measure(sequences))
+        losses, _, counts = findings.tokens[-1][: len(examples.texts)].T
+        findings.losses.append(losses / np.maximum(counts, 1))
+
+    def write(
+        self, texts: Sequence[str], places: Sequence[str], how: Generation, first: int = 0
+    ) -> tuple[list[Prediction], int]:
+        """A prediction for each text, in order, and how many were truncated. `first` is the first one's number."""
+        if isinstance(self.task, MaskedLm):
+            return fill_masks(self.task, self._job, self.running, texts)
+        prompts, truncated = self.task.prompts(texts, places)
+        return [prediction for prediction, _ in self._write(prompts, how, first, None)], truncated
+
+    def _write(
+        self, prompts: Tokens, how: Generation, first: int, measured: Sequences | None
+    ) -> list[tuple[Prediction, Any]]:
+        """With `measured`, each row also gets its loss, hits and targets."""
+        model, objective = self.vocabulary.model, self._job(Sequences(prompts, prompts))
+        stops, most = self.task.stops(model), how.max_new_tokens or self.most
+        costs = self.memory.writing(prompts.lengths, most, how.beams)[:, None]
+        tally = Counting("Written for", rows=first)
+
+        def work(rows: Rows, microbatch: MicrobatchConfig) -> Iterable[tuple[Prediction, Any]]:
+            batch = prompts.take(rows)
+            asked = [self._request(ids, most, first + row, stops) for ids, row in zip(batch.rows(), rows, strict=True)]
+            written, sums = self._continue(batch, asked, how, measured and measured.take(rows), microbatch)
+            tally.add(len(rows))
+            return zip(map(partial(self._prediction, stops), written, asked), sums, strict=True)
+
+        with self.running(objective, costs.max() + objective.cost.of_longest(objective.lengths), True) as step_runner:
+            return step_runner.each(costs, Cost(padded=1), work)
+
+    def _continue(
+        self,
+        prompts: Tokens,
+        asked: Sequence[search.Request],
+        how: Generation,
+        measured: Sequences | None,
+        microbatch: MicrobatchConfig,
+    ) -> tuple[list[list[int]], Array]:
+        """One batch's tokens, and its sums if it is measured."""
+        model, (steps, sums) = self.vocabulary.model, self._begin(prompts, measured, microbatch)
+        if how.beams > 1:
+            return search.beam_search(steps, asked, self.task.stops(model), how.beams, model.generation_config), sums
+        return search.one_by_one(steps, asked, self.task.stops(model), how), sums
+
+    def _begin(self, prompts: Tokens, measured: Sequences | None, microbatch: MicrobatchConfig) -> tuple[Steps, Array]:
+        model, sums = self.vocabulary.model, np.empty((len(prompts.lengths), 0))
+        if not isinstance(self.task, Seq2Seq):
+            return DecoderSteps(model, prompts, self.memory.device.torch), sums
+        states = self._encode(prompts, microbatch)
+        sums = self._measure_read(replace(measured, read=states), microbatch) if measured else sums
+        return Seq2SeqSteps(model, in_rows(states, prompts)[0], prompts.padded(0)[1], self.task.first), sums
+
+    def _encode(self, prompts: Tokens, microbatch: MicrobatchConfig) -> Tensor:
+        rows: dict[int, Tensor] = {}
+        for part in cut(prompts.lengths[:, None], self.memory.cost, microbatch.forward_tokens / _ENCODER_PARTS):
+            states = self.vocabulary.network.encode(prompts.take(part)).split(prompts.lengths[part].tolist())
+            rows |= zip(part.tolist(), states, strict=True)
+        return torch.cat([rows[row] for row in sorted(rows)])
+
+    def _measure_read(self, batch: Sequences, microbatch: MicrobatchConfig) -> Array:
+        assert batch.source
+        objective = self._job(batch)
+        sums, states = np.empty((len(batch.lengths), 3)), batch.read.split(batch.source.lengths.tolist())
+        for part in cut(batch.lengths, objective.cost, microbatch.forward_tokens / 2):
+            rows = replace(batch.take(part), read=torch.cat([states[row] for row in part]))
+            found = objective.sums(rows, None, ForwardOptions(chunk=min(microbatch.chunk, PLAIN.chunk)))
+            sums[part] = np.stack([*(column.cpu().numpy() for column in found), rows.counts], axis=1)
+        return sums
+
+    def _job(self, sequences: Sequences) -> LanguageObjective:
+        return LanguageObjective(self.vocabulary, self.memory.cost, self.task, sequences)
+
+    def _measure(self, sequences: Sequences) -> Array:
+        objective = self._job(sequences)
+        rows = np.flatnonzero(objective.weights)
+        if not len(rows):
+            return np.empty((0, 3))
+        with self.running(objective, objective.cost.of_longest(objective.lengths), False) as step_runner:
+            return self._measure_rows(step_runner, objective, rows)
+
+    def _measure_rows(self, step_runner: StepRunner, objective: LanguageObjective, rows: Rows) -> Array:
+        return np.stack([*step_runner.outputs(rows), objective.weights[rows]], axis=1)
+
+    def _request(self, prompt: Array, most: int, number: int, stops: list[int]) -> search.Request:
+        context = [self.task.first] if isinstance(self.task, Seq2Seq) else prompt.tolist()
+        most = min(most, (self.task.source.positions or 2**31) - len(context))
+        config, device = self.vocabulary.model.generation_config, self.memory.device.torch
+        device = torch.device("cpu") if self.memory.shapes else device
+        watch = self.watch and partial(self._tell, int(number), len(prompt), stops)
+        return search.Request(
+            context, most, int(number), search.rules_of(config, len(context), most, stops, device), watch
+        )
+
+    def _tell(self, number: int, read: int, stops: list[int], ids: list[int]) -> bool:
+        assert self.watch
+        return self.watch(number, Partial(self._text(stops, ids), read, len(ids)))
+
+    def _text(self, stops: list[int], ids: list[int]) -> str:
+        return self.task.decode(ids[:-1] if ids[-1] in stops else ids)
+
+    def _prediction(self, stops: list[int], ids: list[int], request: search.Request) -> Prediction:
+        is_forced = len(ids) == request.most and self.vocabulary.model.generation_config.forced_eos_token_id is not None
+        text = self._text(stops, ids)
+        return {"text": text, "finish_reason": "stop" if ids[-1] in stops and not is_forced else "length"}

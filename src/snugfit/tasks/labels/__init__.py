@@ -1,0 +1,1 @@
+"""Tasks with labels or numbers for whole rows."""

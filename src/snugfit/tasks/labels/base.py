@@ -1,0 +1,132 @@
+"""What every task provides. Training, evaluation and prediction all go through it, so they cannot disagree."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from snugfit.config import Recipe
+from snugfit.errors import SettingsError, did_you_mean, listing
+from snugfit.metrics import Array, Scorer
+from snugfit.metrics.assessment import Answers, Assessment, Case, worst_rows
+
+log = logging.getLogger(__name__)
+
+
+class LabelTask(ABC):
+    """`fitted` is what the task learnt besides the weights. It is saved with the model."""
+
+    problem_type: ClassVar[str]
+    metric_names: ClassVar[tuple[str, ...]]
+
+    def __init__(self, labels: Sequence[str], fitted: dict[str, Any] | None = None) -> None:
+        self.labels = labels
+        self.fitted = fitted or {}
+
+    @abstractmethod
+    def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
+        """Set up the loss from the targets of the training rows."""
+
+    def row_weights(self, targets: Array) -> Array:
+        return np.broadcast_to(1.0, len(targets))
+
+    @abstractmethod
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """One for each row."""
+
+    def tune(self, logits: Array, targets: Array) -> None:  # noqa: B027
+        """Learn from the evaluation rows how to turn logits into answers."""
+
+    def calibrate(self, logits: Array, targets: Array, rescales: bool) -> None:  # noqa: B027
+        """Learn from the final evaluation how sure to be. The logits become those that `hand_back` makes it give."""
+
+    def take_over(self, output: nn.Linear, trained: bool) -> None:  # noqa: B027
+        """Ready the output layer for training. `trained` says that it already predicts these labels."""
+
+    def hand_back(self, output: nn.Linear) -> None:  # noqa: B027
+        """Ready the output layer for use without snugfit."""
+
+    @abstractmethod
+    def answers(self, logits: Array) -> Array:
+        """In the form of the targets."""
+
+    @abstractmethod
+    def spelt(self, logits: Array, targets: Array) -> Answers:
+        """The answers in the user's terms."""
+
+    @abstractmethod
+    def trivial_answer(self, targets: Array) -> Array:
+        """The one answer for all rows that scores are compared with."""
+
+    @abstractmethod
+    def scorer(self, targets: Array, answers: Array) -> Scorer: ...
+
+    @abstractmethod
+    def decode(self, logits: Array) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def faults(self, logits: Array, targets: Array) -> Array:
+        """How badly wrong each row is; 0 if it is right."""
+
+    @abstractmethod
+    def case(self, prediction: dict[str, Any]) -> Case:
+        """A wrong prediction, for the report."""
+
+    @abstractmethod
+    def charts(self, logits: Array, targets: Array) -> dict[str, Any]: ...
+
+    def quick_scores(self, logits: Array, targets: Array) -> dict[str, float]:
+        scores = self.scorer(targets, self.answers(logits))(np.ones(len(targets)))
+        return {name: scores[name] for name in self.metric_names}
+
+    def assess(self, logits: Array, targets: Array, what: str) -> Assessment:
+        answers = self.answers(logits)
+        if len(np.unique(answers, axis=0)) == 1 < len(np.unique(targets, axis=0)):
+            log.warning(
+                f"The model predicts one class or value for all {len(answers):,} rows of {what}, so it is of no use "
+                "as it is. Try more --epochs or another --lr and, if labels are uneven, --class-weights balanced."
+            )
+        trivial = np.broadcast_to(self.trivial_answer(targets), targets.shape)
+        found = Assessment.of(self.scorer(targets, answers), self.scorer(targets, trivial), len(targets))
+        faults = self.faults(logits, targets)
+        cases = [{"row": row, **self.case(self.decode(logits[row : row + 1])[0])} for row in worst_rows(faults)]
+        return replace(found, wrong=int((faults > 0).sum()), cases=cases, charts=self.charts(logits, targets))
+
+    def given_weights(self, weights: dict[str, float]) -> Array:
+        for label in weights.keys() - set(self.labels):
+            raise SettingsError(
+                f"--class-weights names {label!r}, which is no label.{did_you_mean(label, self.labels)} "
+                f"The labels are {listing(self.labels)}."
+            )
+        return np.array([weights.get(label, 1.0) for label in self.labels])
+
+
+def constant(array: Array, like: Tensor) -> Tensor:
+    """Copied to the device only once, since a CUDA graph cannot record a copy."""
+    return _constant(tuple(array.tolist()), like.device)
+
+
+@cache
+def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """It is kept for good, since a CUDA graph may read it."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def by_label(labels: Sequence[str], hits: Array, true: Array, found: Array) -> dict[str, dict[str, float]]:
+    """Each array has a count for each label."""
+    return {
+        label: {"precision": hit / max(1, given), "recall": hit / max(1, rows), "rows": rows}
+        for label, hit, rows, given in zip(labels, hits.tolist(), true.tolist(), found.tolist(), strict=True)
+    }
+
+
+def rescale(output: nn.Linear, factor: Array, shift: Array) -> None:
+    output.weight.data.mul_(output.weight.new_tensor(factor)[:, None])
+    if output.bias is not None:
+        output.bias.data.mul_(output.bias.new_tensor(factor)).add_(output.bias.new_tensor(shift))

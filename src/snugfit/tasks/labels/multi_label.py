@@ -1,0 +1,100 @@
+"""Any number of labels for each row, each with a threshold tuned on the evaluation rows."""
+
+from collections.abc import Iterable
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from snugfit import metrics
+from snugfit.config import Recipe
+from snugfit.metrics import Array, Scorer
+from snugfit.metrics.assessment import Answers, Case
+from snugfit.tasks.labels.base import LabelTask, by_label, constant
+
+# With fewer evaluation rows than this, a label's own threshold would be noise, so it takes the common one.
+_ROWS_FOR_OWN_THRESHOLD = 30
+
+
+class MultiLabel(LabelTask):
+    problem_type = "multi_label_classification"
+    metric_names = ("micro_f1", "macro_f1")
+    _weights: Array | None = None
+    _smoothing = 0.0
+    _shares: Array
+
+    def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
+        self._smoothing = recipe.label_smoothing
+        counts, sizes = zip(*((part.sum(0), len(part)) for part in parts), strict=True)
+        self._shares = (np.sum(counts, axis=0) + 1) / (sum(sizes) + 2)
+        if isinstance(recipe.class_weights, dict):
+            self._weights = self.given_weights(recipe.class_weights)
+        elif recipe.class_weights:
+            self._weights = (1 - self._shares) / self._shares
+
+    def take_over(self, output: nn.Linear, trained: bool) -> None:
+        """Start each label at its own frequency, so that the first steps are not spent learning that."""
+        if not trained and output.bias is not None:
+            odds = self._shares / (1 - self._shares) * (1 if self._weights is None else self._weights)
+            output.bias.data.copy_(torch.from_numpy(np.log(odds)))
+
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        smoothed = targets * (1 - self._smoothing) + self._smoothing / 2
+        weights = None if self._weights is None else constant(self._weights, logits)
+        return functional.binary_cross_entropy_with_logits(logits, smoothed, reduction="none", pos_weight=weights).mean(
+            1
+        )
+
+    def tune(self, logits: Array, targets: Array) -> None:
+        chances = _sigmoid(logits)
+        common = _best_threshold(chances.ravel(), targets.ravel())
+        self.fitted["thresholds"] = [
+            _best_threshold(column, truth) if truth.sum() >= _ROWS_FOR_OWN_THRESHOLD else common
+            for column, truth in zip(chances.T, targets.T, strict=True)
+        ]
+
+    def answers(self, logits: Array) -> Array:
+        return _sigmoid(logits) >= self.fitted.get("thresholds", 0.5)
+
+    def spelt(self, logits: Array, targets: Array) -> Answers:
+        return Answers(targets, self.answers(logits), _sigmoid(logits), self.labels)
+
+    def trivial_answer(self, targets: Array) -> Array:
+        return np.arange(len(self.labels)) == targets.sum(0).argmax()
+
+    def scorer(self, targets: Array, answers: Array) -> Scorer:
+        return metrics.multi_label(targets, answers, self.labels)
+
+    def decode(self, logits: Array) -> list[dict[str, Any]]:
+        return [
+            {"labels": list(compress(self.labels, chosen)), "probabilities": dict(zip(self.labels, row, strict=True))}
+            for row, chosen in zip(_sigmoid(logits).tolist(), self.answers(logits), strict=True)
+        ]
+
+    def faults(self, logits: Array, targets: Array) -> Array:
+        return (np.abs(_sigmoid(logits) - targets) * (self.answers(logits) != targets)).sum(1)
+
+    def case(self, prediction: dict[str, Any]) -> Case:
+        return {"found": ", ".join(prediction["labels"])}
+
+    def charts(self, logits: Array, targets: Array) -> dict[str, Any]:
+        answers = self.answers(logits)
+        return {"by_label": by_label(self.labels, (answers & targets).sum(0), targets.sum(0), answers.sum(0))}
+
+
+def _sigmoid(logits: Array) -> Array:
+    return torch.from_numpy(logits).double().sigmoid().numpy()
+
+
+def _best_threshold(chances: Array, truth: Array) -> float:
+    """The one with the highest F1, half-way between two rows so that rounding moves neither across it."""
+    if not truth.any():
+        return 0.5
+    order = np.argsort(-chances)
+    ranked, below = chances[order], np.append(chances[order][1:], 0.0)
+    f1 = truth[order].cumsum() / (np.arange(1, len(order) + 1) + truth.sum())
+    best = np.where(ranked > below, f1, 0).argmax()
+    return float(ranked[best] + below[best]) / 2

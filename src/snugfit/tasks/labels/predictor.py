@@ -1,0 +1,113 @@
+"""A saved classifier or regressor."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from snugfit.config import Execution, Generation
+from snugfit.data.examples import Examples, Texts, chunks, texts_of
+from snugfit.data.schema import Schema
+from snugfit.data.schema.matching import Columns, match_schema, match_texts, plain_texts
+from snugfit.data.store.tokens import report_truncated, tokenize
+from snugfit.data.table import CHUNK, Table
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.inference.loading import InferenceBudget, load, refuse_writing, tuned_network
+from snugfit.metrics import Array
+from snugfit.metrics.assessment import Answers, Assessment
+from snugfit.models.source import Head, Model, ModelSource
+from snugfit.speedups.networks import Network
+from snugfit.tasks.kinds import TASKS, LabelTask
+from snugfit.tasks.labels.objective import LabelObjective
+from snugfit.utils.messages import Counting
+
+
+@dataclass(frozen=True)
+class LabelPredictor:
+    source: ModelSource
+    schema: Schema
+    max_length: int
+    keep: str
+    task: LabelTask
+    model: Model
+    network: Network
+    room: InferenceBudget
+
+    @classmethod
+    def load(
+        cls,
+        source: ModelSource,
+        stored: dict[str, Any],
+        execution: Execution,
+        base: int | None,
+        process_group: ProcessGroup,
+    ) -> "LabelPredictor":
+        schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source.config)
+        max_length = stored.get("max_length") or source.max_length(None)
+        model, room = load(source, Head.LABELS, stored, execution, base, process_group)
+        network, room = tuned_network(source, model, Head.LABELS, room, max_length)
+        task = TASKS[schema.task](schema.labels, stored.get("fitted"))
+        return cls(source, schema, max_length, stored.get("keep", "head"), task, model, network, room)
+
+    def with_prompt(self, prompt: str | None) -> "LabelPredictor":
+        refuse_writing(self.schema.task, prompt)
+        return self
+
+    def predict_texts(self, inputs: Sequence[Any], how: Generation | None) -> Iterator[dict[str, Any]]:
+        texts = plain_texts(inputs, self.schema)
+        return self._predict((texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)), how)
+
+    def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
+        """A table's rows, for `predict_examples`."""
+        names = match_texts(table, self.schema, text)
+        return self.schema, (Examples(texts_of(rows, names), np.empty(0)) for rows in chunks(table))
+
+    def predict_examples(
+        self, schema: Schema, parts: Iterable[Examples], how: Generation | None = None
+    ) -> Iterator[dict[str, Any]]:
+        return self._predict((examples.texts for examples in parts), how)
+
+    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
+        return match_schema(table, self.schema, text, label)
+
+    def assess(
+        self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
+    ) -> tuple[Assessment, Answers | None]:
+        """With `keeps`, the answers come too."""
+        refuse_writing(self.schema.task, how)
+        seen = []
+
+        def texts() -> Iterator[Texts]:
+            for examples in parts:
+                seen.append(examples.targets)
+                yield examples.texts
+
+        logits, targets = np.concatenate(list(self._logits(texts()))), np.concatenate(seen)
+        return self.task.assess(logits, targets, what), self.task.spelt(logits, targets) if keeps else None
+
+    def _predict(self, parts: Iterable[Texts], how: Generation | None) -> Iterator[dict[str, Any]]:
+        refuse_writing(self.schema.task, how)
+        return chain.from_iterable(map(self.task.decode, self._logits(parts)))
+
+    def _logits(self, parts: Iterable[Texts]) -> Iterator[Array]:
+        counting, truncated = Counting("Read"), 0
+        for texts in parts:
+            tokens, cut_short = tokenize(self.source.tokenizer, texts, self.max_length, self.keep)
+            truncated += cut_short
+            objective = LabelObjective(self.model, self.network, self.room.memory.cost, self.task, tokens)
+            with self.room.running(objective, objective.cost.of_longest(objective.lengths)) as step_runner:
+                logits = step_runner.outputs(np.arange(len(texts)))[1]
+            yield logits
+            counting.add(len(texts))
+        report_truncated(truncated, counting.rows, self.max_length)
+
+
+def _schema_of(config: Any) -> Schema:
+    """For a model that snugfit did not train. Files may give its labels by number, or in another case."""
+    labels = tuple(str(config.id2label[place]) for place in range(config.num_labels))
+    kinds = {task.problem_type: name for name, task in TASKS.items()}
+    task = kinds.get(config.problem_type, "regression" if len(labels) == 1 else "classification")
+    spellings = {spelt: label for n, label in enumerate(labels) for spelt in (str(n), label.lower(), label.title())}
+    return Schema(task, (), (), labels, {spelt: label for spelt, label in spellings.items() if spelt not in labels})

@@ -1,0 +1,1 @@
+"""Tasks whose model predicts tokens."""

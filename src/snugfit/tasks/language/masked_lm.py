@@ -1,0 +1,66 @@
+"""An encoder learns to fill in hidden tokens of unlabelled text."""
+
+import numpy as np
+
+from snugfit.batching import Rows
+from snugfit.data.examples import Examples
+from snugfit.data.store.sequences import NO_TARGET, Encoded, Sequences
+from snugfit.data.store.tokens import Tokens
+from snugfit.errors import ModelError
+from snugfit.models.source import Head
+from snugfit.tasks.language.base import LanguageTask, in_pieces
+from snugfit.utils import rng as keys
+
+# BERT's shares: of the chosen tokens, 80% are masked, 10% replaced at random, and 10% left.
+_MASKED, _REPLACED = 0.8, 0.9
+
+
+class MaskedLm(LanguageTask):
+    """Encoded rows have a target at every token that may be chosen."""
+
+    head = Head.MASKED
+
+    @property
+    def mask(self) -> int:
+        if self.tokenizer.mask_token_id is None:
+            raise ModelError(f"{self.source.name} has no mask token, which masked-lm needs. Choose another --model.")
+        return self.tokenizer.mask_token_id
+
+    def encode(self, examples: Examples) -> Encoded:
+        opening, closing = self.frame
+        room = self.limits.max_length - len(opening) - len(closing)
+        texts = self.plain_ids([text for (text,) in examples.texts])
+        pieces, owners = in_pieces(
+            [
+                [
+                    np.array(opening + ids[at : at + room] + closing or [self.mask])
+                    for at in range(0, len(ids) or 1, room)
+                ]
+                for ids in texts
+            ]
+        )
+        inputs = Tokens.of(pieces)
+        is_special = np.isin(inputs.ids, [self.mask, *self.tokenizer.all_special_ids])
+        return Encoded(
+            Sequences(inputs, inputs).with_ids(inputs.ids, np.where(is_special, NO_TARGET, inputs.ids)), owners
+        )
+
+    def counts(self, sequences: Sequences) -> Rows:
+        """A fixed number for each row, so that a step's denominator is known before its masks are."""
+        open_tokens = sequences.counts
+        return np.minimum(open_tokens, np.maximum(1, np.rint(self.limits.mask_share * open_tokens))).astype(np.int64)
+
+    def batch(self, sequences: Sequences, rng_key: keys.RngKey | None) -> Sequences:
+        """In training, masks are keyed like dropout. In evaluation they depend on the row's tokens alone."""
+        inputs, targets = sequences.inputs, sequences.targets.ids
+        if rng_key:
+            row_keys = keys.mix(rng_key.seed, keys.MASKING, rng_key.step, rng_key.slots)
+        else:
+            row_keys = np.add.reduceat(keys.mix(keys.MASKING, inputs.ids, inputs.positions), inputs.starts)
+        rank, action, other = keys.uniform(row_keys.repeat(inputs.lengths), inputs.positions, np.arange(3)[:, None])
+        rows = np.arange(len(inputs.lengths)).repeat(inputs.lengths)
+        chosen = np.empty(len(rows), bool)
+        chosen[np.lexsort((rank, targets == NO_TARGET, rows))] = inputs.positions < self.counts(sequences)[rows]
+        shown = np.where(action < _MASKED, self.mask, (other * len(self.tokenizer)).astype(np.int64))
+        shown = np.where(chosen & (action < _REPLACED), shown, inputs.ids)
+        return sequences.with_ids(shown, np.where(chosen, targets, NO_TARGET))

@@ -1,0 +1,155 @@
+"""A saved language model."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from snugfit.config import Execution, Generation
+from snugfit.data.conversations import Conversation, read_turns
+from snugfit.data.examples import Examples, chunks
+from snugfit.data.schema import Schema
+from snugfit.data.schema.matching import Columns, match_pairs, match_requests, plain_texts
+from snugfit.data.store.sequences import Sequences, probe_of
+from snugfit.data.store.tokens import tokenize
+from snugfit.data.table import CHUNK, Table
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.errors import SettingsError
+from snugfit.generation.ctranslate import CTranslateGenerator
+from snugfit.generation.fixed_shapes import FixedShapeGenerator
+from snugfit.generation.generator import Prediction, TextGenerator, Watch
+from snugfit.inference.loading import PROBE, InferenceBudget, load
+from snugfit.inference.runtimes import CTranslateModel
+from snugfit.metrics import text as text_metrics
+from snugfit.metrics.assessment import Answers, Assessment
+from snugfit.models.source import ModelSource
+from snugfit.speedups.fixed import Fixed
+from snugfit.speedups.tuning import choose_vocabulary
+from snugfit.speedups.vocabulary import Vocabulary
+from snugfit.tasks.kinds import LANGUAGE_TASKS
+from snugfit.tasks.language.base import Limits, report_cuts
+from snugfit.tasks.language.reader import PairReader, request_of
+from snugfit.tasks.language.schema import prompted_columns
+
+# For a model that snugfit did not train.
+_LONGEST_ROW, _USUAL_NEW_TOKENS, _NEW_TOKENS_OF_AN_ANSWER = 4096, 256, 32
+
+
+@dataclass(frozen=True)
+class LanguagePredictor:
+    """A model that snugfit did not train has no columns in its schema, and takes its task from each table."""
+
+    source: ModelSource
+    schema: Schema
+    limits: Limits
+    most: int | None
+    vocabulary: Vocabulary
+    room: InferenceBudget
+
+    @classmethod
+    def load(
+        cls,
+        source: ModelSource,
+        stored: dict[str, Any],
+        execution: Execution,
+        base: int | None,
+        process_group: ProcessGroup,
+    ) -> "LanguagePredictor":
+        task = (
+            "seq2seq" if source.config.is_encoder_decoder else "chat" if source.tokenizer.chat_template else "causal-lm"
+        )
+        schema = Schema.from_json(stored["schema"]) if stored else Schema(task, (), (), ())
+        kind = LANGUAGE_TASKS[schema.task]
+        known = {setting.name: stored[setting.name] for setting in fields(Limits) if setting.name in stored}
+        limits = Limits(**{"max_length": source.max_length(None, _LONGEST_ROW), **known})
+        model, room = load(source, kind.head, stored, execution, base, process_group)
+        tokens = tokenize(source.tokenizer, PROBE, limits.max_length)[0]
+        probe = probe_of(Sequences(tokens, tokens, tokens if schema.task == "seq2seq" else None))
+        vocabulary = choose_vocabulary(
+            model, kind.head, probe, room.memory.target, room.execution.speedups, training=False
+        )
+        if room.memory.shapes:
+            vocabulary = replace(vocabulary, network=Fixed.of(model, room.memory.device, room.memory.cost))
+        room = replace(room, memory=replace(room.memory.running(vocabulary.network), chunked=vocabulary.chunked))
+        return cls(source, schema, limits, stored.get("max_new_tokens"), vocabulary, room)
+
+    def with_prompt(self, prompt: str | None) -> "LanguagePredictor":
+        if prompt is None:
+            return self
+        return replace(
+            self, schema=replace(self.schema, prompt=prompt, text_columns=tuple(prompted_columns(prompt, None)))
+        )
+
+    def predict_texts(
+        self, inputs: Sequence[Any], how: Generation | None, watch: Watch | None = None
+    ) -> Iterator[Prediction]:
+        """An input is a text, a tuple of them, or a conversation's list of turns."""
+        places, schema = [f"input {number}" for number in range(1, len(inputs) + 1)], self.schema
+        if isinstance(inputs[0], list) and inputs[0] and isinstance(inputs[0][0], dict):
+            schema = self._for_conversations()
+            texts = [Conversation(read_turns(*given)).to_text() for given in zip(inputs, places, strict=True)]
+        else:
+            # One text in place of several is the finished prompt.
+            if len(schema.text_columns) > 1 and all(isinstance(given, str) for given in inputs):
+                schema = replace(schema, prompt=None)
+            counted = schema if schema.prompt else replace(schema, text_columns=())
+            texts = [request_of(schema, row) for row in plain_texts(inputs, counted)]
+        parts = ((texts[at : at + CHUNK], places[at : at + CHUNK]) for at in range(0, len(texts), CHUNK))
+        return self._predict(schema, parts, how, watch)
+
+    def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
+        schema = match_requests(table, self.schema, text, self.source.outline)
+        reader = PairReader(table, replace(schema, label_columns=()))
+        return schema, (
+            Examples([(reader.request(row),) for row in rows], np.empty(0), [number for number, _ in rows], table)
+            for rows in chunks(table)
+        )
+
+    def predict_examples(
+        self, schema: Schema, parts: Iterable[Examples], how: Generation | None = None
+    ) -> Iterator[Prediction]:
+        return self._predict(schema, (([text for (text,) in part.texts], part.places) for part in parts), how)
+
+    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
+        return match_pairs(table, self.schema, text, label, self.source.outline)
+
+    def assess(
+        self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
+    ) -> tuple[Assessment, Answers | None]:
+        how = how or (Generation() if schema.task == "seq2seq" or keeps else None)
+        if how and not schema.kind:
+            raise SettingsError(f"{what} has no references to compare writing with. Leave out the options for that.")
+        predictor = self
+        if how:
+            memory = self.room.memory
+            grown = memory.base + text_metrics.load_libraries(str(schema.kind))
+            predictor = replace(self, room=replace(self.room, memory=replace(memory, base=grown)))
+        findings = predictor._writer(schema).examine(parts, how)
+        return findings.assess(schema.kind), findings.spelt() if keeps else None
+
+    def _for_conversations(self) -> Schema:
+        if self.schema.task != "chat" and (self.schema.text_columns or self.schema.task == "seq2seq"):
+            raise SettingsError(f"This is a {self.schema.task} model, which takes no conversation. Give it texts.")
+        return replace(self.schema, task="chat", prompt=None)
+
+    def _writer(self, schema: Schema) -> TextGenerator:
+        usual = _NEW_TOKENS_OF_AN_ANSWER if schema.kind == "squad" else _USUAL_NEW_TOKENS
+        task = LANGUAGE_TASKS[schema.task](self.source, schema, self.limits)
+        kind = CTranslateGenerator if isinstance(self.vocabulary.model, CTranslateModel) else TextGenerator
+        kind = FixedShapeGenerator if self.room.memory.shapes else kind
+        return kind(task, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
+
+    def _predict(
+        self,
+        schema: Schema,
+        parts: Iterable[tuple[list[str], list[str]]],
+        how: Generation | None,
+        watch: Watch | None = None,
+    ) -> Iterator[Prediction]:
+        writer, rows, truncated = replace(self._writer(schema), watch=watch), 0, 0
+        for texts, places in parts:
+            predictions, cut = writer.write(texts, places, how or Generation(), rows)
+            rows, truncated = rows + len(texts), truncated + cut
+            yield from predictions
+        report_cuts(self.limits, rows, truncated)

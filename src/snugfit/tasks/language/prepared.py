@@ -1,0 +1,187 @@
+"""A run that learns to write, or to fill masks."""
+
+import logging
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from snugfit.batching import Rows
+from snugfit.config import Generation, Recipe
+from snugfit.data.examples import Examples
+from snugfit.data.store import Array, Arrays
+from snugfit.data.store.sequences import Sequences, probe_of
+from snugfit.engine.fallback import OomFallback
+from snugfit.engine.loop import Evaluation, Result
+from snugfit.engine.objective import Objective
+from snugfit.engine.step_runner import StepRunner
+from snugfit.errors import DataError
+from snugfit.generation.fixed_shapes import FixedShapeGenerator
+from snugfit.generation.generator import TextGenerator
+from snugfit.metrics import text as text_metrics
+from snugfit.metrics.assessment import Answers, Assessment
+from snugfit.models import quantized
+from snugfit.models.saving import set_generation
+from snugfit.models.source import Model, ModelSource
+from snugfit.planning.memory import ModelMemory
+from snugfit.planning.planner import MemoryPlan, halvings
+from snugfit.speedups.networks import Packed
+from snugfit.speedups.tuning import choose_vocabulary, probe_places
+from snugfit.tasks.kinds import LANGUAGE_TASKS
+from snugfit.tasks.language.base import report_cuts
+from snugfit.tasks.language.objective import LanguageObjective
+from snugfit.tasks.task import PreparedTask, Scores
+from snugfit.training.splits import DatasetSplits
+
+log = logging.getLogger(__name__)
+_FEWEST_NEW_TOKENS = 32
+# Writing a token takes about as long as reading this many, since few rows share each pass over the weights.
+_WRITING_TIME = 5
+
+
+class PreparedLanguage(PreparedTask):
+    def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
+        super().__init__(splits, source)
+        schema = splits.schema
+        self.task = LANGUAGE_TASKS[schema.task].for_training(source, schema, recipe)
+        self.recipe = replace(recipe, prompt=schema.prompt, **asdict(self.task.limits))
+        self.head, self.metric_names = self.task.head, self.task.metric_names
+        stored = self._stored([asdict(schema), asdict(self.task.limits), source.config.to_json_string()], self._encode)
+        self.sequences, self.owners = Sequences.from_arrays(stored.arrays), stored.arrays["owners"]
+        self.tokens, self.lengths = self.sequences.inputs, self.sequences.lengths
+        self.counts = self.task.counts(self.sequences)
+        trained, further = self._owned_by(splits.train_rows) & (self.counts > 0), stored.arrays["further"]
+        # Stored runs shuffle the rows in this order.
+        self.train_rows = np.concatenate([np.flatnonzero(trained & ~further), np.flatnonzero(trained & further)])
+        self._further = np.flatnonzero(further)
+        if not self.counts[self._owned_by(splits.eval_rows)].any():
+            self.eval_rows = self.eval_rows[:0]
+        self._report(stored.facts)
+        if self.writes:
+            text_metrics.load_libraries(str(schema.kind))
+
+    def _encode(self, examples: Examples) -> tuple[Arrays, dict[str, int]]:
+        encoded, rows = self.task.encode(examples), len(examples.texts)
+        arrays = {"owners": encoded.owners, "further": np.arange(len(encoded.owners)) >= rows}
+        idle = int((encoded.sequences.counts[:rows] == 0).sum())
+        return encoded.sequences.to_arrays() | arrays, {
+            "cut": encoded.cut,
+            "targets": encoded.cut_targets,
+            "idle": idle,
+        }
+
+    def row_ids(self, rows: Rows) -> Rows:
+        """The further pieces of long texts count on from the last row."""
+        before, through = (self._further.searchsorted(rows, side) for side in ("left", "right"))
+        return np.where(through > before, self.splits.size + before, super().row_ids(rows))
+
+    def census(self) -> Array:
+        counts = [part.census() for part in (self.sequences.source, self.sequences.inputs) if part]
+        return np.sum([np.pad(part, (0, max(map(len, counts)) - len(part))) for part in counts], axis=0)
+
+    def _report(self, counts: dict[str, int]) -> None:
+        rows = self.splits.size
+        report_cuts(self.task.limits, rows, counts["cut"], counts["targets"], counts["idle"])
+        if not len(self.train_rows):
+            raise DataError(
+                f"No training row has a target within its first {self.recipe.max_length} tokens. "
+                "Raise --max-length, or check the columns."
+            )
+        if len(self.lengths) > rows:
+            log.info(f"Pieces:  long texts are cut, which makes {len(self.lengths):,} rows in all")
+        tokenizer, targets = self.source.tokenizer, self.sequences.targets
+        unknown = tokenizer.unk_token_id
+        if unknown not in (None, tokenizer.eos_token_id, tokenizer.pad_token_id) and (
+            found := np.count_nonzero(targets.count_in_rows(lambda ids: ids == unknown))
+        ):
+            log.warning(
+                f"{found:,} targets have characters that "
+                f"{self.source.name} has no token for, and cannot write. If they matter, choose another --model."
+            )
+
+    @property
+    def writes(self) -> bool:
+        scores_text = self.splits.schema.kind and self.recipe.metric not in (None, *text_metrics.TOKEN_NAMES)
+        return self.splits.schema.task == "seq2seq" or bool(scores_text)
+
+    @property
+    def most(self) -> int:
+        """The tokens that it may write: half as many again as the longest target, but for a seq2seq limit."""
+        usual = max(_FEWEST_NEW_TOKENS, int(1.5 * self.counts[self.train_rows].max()))
+        return min(usual, self.recipe.max_target_length or self.recipe.max_length or usual)
+
+    def read_model(self) -> tuple[Model, set[str]]:
+        return self.source.load_language_model(self.head, self.storage)
+
+    def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
+        probe = probe_of(self.sequences.take(*probe_places(self.lengths[:, 0])))
+        way = choose_vocabulary(model, self.head, probe, memory.target, memory.chunked, training=True)
+        objective = LanguageObjective(way, memory.cost, self.task, self.sequences, self.recipe.label_smoothing)
+        return objective, ["packing"] * isinstance(way.network, Packed) + ["chunked loss"] * way.chunked
+
+    def trial(self, objective: LanguageObjective, rows: Rows, limits: Rows) -> Objective:
+        return LanguageObjective(objective.vocabulary, objective.cost, self.task, self.sequences.take(rows, limits))
+
+    def writing_cost(self, memory: ModelMemory) -> float:
+        longest = self.lengths[:, :1].max(0, keepdims=True)
+        return float(memory.writing(longest[0], self.most, 1)[0] + memory.cost.of(longest)) if self.writes else 0
+
+    def read_tokens(self, evaluations: int) -> float:
+        """The untrained model is scored too."""
+        scored = (self.scored_rows(evaluations) + len(self.eval_rows) + self.splits.test_size) / self.splits.size
+        reads = 1 + (self.writes and not self.sequences.source)
+        return float(scored * (reads * self.lengths.sum() + self.writes * _WRITING_TIME * self.counts.sum()))
+
+    def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:
+        def evaluate(step_runner: StepRunner) -> Result:
+            findings = self._writer(step_runner, memory, memory_plan).examine(
+                self.splits.examples(rows), self._how, warns=False
+            )
+            return Result(findings.scores(self.splits.schema.kind), findings)
+
+        return evaluate
+
+    def scores_before(self, step_runner: StepRunner, memory: ModelMemory, memory_plan: MemoryPlan) -> dict[str, Scores]:
+        splits, found = self.splits, {}
+        if len(self.eval_rows) or splits.data.test:
+            log.info("Scoring the untrained model ...")
+        if len(self.eval_rows):
+            found["eval"] = self.evaluation(memory, memory_plan, self.eval_rows)(step_runner).scores
+        if splits.data.test:
+            findings = self._writer(step_runner, memory, memory_plan).examine(splits.data.test.examples(), self._how)
+            found["test"] = findings.scores(splits.schema.kind)
+        for split, scores in found.items():
+            log.info(f"Before training, {split}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+        return {splits.scored[split]: scores for split, scores in found.items()}
+
+    def _writer(self, step_runner: StepRunner, memory: ModelMemory, memory_plan: MemoryPlan) -> TextGenerator:
+        """It writes in the memory that the plan gives to activations."""
+
+        def running(objective: Objective, longest: float, writes: bool) -> AbstractContextManager[StepRunner]:
+            own = OomFallback(halvings(memory.cost_within(memory_plan.footprint.activations)), step_runner.device)
+            return nullcontext(
+                replace(step_runner, objective=objective, fallback=own if writes else step_runner.fallback)
+            )
+
+        assert isinstance(step_runner.objective, LanguageObjective)
+        return (FixedShapeGenerator if memory.shapes else TextGenerator)(
+            self.task, step_runner.objective.vocabulary, memory, running, self.most
+        )
+
+    @property
+    def _how(self) -> Generation | None:
+        return Generation() if self.writes else None
+
+    def assess(self, result: Result) -> Assessment:
+        return result.outputs.assess(self.splits.schema.kind)
+
+    def answers(self, result: Result, rows: Rows) -> Answers:
+        return result.outputs.spelt()
+
+    def finish(self, model: Model) -> dict[str, Any]:
+        storage = {"4bit": "bf16"}.get(self.storage, self.storage)
+        model.to(quantized.DTYPES[storage])
+        if self.splits.schema.task != "masked-lm":
+            set_generation(model, self.task.stops(model), self.most)
+        return {**asdict(self.task.limits), "max_new_tokens": self.most, "storage": storage}

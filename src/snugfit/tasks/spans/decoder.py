@@ -1,0 +1,88 @@
+"""A model that marks spans, run over rows. Training's evaluations, `evaluate` and `predict` all use this."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from heapq import nlargest
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from snugfit.batching import Cost, Rows
+from snugfit.data.examples import Examples
+from snugfit.engine.fallback import MicrobatchConfig
+from snugfit.inference.loading import Running
+from snugfit.metrics import Array
+from snugfit.metrics.assessment import MOST_CASES
+from snugfit.models.source import Model
+from snugfit.speedups.networks import Network
+from snugfit.tasks.spans.base import Examined, Prediction, SpanObjective, SpanTask
+from snugfit.utils.messages import Counting
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SpanDecoder:
+    task: SpanTask
+    model: Model
+    network: Network
+    cost: Cost
+    running: Running
+    warns: bool = True
+
+    def predict(self, parts: Iterable[Examples]) -> Iterator[Prediction]:
+        for _, predictions, _ in self._read(parts):
+            yield from map(self.task.decide, predictions)
+
+    def examine(self, parts: Iterable[Examples], *, keeps: bool = False) -> Examined:
+        """With `keeps`, every row's target and prediction stay in memory."""
+        judged: list[Array] = []
+        targets: list[Any] = []
+        totals, kept, first = np.zeros(2), dict[int, tuple[float, Prediction]](), 0
+        for examples, predictions, sums in self._read(parts):
+            judged.append(self.task.judge(predictions, examples))
+            faults = self.task.faults(judged[-1]).tolist()
+            kept |= dict(enumerate(zip(faults, predictions, strict=True), first))
+            if keeps:
+                targets += examples.targets.tolist()
+            else:  # More than a report shows, since a threshold that is tuned later changes which are the worst.
+                kept = dict(nlargest(10 * MOST_CASES, kept.items(), key=lambda item: item[1][0]))
+            totals, first = totals + sums, first + len(predictions)
+        loss = float(totals[0] / max(totals[1], 1))
+        return Examined(np.concatenate(judged), loss, {row: found for row, (_, found) in kept.items()}, targets)
+
+    def _read(self, parts: Iterable[Examples]) -> Iterator[tuple[Examples, list[Prediction], tuple[float, float]]]:
+        counting, cut = Counting("Read"), 0
+        for examples in parts:
+            windows = self.task.encode(examples)
+            objective = SpanObjective(self.model, self.network, self.cost, self.task, windows.sequences)
+            losses, logits = zip(*self._run(objective), strict=True)
+            left = iter(logits)
+            predictions = [
+                self.task.read(texts, target, row, list(islice(left, len(row))))
+                for texts, target, row in zip(examples.texts, examples.targets, windows.rows, strict=True)
+            ]
+            yield examples, predictions, (sum(losses), objective.weights.sum())
+            counting.add(len(predictions))
+            cut += windows.cut
+        report_cut_questions(cut * self.warns, self.task.max_length)
+
+    def _run(self, objective: SpanObjective) -> list[tuple[float, Array]]:
+        counts = objective.sequences.counts
+
+        def work(rows: Rows, microbatch: MicrobatchConfig) -> Iterable[tuple[Any, Array]]:
+            losses, logits = objective.forward(rows)
+            return zip(losses.tolist(), np.split(logits.cpu().numpy(), counts[rows].cumsum()[:-1]), strict=True)
+
+        with self.running(objective, objective.cost.of_longest(objective.lengths), False) as step_runner:
+            return step_runner.each(objective.lengths, objective.cost, work)
+
+
+def report_cut_questions(count: int, max_length: int) -> None:
+    if count:
+        log.warning(
+            f"{count:,} questions are longer than {max_length // 2} tokens and are truncated. "
+            "To keep more, train with a higher --max-length."
+        )

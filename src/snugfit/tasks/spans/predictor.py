@@ -1,0 +1,118 @@
+"""A saved tagger, or a model that finds answers in passages."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from snugfit.config import Execution, Generation
+from snugfit.data.examples import Examples, chunks, texts_of
+from snugfit.data.schema import Schema
+from snugfit.data.schema.matching import Columns, match_span_texts, match_spans, plain_texts
+from snugfit.data.table import Table, in_chunks, to_cell
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.inference.loading import InferenceBudget, load, refuse_writing, tuned_network
+from snugfit.metrics.assessment import Answers, Assessment
+from snugfit.models.source import ModelSource
+from snugfit.tasks.kinds import SPAN_TASKS
+from snugfit.tasks.spans.base import Prediction
+from snugfit.tasks.spans.decoder import SpanDecoder
+from snugfit.tasks.spans.entity_reader import untagged
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SpanPredictor:
+    """`is_own` says that snugfit trained the model."""
+
+    source: ModelSource
+    schema: Schema
+    span_decoder: SpanDecoder
+    room: InferenceBudget
+    is_own: bool
+
+    @classmethod
+    def load(
+        cls,
+        source: ModelSource,
+        stored: dict[str, Any],
+        execution: Execution,
+        base: int | None,
+        process_group: ProcessGroup,
+    ) -> "SpanPredictor":
+        schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source)
+        kind = SPAN_TASKS[schema.task]
+        max_length = stored.get("max_length") or source.max_length(None, kind.usual_length)
+        task = kind(source.tokenizer, schema.labels, max_length, stored.get("stride"), stored.get("fitted", {}))
+        model, room = load(source, kind.head, stored, execution, base, process_group)
+        network, room = tuned_network(source, model, kind.head, room, max_length)
+        return cls(
+            source, schema, SpanDecoder(task, model, network, room.memory.cost, room.running), room, bool(stored)
+        )
+
+    def with_prompt(self, prompt: str | None) -> "SpanPredictor":
+        refuse_writing(self.schema.task, prompt)
+        return self
+
+    def predict_texts(self, inputs: Sequence[Any], how: Generation | None) -> Iterator[Prediction]:
+        """For a tagger, an input is a text or a list of words."""
+        pairs: list[tuple[tuple[str, ...], Any]]
+        if self.schema.task == "tagging":
+            pairs = [untagged(to_cell(given)) for given in inputs]
+        else:
+            pairs = [(texts, ()) for texts in plain_texts([*map(_as_pair, inputs)], self.schema)]
+        return self._predict(map(Examples.of, in_chunks(pairs, lambda pair: len(pair[0][-1]))), how)
+
+    def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
+        names = match_span_texts(table, self.schema, text)
+        if self.schema.task == "tagging":
+            parts = (Examples.of([untagged(cells[names[0]]) for _, cells in rows]) for rows in chunks(table))
+        else:
+            parts = (Examples.of([(texts, ()) for texts in texts_of(rows, names)]) for rows in chunks(table))
+        return self.schema, parts
+
+    def predict_examples(
+        self, schema: Schema, parts: Iterable[Examples], how: Generation | None = None
+    ) -> Iterator[Prediction]:
+        return self._predict(parts, how)
+
+    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
+        return match_spans(table, self.schema, text, label)
+
+    def assess(
+        self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
+    ) -> tuple[Assessment, Answers | None]:
+        refuse_writing(self.schema.task, how)
+        task, found = self.span_decoder.task, self.span_decoder.examine(parts, keeps=keeps)
+        if schema.task == "extractive-qa" and "threshold" not in task.fitted and not found.judged[:, 2].all():
+            if self.is_own:
+                log.warning(f"{what} has unanswerable questions, and the model was trained to answer every one.")
+            else:
+                log.info("The model has no tuned threshold, so it gives no answer where its margin is under 0.")
+                task = copy(task)
+                task.fitted = {"threshold": 0.0}
+        return task.assess(found, what), task.spelt(found) if keeps else None
+
+    def _predict(self, parts: Iterable[Examples], how: Generation | None) -> Iterator[Prediction]:
+        refuse_writing(self.schema.task, how)
+        return self.span_decoder.predict(parts)
+
+
+def _as_pair(given: Any) -> Any:
+    """One text may hold both, as the prompt of a model that writes its answers does."""
+    match = isinstance(given, str) and re.fullmatch(r"(?s)question: (.*?) context: (.*)", given)
+    return match.groups() if match else given
+
+
+def _schema_of(source: ModelSource) -> Schema:
+    """For a model that snugfit did not train."""
+    schema, config = Schema("extractive-qa", ("question", "context"), (), ()), source.config
+    if source.was_saved_as("QuestionAnswering"):
+        return schema
+    labels = tuple(str(config.id2label[place]) for place in range(config.num_labels))
+    return replace(
+        schema, task="tagging", text_columns=(), labels=labels, aliases={str(n): v for n, v in enumerate(labels)}
+    )

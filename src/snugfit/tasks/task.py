@@ -1,0 +1,151 @@
+"""All that differs between runs that learn labels, spans and language."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from snugfit.batching import Rows
+from snugfit.config import Recipe
+from snugfit.data.examples import Examples
+from snugfit.data.store import Array, Arrays, Stored, StoreWriter, release
+from snugfit.data.store.cache import cached, tokenizer_key
+from snugfit.data.store.tokens import Tokens
+from snugfit.engine.loop import Evaluation, Result
+from snugfit.engine.objective import Objective
+from snugfit.engine.step_runner import StepRunner
+from snugfit.metrics.assessment import Answers, Assessment
+from snugfit.models.source import Head, Model, ModelSource
+from snugfit.planning.memory import ModelMemory
+from snugfit.planning.planner import MemoryPlan
+from snugfit.speedups.networks import Network, Padded
+from snugfit.speedups.tuning import choose_network
+from snugfit.training.splits import DatasetSplits
+from snugfit.utils.messages import Counting
+
+log = logging.getLogger(__name__)
+Scores = dict[str, float]
+
+
+class PreparedTask(ABC):
+    """A corpus in one model's tokens. `recipe` has its lengths settled.
+
+    `lengths` and `train_rows` are of its jobs' rows, of which a long text makes several. `owners` then has the
+    corpus's row for each.
+    """
+
+    head: Head
+    metric_names: tuple[str, ...]
+    recipe: Recipe
+    tokens: Tokens
+    lengths: Rows
+    train_rows: Rows
+    owners: Rows | None = None
+
+    def __init__(self, splits: DatasetSplits, source: ModelSource) -> None:
+        self.splits = splits
+        self.source = source
+        self.eval_rows = splits.eval_rows
+
+    def census(self) -> Array:
+        """How often each id occurs."""
+        return self.tokens.census()
+
+    @property
+    def storage(self) -> str:
+        return self.recipe.base_precision or "fp32"
+
+    def row_ids(self, rows: Rows) -> Rows:
+        """A job's rows as the training data numbers them."""
+        return self.splits.in_file(rows if self.owners is None else self.owners[rows])
+
+    def _stored(self, settings: object, encode: Callable[[Examples], tuple[Arrays, dict[str, int]]]) -> Stored:
+        """The corpus as `encode` turns it into arrays, with the sums of its counts. `settings` are all that it uses."""
+
+        def make(writer: StoreWriter) -> dict[str, Any]:
+            counting, totals = Counting("Tokenized", self.splits.size), Counter[str]()
+            for examples in self.splits.examples():
+                arrays, counts = encode(examples)
+                writer.append(arrays | ({"owners": arrays["owners"] + counting.rows} if "owners" in arrays else {}))
+                totals.update({name: int(count) for name, count in counts.items()})
+                counting.add(len(examples.texts))
+            return dict(totals)
+
+        known = tokenizer_key(self.source.tokenizer)
+        stored, found = cached(known and [known, self.splits.fingerprints, self.splits.schema.task, settings], make)
+        if found:
+            log.info("Tokens:  from the cache")
+        return stored
+
+    def _network(self, model: Model, memory: ModelMemory) -> Network:
+        """For a model with no vocabulary to write in."""
+        if memory.family:
+            return choose_network(model, self.tokens, memory.target, self.head, training=True)
+        return Padded(model, memory.device.torch)
+
+    def _owned_by(self, rows: Rows) -> Array:
+        """Which of a job's rows come from these rows of the corpus."""
+        assert self.owners is not None
+        wanted = np.zeros(self.splits.size, bool)
+        wanted[rows] = True
+        owned = wanted[self.owners]
+        release(self.owners)
+        return owned
+
+    @abstractmethod
+    def read_model(self) -> tuple[Model, set[str]]:
+        """The model, and the names of the weights that its checkpoint lacks."""
+
+    def take_over(self, model: Model, trained: bool) -> None:  # noqa: B027
+        """Ready the model for training. `trained` says that it has an adapter for this very task."""
+
+    @abstractmethod
+    def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
+        """The job, and the speed-ups in it, each checked against the stock model."""
+
+    @abstractmethod
+    def trial(self, objective: Any, rows: Rows, limits: Rows) -> Objective:
+        """The same job on the first tokens of a few rows."""
+
+    def writing_cost(self, memory: ModelMemory) -> float:
+        """Of the largest row, if scoring makes the model write."""
+        return 0
+
+    def scored_rows(self, evaluations: int) -> int:
+        """In all the run's scoring after its first step."""
+        whole, watched = len(self.eval_rows), len(self.splits.watched_rows(self.recipe))
+        return evaluations * watched + whole * (watched < whole) + self.splits.test_size
+
+    def read_tokens(self, evaluations: int) -> float:
+        """The work of all the run's scoring, in tokens of a forward pass."""
+        return float(self.scored_rows(evaluations) * self.lengths.sum() / self.splits.size)
+
+    @abstractmethod
+    def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:
+        """On these rows of the corpus."""
+
+    def scores_before(self, step_runner: StepRunner, memory: ModelMemory, memory_plan: MemoryPlan) -> dict[str, Scores]:
+        """Those of the untrained model, by `DatasetSplits.scored`'s keys. A new head has none worth showing."""
+        return {}
+
+    @abstractmethod
+    def assess(self, result: Result) -> Assessment:
+        """From the evaluation of all the evaluation rows."""
+
+    @abstractmethod
+    def answers(self, result: Result, rows: Rows) -> Answers:
+        """From the evaluation of these rows."""
+
+    @property
+    def writes(self) -> bool:
+        return False
+
+    def hand_back(self, model: Model) -> None:  # noqa: B027
+        """Ready the model for use without snugfit, before any adapter is saved or merged."""
+
+    @abstractmethod
+    def finish(self, model: Model) -> dict[str, Any]:
+        """Ready the merged model and its tokenizer for saving, and return what its manifest needs."""

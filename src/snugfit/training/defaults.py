@@ -1,0 +1,94 @@
+"""The choices that snugfit makes where a Recipe leaves them open."""
+
+import logging
+import math
+from dataclasses import replace
+
+from snugfit.batching import BatchSampler
+from snugfit.config import Recipe
+from snugfit.config.settings import LANGUAGE_TASKS, SPAN_TASKS
+from snugfit.models.shape import Shape
+from snugfit.models.source import ModelSource
+from snugfit.optim import galore
+from snugfit.runtime.device import Device
+
+log = logging.getLogger(__name__)
+# A new head and its warm-up need about this many steps, however few the rows.
+_ENOUGH_STEPS = 150
+_MANY_LABELS = 10
+_EPOCHS = {"fast": 1, "balanced": 3, "best": 5}
+# Under these, a batch of 32 leaves too few steps.
+_FEW_ROWS, _FEW_ROWS_FAST = 1000, 5000
+_SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+# For a CPU, and for an accelerator.
+_ENCODERS = ("distilbert/distilbert-base-uncased", "FacebookAI/roberta-base")
+_WRITERS = {
+    "seq2seq": ("google/flan-t5-small", "google/flan-t5-base"),
+    "chat": ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "causal-lm": ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"),
+}
+
+
+def model_for(task: str, device: Device, preset: str = "balanced") -> str:
+    """By the kind of device and never by its memory, which must not change the result."""
+    if preset == "fast" and task not in LANGUAGE_TASKS:
+        return _SMALL_ENCODER
+    is_larger = preset == "best" or (preset == "balanced" and not device.is_cpu)
+    return _WRITERS.get(task, _ENCODERS)[is_larger]
+
+
+def frozen_layers(recipe: Recipe, task: str, layers: int) -> int | None:
+    """They need no backward pass. A model that writes has an output layer that is tied to its embeddings."""
+    freezes = recipe.preset == "fast" and recipe.freeze is None and not recipe.lora and task not in LANGUAGE_TASKS
+    return layers // 3 if freezes else recipe.freeze
+
+
+def learning_rate(recipe: Recipe, shape: Shape, source: ModelSource) -> float:
+    """Larger models diverge at lower rates. T5 and adapters take higher ones."""
+    if recipe.lora:
+        return 5e-4 if source.is_t5 else 3e-4
+    body = shape.weights - shape.table
+    lr = next(lr for most, lr in ((25e6, 2e-4), (60e6, 5e-5), (150e6, 3e-5), (math.inf, 1e-5)) if body < most)
+    lr = (3e-4 if body < 150e6 else 1e-4) if source.is_t5 and shape.has_source else lr
+    lr *= 2 if recipe.preset == "fast" else 1
+    return lr / galore.SCALE if recipe.optimizer == "galore" else lr
+
+
+def head_factor(recipe: Recipe, task: str, labels: int) -> float | None:
+    """To tell many labels apart, the output layer needs large weights, which the body's rate is slow to grow."""
+    is_open = not (recipe.lr or recipe.lora) and recipe.optimizer == "adamw" and task not in LANGUAGE_TASKS
+    return recipe.head_factor or (10.0 if is_open and labels >= _MANY_LABELS else None)
+
+
+def galore_rank(recipe: Recipe, width: int) -> int | None:
+    return recipe.galore_rank or (max(1, min(128, width // 4)) if recipe.optimizer == "galore" else None)
+
+
+def precision(recipe: Recipe, source: ModelSource, device: Device) -> str:
+    safe = device.default_precision(overflows_fp16=source.is_t5)
+    if recipe.precision == "fp16" and source.is_t5:
+        log.warning(f"T5's activations overflow fp16, so this run uses {safe}.")
+        return safe
+    return recipe.precision or safe
+
+
+def base_precision(recipe: Recipe, source: ModelSource, device: Device, is_sharded: bool) -> str:
+    """On a GPU the passes read the frozen weights in half precision anyway, so holding them in fp32 buys nothing."""
+    if not recipe.lora or device.kind not in ("cuda", "xpu") or is_sharded or recipe.precision == "fp32":
+        return "fp32"
+    passes = recipe.precision or device.default_precision()
+    return "fp16" if passes == "fp16" and not source.is_t5 else "bf16"
+
+
+def with_length(recipe: Recipe, rows: int) -> Recipe:
+    """Settle the batch size and the length of training."""
+    is_language = recipe.task in LANGUAGE_TASKS
+    is_small = rows < (_FEW_ROWS_FAST if recipe.preset == "fast" else _FEW_ROWS)
+    batch_size = recipe.batch_size or (16 if is_small or is_language or recipe.task in SPAN_TASKS else 32)
+    enough = 0 if is_language else math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size))
+    epochs = recipe.epochs or (None if recipe.max_steps else min(20, max(_EPOCHS[recipe.preset], enough)))
+    return replace(recipe, batch_size=batch_size, epochs=epochs)
+
+
+def total_steps(recipe: Recipe, sampler: BatchSampler) -> int:
+    return recipe.max_steps or math.ceil((recipe.epochs or 0) * sampler.steps_per_epoch)

@@ -1,0 +1,114 @@
+"""The end of a run: its model, card and scores."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.config import Generation
+from snugfit.data.table import to_text
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.engine.loop import Result
+from snugfit.errors import BudgetError
+from snugfit.exporting import held_out
+from snugfit.inference.predictor import assess, open_predictor, shared_predictor
+from snugfit.models import quantized
+from snugfit.models.placing import move
+from snugfit.models.saving import save
+from snugfit.reporting import card
+from snugfit.runs import manifest, steps
+from snugfit.runs.folder import RunFolder
+from snugfit.runs.record import Record
+from snugfit.speedups.slicing import unslice
+from snugfit.tasks.task import Scores
+from snugfit.training import review
+from snugfit.training.loading import LoadedModel, stock_model
+from snugfit.training.run_spec import RunSpec
+from snugfit.training.runner import Runner
+from snugfit.utils import files
+
+log = logging.getLogger(__name__)
+
+
+def save_model(
+    run_spec: RunSpec, loaded_model: LoadedModel, runner: Runner, staged: Path, result: Result | None
+) -> dict[str, Any]:
+    prepared, (model, adapter) = (
+        run_spec.prepared,
+        stock_model(run_spec, loaded_model, runner.folder, runner.loop.state.step),
+    )
+    assessment = prepared.assess(result) if result else None
+    if result and assessment and run_spec.extra_metric:
+        run_spec.extra_metric.add_to(assessment, prepared.answers(result, prepared.eval_rows))
+    metrics = {"eval": _beside_before(assessment.scores, runner.record, "eval")} if assessment else {}
+    review.write(staged, run_spec, assessment, loaded_model.objective, runner.step_file)
+    quantized.restore(model)
+    move(model, torch.device("cpu"))
+    run_spec.device.release()
+    unslice(model)
+    prepared.hand_back(model)
+    if adapter:
+        adapter.save(staged / "adapter")
+        manifest.write(staged / "adapter")
+        adapter.merge()
+    usage = prepared.finish(model)
+    save(model, run_spec.source.tokenizer, staged / "model")
+    if not _has_users_card(runner.folder.path / "model"):
+        (staged / "model" / card.NAME).write_text(_card(run_spec, runner.record, metrics), encoding="utf-8")
+    manifest.write(
+        staged / "model", schema=asdict(run_spec.splits.schema), precision=run_spec.recipe.precision, **usage
+    )
+    return metrics
+
+
+def _beside_before(scores: Scores, record: Record, key: str) -> Scores:
+    return scores | {f"{name}_before": value for name, value in record.before.get(key, {}).items()}
+
+
+def score_test(folder: RunFolder, run_spec: RunSpec, process_group: ProcessGroup, warnings: list[str]) -> None:
+    """The score is that of the saved files, and nothing that goes wrong here can lose them."""
+    test, table = run_spec.splits.data.test, run_spec.splits.data.test_table
+    if not (test and table and (record := folder.record())):
+        return
+    execution = replace(run_spec.start.execution, memory=run_spec.budget, micro_tokens=None)
+    with ExitStack() as stack:
+        try:
+            predictor = stack.enter_context(
+                shared_predictor(process_group, str(folder.path), execution, run_spec.memory.base)
+            )
+        except BudgetError:
+            if run_spec.device.is_cpu and not run_spec.shard:
+                raise
+            log.warning("The whole model does not fit the budget, so the test file is scored on the CPU, outside it.")
+            predictor = open_predictor(str(folder.path), replace(execution, device="cpu", memory=None))
+        schema = predictor.match(table, test.schema.text_columns, test.schema.label_columns)
+        found = assess(
+            predictor, table, schema, Generation() if run_spec.prepared.writes else None, run_spec.extra_metric
+        )
+        del predictor
+    run_spec.device.release()
+    if (folder.path / steps.NAME).exists():
+        details = {"test": review.split_details(found, test, None), "held_out": held_out.to_json(test, None)}
+        folder.write_details(folder.details() | details)
+    folder.write_metrics(
+        folder.metrics() | {"test": _beside_before(found.scores, record, run_spec.splits.scored["test"])}
+    )
+    folder.write_record(record := replace(record, warnings=list(dict.fromkeys(record.warnings + warnings))))
+    if (folder.path / "model" / card.NAME).exists() and not _has_users_card(folder.path / "model"):
+        files.write_text(folder.path / "model" / card.NAME, _card(run_spec, record, folder.metrics()))
+
+
+def _card(run_spec: RunSpec, record: Record, metrics: dict[str, Scores]) -> str:
+    splits = run_spec.splits
+    rows = {"train": len(splits.train_rows), "eval": len(splits.eval_rows), "test": splits.test_size}
+    name = to_text(splits.data.training.origin.name).replace("\\", "/").rpartition("/")[2]
+    return card.card(record, metrics, name, rows)
+
+
+def _has_users_card(model: Path) -> bool:
+    """Whether there is one that the user wrote or changed."""
+    path = model / card.NAME
+    return path.exists() and not card.is_untouched(path.read_text(encoding="utf-8", errors="replace"))

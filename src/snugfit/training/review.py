@@ -1,0 +1,117 @@
+"""What a finished run keeps for its report: its worst rows with their texts, and the likely label errors."""
+
+import csv
+import io
+import json
+from dataclasses import asdict
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from snugfit.batching import Rows
+from snugfit.data.checks.describe import spell_target
+from snugfit.data.scan import Scan
+from snugfit.data.store import Array
+from snugfit.data.table import to_text
+from snugfit.engine.objective import Objective
+from snugfit.exporting import held_out
+from snugfit.inference.outputs import safe_cell
+from snugfit.metrics.assessment import MOST_CASES, Assessment, Case, worst_rows
+from snugfit.runs.folder import DETAILS, LABEL_ERRORS
+from snugfit.runs.steps import StepFile
+from snugfit.training.run_spec import RunSpec
+
+_SHOWN_CHARACTERS = 1500
+# Once the rows are learnt by heart, what is left of their losses is noise.
+_LEAST_USUAL_LOSS = 0.05
+_LISTED_SHARE, _MOST_LISTED = 0.1, 10_000
+
+
+def write(
+    staged: Path, run_spec: RunSpec, assessment: Assessment | None, objective: Objective, steps: StepFile
+) -> None:
+    data, rows = run_spec.splits.data, run_spec.splits.eval_rows
+    details: dict[str, Any] = {}
+    if assessment:
+        scan, held = (data.evaluation, None) if data.evaluation else (data.training, rows)
+        details = {"eval": split_details(assessment, scan, held), "held_out": held_out.to_json(scan, held)}
+    if not run_spec.prepared.head.has_vocabulary:
+        cases = _likely_label_errors(run_spec, objective, steps)
+        details["label_errors"] = cases[:MOST_CASES]
+        (staged / LABEL_ERRORS).write_text(_as_csv(cases), encoding="utf-8-sig")
+    (staged / DETAILS).write_text(json.dumps(details))
+
+
+def split_details(assessment: Assessment, scan: Scan, rows: Rows | None) -> dict[str, Any]:
+    """`rows` are those of the survey that were scored, if not all. The `key` is the same only for the same rows."""
+    key = sha256(scan.fingerprint["sha256"].encode() + (b"" if rows is None else rows.tobytes())).hexdigest()
+    places = np.array([case["row"] for case in assessment.cases], np.int64)
+    given = _shown(scan, places if rows is None else rows[places])
+    cases = [{**row, **case} for row, case in zip(given, assessment.cases, strict=True)]
+    details = {name: value for name, value in asdict(assessment).items() if name != "scores"}
+    return details | {"cases": cases, "key": key, "rows": scan.size if rows is None else len(rows)}
+
+
+def _likely_label_errors(run_spec: RunSpec, objective: Objective, steps: StepFile) -> list[Case]:
+    """The training rows that the model fitted worst. A model learns what most rows agree on before it learns the
+    exceptions, so a wrong label keeps a high loss for long. Each loss is taken against the usual one at its step."""
+    sums, shares = np.zeros((2, len(objective.lengths)), np.float32)
+    usual = None
+    for step, record in enumerate(steps.read()):
+        if record[0]:
+            rows = run_spec.sampler.at(step)
+            own = record[1 : 1 + len(rows)] / objective.weights[rows]
+            usual = own.mean() if usual is None else 0.9 * usual + 0.1 * own.mean()
+            sums[rows] += own / max(usual, _LEAST_USUAL_LOSS)
+            shares[rows] += 1
+    losses, scan = np.divide(sums, shares, out=sums, where=shares > 0), run_spec.splits.data.training
+    if (owners := run_spec.prepared.owners) is not None:
+        losses = _highest_by_row(losses, owners, run_spec.splits.size)
+    listed = min(_MOST_LISTED, max(MOST_CASES, int(_LISTED_SHARE * scan.size)))
+    rows = np.array(worst_rows(losses, listed), np.int64)
+    return [
+        case | {"relative_loss": round(float(loss), 4)}
+        for case, loss in zip(_shown(scan, rows), losses[rows], strict=True)
+    ]
+
+
+def _as_csv(cases: list[Case]) -> str:
+    rows = [
+        (n, c["file"], c["line"], c["relative_loss"], c["expected"], " | ".join(c["texts"]))
+        for n, c in enumerate(cases, 1)
+    ]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+        [("rank", "file", "line", "relative_loss", "label", "text"), *(map(safe_cell, row) for row in rows)]
+    )
+    return text.getvalue()
+
+
+def _highest_by_row(losses: Array, owners: Rows, size: int) -> Array:
+    highest = np.zeros(size, losses.dtype)
+    np.maximum.at(highest, owners, losses)
+    return highest
+
+
+def _shown(scan: Scan, rows: Rows) -> list[Case]:
+    """A run folder holds no absolute path, so a file goes by the last part of its name."""
+    cases = []
+    for part in scan.examples(rows):
+        for texts, target, number in zip(part.texts, part.targets.tolist(), part.numbers, strict=True):
+            name, line = scan.origin.place(number)
+            parts = to_text(name).replace("\\", "/").split("/")
+            case: Case = {
+                "file": "/".join(parts[-1 - bool(scan.origin.parts) :]),
+                "line": line,
+                "unit": scan.origin.unit,
+            }
+            case |= spell_target(scan.schema, texts, target)
+            cases.append(
+                case | {"texts": [_clipped(text) for text in case["texts"]], "expected": _clipped(case["expected"])}
+            )
+    return cases
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"

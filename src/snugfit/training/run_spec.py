@@ -1,0 +1,371 @@
+"""All that can be settled about a run before its weights are read."""
+
+import logging
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from snugfit import sharding
+from snugfit.batching import BatchSampler, Rows, Shapes, buckets
+from snugfit.config import Execution, Recipe
+from snugfit.data.store import blocks
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.engine.fallback import MicrobatchConfig
+from snugfit.errors import BudgetError, ModelError, SettingsError, listing
+from snugfit.kernels.verdicts import proven
+from snugfit.metrics import LOWER_IS_BETTER
+from snugfit.metrics.extra import NAMES, ExtraMetric, extra_metric
+from snugfit.models.adapters import adapt
+from snugfit.models.layers import stacks
+from snugfit.models.shape import Shape
+from snugfit.models.source import Head, Model, ModelSource
+from snugfit.optim.optimizers import KINDS
+from snugfit.planning.memory import MemoryFootprint, ModelMemory, sharded
+from snugfit.planning.plan import Plan
+from snugfit.planning.planner import MemoryPlan, Planner
+from snugfit.planning.timing import FORWARD_SHARE, estimate_step
+from snugfit.runtime.device import Device
+from snugfit.speedups.families import family_of
+from snugfit.speedups.slicing import can_slice
+from snugfit.tasks.kinds import head_of
+from snugfit.tasks.labels.prepared import PreparedLabels
+from snugfit.tasks.language.prepared import PreparedLanguage
+from snugfit.tasks.spans.prepared import PreparedSpans
+from snugfit.tasks.task import PreparedTask
+from snugfit.training import defaults
+from snugfit.training.splits import DatasetSplits
+from snugfit.training.start import RunStart
+from snugfit.training.validation import check_device
+
+log = logging.getLogger(__name__)
+# Each is compiled twice: to train and to evaluate.
+_BUCKETS = 3
+_DISK_BYTES_A_SECOND = 400e6
+# In tokens times width squared. Past this, a layer's arithmetic outlasts its launches, and graphs only take memory.
+_LAUNCH_BOUND = 1e10
+# What importing them adds to a process on a CPU.
+_PEFT_BYTES, _BITSANDBYTES_BYTES = 20 * 2**20, 60 * 2**20
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """`recipe` has no choice left open."""
+
+    start: RunStart
+    prepared: PreparedTask
+    recipe: Recipe
+    sampler: BatchSampler
+    steps: int
+    memory: ModelMemory
+    budget: int
+    extra_metric: ExtraMetric | None
+    processes: int = 1
+
+    @property
+    def shard(self) -> str | None:
+        return sharding.way_of(self.start.execution)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether even an eager pass has one of a few shapes. On CUDA the tuned path needs them only for its graphs."""
+        return _is_fixed(self.start.execution, self.device) and not (self.device.kind == "cuda" and self.memory.family)
+
+    @property
+    def _graphs_up_to(self) -> float:
+        execution, memory = self.start.execution, self.memory
+        if self.device.kind != "cuda" or self.shard or execution.fixed_shapes is False:
+            return 0
+        if execution.fixed_shapes:
+            return math.inf
+        is_recent = not self.device.present or torch.cuda.get_device_capability(self.device.torch)[0] >= 8
+        return (_LAUNCH_BOUND if is_recent else _LAUNCH_BOUND / 5) / memory.shape.width**2 if memory.family else 0
+
+    def shapes(self, microbatch: MicrobatchConfig) -> Shapes:
+        """A share by cost may have more rows than the mean, and then takes a second micro-batch."""
+        first, *others = self.prepared.lengths.T
+        lengths = (buckets(first, _BUCKETS), *(buckets(other, 1) for other in others))
+        return Shapes(
+            lengths, self.source.positions or 2**31, microbatch.tokens, -(-self.sampler.batch_size // self.sharers)
+        )
+
+    @property
+    def sharers(self) -> int:
+        """The processes among which a step's rows are shared."""
+        return 1 if self.shard == "tensor" else self.processes
+
+    @property
+    def splits(self) -> DatasetSplits:
+        return self.prepared.splits
+
+    @property
+    def source(self) -> ModelSource:
+        return self.prepared.source
+
+    @property
+    def device(self) -> Device:
+        return self.memory.device
+
+    @property
+    def slices(self) -> bool:
+        return self.memory.table < self.memory.shape.table
+
+    def planner(self) -> Planner:
+        cost, lengths, sampler = self.memory.cost, self.prepared.lengths, self.sampler
+        most = np.max([block.max(0) for block in blocks(lengths, sampler.rows)], axis=0)
+        most[0] = min(most[0], self.recipe.max_length or 0)
+        longest = cost.of(most[None])
+        step_cost = max(
+            cost.of(np.minimum(lengths[sampler.at(n)], most)) for n in range(min(sampler.steps_per_epoch, 200))
+        )
+        written = self.prepared.writing_cost(self.memory)
+
+        def footprint(microbatch: MicrobatchConfig) -> MemoryFootprint:
+            offload = microbatch.offload and not (self.shard or self.device.kind == "xla")
+            whole = self.memory.training(self.recipe, replace(microbatch, offload=offload), longest, written)
+            if not self.shard:
+                return whole
+            return sharded(whole, self.memory, self.shard, self.processes, bool(self.start.execution.offload))
+
+        # A share is at most one row over the mean.
+        share = min(step_cost, step_cost / self.sharers + longest)
+        gains, graphs = self.memory.gains_from_size, self._graphs_up_to
+        return Planner(footprint, share, self.device, self.budget, gains_from_size=gains, graphs_up_to=graphs)
+
+    def memory_plan(self) -> MemoryPlan:
+        return self.start.choose_memory_plan(self.planner())
+
+    def require_memory_plan(self) -> MemoryPlan:
+        memory_plan = self.memory_plan()
+        if not memory_plan.fits:
+            raise self.refusal(memory_plan)
+        return memory_plan
+
+    def refusal(self, memory_plan: MemoryPlan) -> BudgetError:
+        recipe, longest = self.recipe, int(self.prepared.lengths[:, 0].max())
+        others = {
+            f"--max-length {length}": replace(self, recipe=replace(recipe, max_length=length))
+            for length in (2048, 512, 256, 128, 64, 32)
+            if length < longest
+        }
+        for name, kind in KINDS.items():
+            memory = self.memory if kind.element_wise else replace(self.memory, table=self.memory.shape.table)
+            memory = replace(
+                memory, base=memory.base + _BITSANDBYTES_BYTES * (name == "adamw-8bit" and self.device.is_cpu)
+            )
+            changed = replace(recipe, optimizer=name)
+            changed = replace(changed, galore_rank=defaults.galore_rank(changed, memory.shape.width))
+            if not (recipe.lora and name == "galore"):
+                others[f"--optimizer {name}"] = replace(self, recipe=changed, memory=memory)
+        others |= self._with_lora()
+        return memory_plan.refusal(
+            "Training", [(change, run_spec.memory_plan()) for change, run_spec in others.items()]
+        )
+
+    def _with_lora(self) -> dict[str, "RunSpec"]:
+        recipe = replace(self.recipe, lora=True, optimizer=self.recipe.optimizer.replace("galore", "adamw"))
+        skeleton = self.source.skeleton(self.prepared.head, len(self.splits.schema.labels))
+        try:
+            adapt(skeleton, self.prepared.head, recipe)
+        except SettingsError:
+            return {}
+        shape = Shape.of(skeleton, self.prepared.head)
+        usual = defaults.base_precision(
+            replace(recipe, precision=self.start.recipe.precision), self.source, self.device, bool(self.shard)
+        )
+        base = self.memory.base + _PEFT_BYTES * (self.device.is_cpu and not self.recipe.lora)
+        return {
+            "--lora" + f" --base-precision {storage}" * (storage != usual): replace(
+                self,
+                recipe=recipe,
+                memory=replace(self.memory, shape=shape, table=shape.table, base=base, storage=storage),
+            )
+            for storage in dict.fromkeys(
+                [usual, "bf16" if usual == "fp32" else usual, *["4bit"] * (self.device.kind == "cuda")]
+            )
+        }
+
+    @property
+    def step_tokens(self) -> float:
+        return (
+            sum(block.sum() for block in blocks(self.prepared.lengths, self.sampler.rows))
+            / self.sampler.steps_per_epoch
+        )
+
+    def plan(
+        self, memory_plan: MemoryPlan, per_token: float, per_update: float, *, measured: bool, spent: float
+    ) -> Plan:
+        """`spent` is the time that setting up takes."""
+        shape = self.memory.shape
+        steps = self.steps - (self.start.checkpoint.state.step if self.start.checkpoint else self.start.first_step)
+        every = self.recipe.eval_every or self.sampler.steps_per_epoch
+        evaluations = -(-steps // every) if len(self.prepared.eval_rows) else 0
+        # A run times two micro-batches before its first step.
+        trained = steps * self.step_tokens / self.processes + 2 * min(
+            self.step_tokens, memory_plan.microbatches[0].tokens
+        )
+        forward = 1 / (1 / FORWARD_SHARE + memory_plan.microbatches[0].recompute - 0.6 * self.recipe.lora)
+        written = 4 * shape.weights + max(0, evaluations - 1) * memory_plan.footprint.gradients
+        passes = per_token * (
+            trained + forward * self.prepared.read_tokens(evaluations) / (1 if self.shard else self.processes)
+        )
+        seconds = spent + passes + steps * per_update + written / _DISK_BYTES_A_SECOND
+        return Plan.of(memory_plan, shape, steps, float(seconds), measured, self.processes, self.shard)
+
+    def estimated_pace(self, memory_plan: MemoryPlan) -> tuple[float, float]:
+        return estimate_step(self.memory.shape, self.device, memory_plan.microbatches[0], self.step_tokens)
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.start.began
+
+
+def set_up(
+    start: RunStart,
+    splits: DatasetSplits,
+    device: Device,
+    model: str | None = None,
+    process_group: ProcessGroup | None = None,
+) -> RunSpec:
+    """`model` stands in for the recipe's, in a later stage. Several processes shard a model that fits no other way."""
+    process_group = process_group or ProcessGroup()
+    run_spec = _set_up(start, splits, device, model, process_group)
+    if process_group.size > 1 and start.execution.shard is None and not run_spec.memory_plan().fits:
+        with suppress(SettingsError):
+            cut = _set_up(
+                replace(start, execution=replace(start.execution, shard="fsdp")), splits, device, model, process_group
+            )
+            return cut if cut.memory_plan().least < run_spec.memory_plan().least else run_spec
+    return run_spec
+
+
+def _set_up(
+    start: RunStart, splits: DatasetSplits, device: Device, model: str | None, process_group: ProcessGroup
+) -> RunSpec:
+    schema, recipe = splits.schema, start.recipe
+    check_device(recipe, device)
+    if recipe.time and (recipe.epochs or recipe.max_steps) and not start.previous:
+        raise SettingsError("--time settles the length. Leave out --epochs and --max-steps, or give --stop-after.")
+    extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
+    name = recipe.model or defaults.model_for(schema.task, device, recipe.preset)
+    source = ModelSource.open(model or name)
+    head = head_of(schema.task)
+    source.require(head, schema.task)
+    skeleton = source.skeleton(head, len(schema.labels))
+    layers = max(map(len, stacks(skeleton)), default=0)
+    recipe = replace(recipe, freeze=defaults.frozen_layers(recipe, schema.task, layers))
+    adapt(skeleton, head, recipe)
+    shape = Shape.of(skeleton, head)
+    is_sharded = bool(sharding.way_of(start.execution))
+    recipe = replace(
+        recipe,
+        model=name,
+        base_precision=recipe.base_precision or defaults.base_precision(recipe, source, device, is_sharded),
+        task=schema.task,
+        text=schema.text_columns,
+        label=schema.label_columns or None,
+        lr=recipe.lr or defaults.learning_rate(recipe, shape, source),
+        head_factor=defaults.head_factor(recipe, schema.task, len(schema.labels)),
+        galore_rank=defaults.galore_rank(recipe, shape.width),
+        precision=recipe.precision if start.previous else defaults.precision(recipe, source, device),
+    )
+    prepared = (PreparedLabels if head is Head.LABELS else PreparedLanguage if head.has_vocabulary else PreparedSpans)(
+        splits, source, recipe
+    )
+    recipe = replace(
+        defaults.with_length(prepared.recipe, len(prepared.train_rows)), metric=_metric(recipe, prepared, extra)
+    )
+    census = prepared.census()
+    _check_tokens(source, census, shape)
+    is_stock = _needs_stock_path(start.execution, skeleton, head, recipe, device, process_group)
+    speedups = start.execution.speedups and not is_stock
+    sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
+    # A language model meets every id when it writes or is masked.
+    slices = speedups and not head.has_vocabulary and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
+    if start.checkpoint and start.previous:
+        slices = "row slicing" in start.previous.speedups  # The checkpoint has that shape.
+        if slices and str(start.execution.shard).startswith("zero"):
+            raise SettingsError("ZeRO cannot go on with a run that trains part of its embedding. Give --shard fsdp.")
+    sampler = BatchSampler(prepared.train_rows, recipe.batch_size or 0, recipe.seed, prepared.row_ids)
+    family = family_of(skeleton, head) if speedups else None
+    # The trials' process has to end first, or its memory would count as another program's.
+    kernels = proven(device, str(recipe.precision)) if family else None
+    if device.present:
+        device.release()
+    memory = ModelMemory(
+        shape=shape,
+        family=family,
+        table=min(sliced, shape.table) if slices else shape.table,
+        device=device,
+        precision=str(recipe.precision),
+        base=device.used() if device.present else 0,
+        stored_as=source.stored_as,
+        storage=prepared.storage,
+        chunked=speedups,
+        kernels=kernels,
+    )
+    budget = start.execution.memory or device.default_budget(process_group.local_size)
+    return RunSpec(
+        start,
+        prepared,
+        recipe,
+        sampler,
+        defaults.total_steps(recipe, sampler),
+        memory,
+        budget,
+        extra,
+        process_group.size,
+    )
+
+
+def _is_fixed(execution: Execution, device: Device) -> bool:
+    return device.kind == "xla" or bool(execution.fixed_shapes)
+
+
+def _needs_stock_path(
+    execution: Execution, skeleton: Model, head: Head, recipe: Recipe, device: Device, process_group: ProcessGroup
+) -> bool:
+    """The tuned path passes by the hooks that gather a sharded layer's weights. With fixed shapes off CUDA it can
+    only train, so the plan is that of the stock model."""
+    is_sharded, is_fixed = bool(sharding.way_of(execution)), _is_fixed(execution, device)
+    if is_sharded and is_fixed:
+        raise SettingsError("A sharded model runs neither on XLA nor with --fixed-shapes. Give --shard none.")
+    if device.kind == "xla" and execution.offload:
+        raise SettingsError("On XLA the optimizer's state stays on the device. Leave out --offload.")
+    if is_sharded:
+        sharding.check(skeleton, recipe, str(execution.shard), process_group.size)
+    return is_sharded or (is_fixed and not (device.kind == "cuda" and family_of(skeleton, head)))
+
+
+def _metric(recipe: Recipe, prepared: PreparedTask, extra: ExtraMetric | None) -> str:
+    known = (*prepared.metric_names, *NAMES.get(str(recipe.task), ()))
+    if extra and extra.function and extra.name in (*known, *LOWER_IS_BETTER):
+        raise SettingsError(f"snugfit has a metric {extra.name!r} of its own. Give your function another name.")
+    if not extra and recipe.metric not in (None, *known):
+        raise SettingsError(
+            f"{recipe.task} has no metric {recipe.metric!r}. Give one of {listing(known, 14)}; "
+            "or a function of your own, as FILE.py:NAME, and again on each resume."
+        )
+    if not len(prepared.eval_rows):
+        if recipe.patience or recipe.eval_every:
+            raise SettingsError("--patience and --eval-every need evaluation rows. Give --eval, or raise --eval-size.")
+        if recipe.eval_size:
+            log.warning("There are too few rows to hold any out, so the model is not evaluated.")
+    return recipe.metric or known[0]
+
+
+def _check_tokens(source: ModelSource, census: Rows, shape: Shape) -> None:
+    if len(census) > shape.table // shape.table_width:
+        raise ModelError(f"The tokenizer of {source.name} has tokens that its model lacks. Save the two together.")
+    unknown, tokenizer = source.tokenizer.unk_token_id, source.tokenizer
+    if (
+        unknown not in (None, tokenizer.pad_token_id, tokenizer.eos_token_id)
+        and (share := census[unknown : unknown + 1].sum() / census.sum()) > 0.05
+    ):
+        other = "google/mt5-small" if shape.has_source else "FacebookAI/xlm-roberta-base"
+        log.warning(
+            f"{source.name} does not know {share:.0%} of the tokens in this text. "
+            f"For languages other than English, try --model {other}."
+        )

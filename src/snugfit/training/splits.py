@@ -1,0 +1,194 @@
+"""A run's data: read, checked, split and shown, before any model is touched."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from snugfit.batching import Rows
+from snugfit.config import Recipe
+from snugfit.data import split
+from snugfit.data.checks.describe import describe
+from snugfit.data.checks.findings import report
+from snugfit.data.examples import Examples
+from snugfit.data.formats.sources import Source
+from snugfit.data.load import LoadedData, take_in
+from snugfit.data.scan import Scan
+from snugfit.data.schema import Schema
+from snugfit.data.store import blocks, release
+from snugfit.errors import DataError, FolderError, SettingsError, listing
+from snugfit.models.source import ModelSource
+from snugfit.runs.record import unpack_rows
+from snugfit.tasks.language.schema import Outline
+from snugfit.training.start import RunStart
+from snugfit.training.validation import check_recipe
+from snugfit.utils import rng as keys
+
+log = logging.getLogger(__name__)
+_LARGEST_USUAL_BATCH = 32
+
+
+@dataclass(frozen=True)
+class DatasetSplits:
+    """Rows are numbered through the training file, then through the evaluation file if there is one.
+
+    `scored` has a key for each split. The test's changes with its content, since a resume may bring another.
+    """
+
+    data: LoadedData
+    train_rows: Rows
+    eval_rows: Rows
+    fingerprints: dict[str, Any]
+    scored: dict[str, str]
+
+    @property
+    def schema(self) -> Schema:
+        return self.data.training.schema
+
+    @property
+    def size(self) -> int:
+        return self.data.training.size + (self.data.evaluation.size if self.data.evaluation else 0)
+
+    @property
+    def test_size(self) -> int:
+        return self.data.test.size if self.data.test else 0
+
+    def examples(self, rows: Rows | None = None) -> Iterator[Examples]:
+        """All, or these, which are in order."""
+        training, evaluation = self.data.training, self.data.evaluation
+        border = 0 if rows is None else int(rows.searchsorted(training.size))
+        yield from training.examples(None if rows is None else rows[:border])
+        if evaluation:
+            yield from evaluation.examples(None if rows is None else rows[border:] - training.size)
+
+    def watched_rows(self, recipe: Recipe) -> Rows:
+        """Those that are evaluated during training."""
+        if not 0 < recipe.eval_cap < len(self.eval_rows):
+            return self.eval_rows
+        return self.eval_rows[keys.sample(len(self.eval_rows), recipe.eval_cap, recipe.data_seed, keys.WATCHED)]
+
+    def in_file(self, rows: Rows) -> Rows:
+        """The places of training rows before any --sample."""
+        return self.data.training.arrays["picked"][rows] if "picked" in self.data.training.arrays else rows
+
+
+def read_splits(
+    data: Source, evaluation: Source, test: Source, start: RunStart, model: str | None = None
+) -> DatasetSplits:
+    """`model` stands in for the recipe's, in a later stage."""
+    recipe, name = start.recipe, model or start.recipe.model
+    outline = cache(lambda: ModelSource.open(name).outline if name else Outline())
+    most, spare = _rows_to_draw(recipe, holds_out=evaluation is None)
+    if start.previous:
+        most = (start.previous.data["training"] or {}).get("drawn")
+    found = take_in(data, evaluation, test, recipe, outline, most)
+    training, held = found.training, found.evaluation
+    check_recipe(recipe, training.schema.task)
+    _require_same_columns(start, training.schema)
+    report(finding for finding in found.findings if finding.level == "error")
+    fingerprints = {
+        "training": training.fingerprint | ({"drawn": found.drawn} if found.drawn else {}),
+        "evaluation": held.fingerprint if held else None,
+    }
+    start.require_same_data(fingerprints)
+    if held:
+        eval_rows = np.arange(training.size, training.size + held.size)
+    elif start.previous:
+        eval_rows = unpack_rows(start.previous.held_out)
+    elif recipe.fold:
+        eval_rows = _fold(training, recipe)
+    else:
+        eval_rows = _held_out(training, recipe, spare / found.drawn if found.drawn else recipe.eval_size)
+    is_trained = np.ones(training.size, bool)
+    is_trained[eval_rows[eval_rows < training.size]] = False
+    parts = [part.fingerprint(found.test.schema)["sha256"][:8] for part in found.test.examples()] if found.test else []
+    splits = DatasetSplits(
+        found, np.flatnonzero(is_trained), eval_rows, fingerprints, {"eval": "eval", "test": "test " + "".join(parts)}
+    )
+    _show(splits, recipe)
+    release(*training.arrays.values())
+    return splits
+
+
+def _rows_to_draw(recipe: Recipe, holds_out: bool) -> tuple[int | None, int]:
+    """From an iterable that may be endless: all that the run can use, and how many of them to hold out."""
+    if not recipe.max_steps:
+        return None, 0
+    trained = recipe.max_steps * (recipe.batch_size or _LARGEST_USUAL_BATCH) + recipe.shuffle_buffer
+    held = holds_out * min(math.ceil(trained * recipe.eval_size / (1 - recipe.eval_size)), recipe.eval_cap or trained)
+    return trained + held, held
+
+
+def _held_out(scan: Scan, recipe: Recipe, share: float) -> Rows:
+    groups = scan.arrays.get("groups", scan.arrays["texts"])
+    if not share:
+        return np.empty(0, np.int64)
+    strata = split.strata_of(scan.arrays["classes"])
+    rows = (
+        split.hold_out_latest(groups, share)
+        if scan.dated
+        else split.hold_out(strata, share, recipe.data_seed, groups)[1]
+    )
+    if recipe.split_by and not len(rows) and not len(rows := split.hold_out_group(groups, share)):
+        raise DataError(
+            f"Every row has the same {recipe.split_by!r}, so --split-by cannot part them. Name another column."
+        )
+    if not len(rows) and len(rows := split.hold_out(strata, share, recipe.data_seed)[1]):
+        log.warning(
+            f"{scan.origin.name} has too few different texts to keep each on one side of the split, so the "
+            "evaluation overlaps with the training data. For true scores, give --eval a file of other texts."
+        )
+    return rows
+
+
+def _fold(scan: Scan, recipe: Recipe) -> Rows:
+    number, count = map(int, str(recipe.fold).split("/"))
+    if scan.dated:
+        raise SettingsError(f"Folds would train on rows later than those they score. Leave out {recipe.split_by!r}.")
+    groups = scan.arrays.get("groups", scan.arrays["texts"])
+    folds = split.folds_of(split.strata_of(scan.arrays["classes"]), count, recipe.data_seed, groups)
+    if (found := len(np.unique(folds))) < count:
+        raise DataError(f"{scan.origin.name} has {found} different texts or groups. Give no more folds than that.")
+    return np.flatnonzero(folds == number - 1)
+
+
+def _require_same_columns(start: RunStart, schema: Schema) -> None:
+    if start.previous is None:
+        return
+    before = start.previous.recipe
+    for option, then, now in (
+        ("--text", before.text, schema.text_columns),
+        ("--label", before.label, schema.label_columns),
+    ):
+        if (then or ()) != now:
+            raise FolderError(
+                f"Cannot resume with another recipe: {option} was {listing(then or ())} and is now {listing(now)}. "
+                "Give the old value, or none."
+            )
+
+
+def _show(splits: DatasetSplits, recipe: Recipe) -> None:
+    training = splits.data.training
+    sizes = {"train": len(splits.train_rows), "evaluate": len(splits.eval_rows), "test": splits.test_size}
+    uses = ", ".join(f"{size:,} rows to {use}" for use, size in sizes.items() if size)
+    log.info(f"Data:    {training.origin.name}; {uses}")
+    if splits.data.drawn:
+        log.info(f"Stream:  its first {splits.data.drawn:,} rows, which cover --max-steps and --shuffle-buffer")
+    if recipe.split_by and len(splits.eval_rows):
+        how = "the latest rows are held out" if training.dated else "rows with the same value stay on one side"
+        log.info(f"Split:   by {recipe.split_by!r}; {how}")
+    for line in describe(training, most_labels=12):
+        log.info(line)
+    report(splits.data.findings)
+    if training.schema.labels and training.counts and len(splits.train_rows) < training.size:
+        trained = np.zeros(len(training.counts), bool)
+        for block in blocks(training.arrays["classes"], splits.train_rows):
+            trained[block if block.ndim == 1 else block.any(0)] = True
+        if lost := [
+            name for (name, count), seen in zip(training.counts.items(), trained, strict=True) if count and not seen
+        ]:
+            log.warning(f"The split leaves no training row with the labels {listing(lost)}. Add rows, or give --eval.")

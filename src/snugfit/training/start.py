@@ -1,0 +1,139 @@
+"""How a run begins: afresh, from a checkpoint, or as a new stage of a finished one."""
+
+import logging
+import time
+from dataclasses import asdict, dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from snugfit.config import Execution, Recipe, flag
+from snugfit.config.given import UserSettings
+from snugfit.engine.checkpoints import Checkpoints, Found
+from snugfit.errors import FolderError, SettingsError, listing
+from snugfit.planning.planner import MemoryPlan, Planner
+from snugfit.runs.folder import RunFolder
+from snugfit.runs.record import Record
+from snugfit.runtime import host
+from snugfit.runtime.devices import device_named
+
+log = logging.getLogger(__name__)
+_MICROBATCH = ("micro_tokens", "recompute", "offload")
+_AFRESH = "To start afresh, use --overwrite or another --out."
+
+
+@dataclass(frozen=True)
+class RunStart:
+    """`previous` is the record of the run that this one goes on with."""
+
+    recipe: Recipe
+    execution: Execution
+    previous: Record | None = None
+    checkpoint: Found | None = None
+    keeps_microbatch: bool = False
+    own_metric: object = None
+    began: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def fresh(cls, given: UserSettings) -> "RunStart":
+        return cls(Recipe(**given.recipe), Execution(**given.execution), own_metric=given.own_metric)
+
+    @property
+    def first_step(self) -> int:
+        """Where the present stage's schedule starts."""
+        if self.previous is None:
+            return 0
+        return self.previous.steps if self.previous.status == "finished" else self.previous.first_step
+
+    def has_nothing_to_do(self, steps: int) -> bool:
+        if not (self.previous and self.previous.status == "finished"):
+            return False
+        same_length = (self.recipe.epochs, self.recipe.max_steps) == _length(self.previous.recipe)
+        if steps < self.first_step and not same_length:
+            raise SettingsError(f"The run has already trained for {self.first_step} steps, not {steps}. {_AFRESH}")
+        if same_length or steps == self.first_step:
+            log.info("The run is already finished. To train it further, raise --epochs.")
+            return True
+        log.info(f"A new stage: steps {self.first_step + 1} to {steps}, from the saved model, with its own schedule.")
+        return False
+
+    def require_same_data(self, data: dict[str, Any]) -> None:
+        for split, before in self.previous.data.items() if self.previous else ():
+            if data[split] != before:
+                then, now = (f"{known['rows']:,} rows" if known else "no file" for known in (before, data[split]))
+                change = f"{then} then, {now} now" if then != now else f"still {now}, with other texts or labels"
+                raise FolderError(
+                    f"Cannot resume: the {split} data has changed ({change}). Give the same data. {_AFRESH}"
+                )
+
+    def choose_memory_plan(self, planner: Planner) -> MemoryPlan:
+        """A resume keeps its rung, and so its bits, unless the kernel killed it or this machine has no room."""
+        if self.previous and self.keeps_microbatch:
+            killed = self.previous.status == "running" and host.killed_since(self.previous.oom_kills)
+            stored = {name: getattr(self.previous.execution, name) for name in _MICROBATCH}
+            if memory_plan := planner.resume(replace(self.execution, **stored), lower=killed):
+                return memory_plan
+        return planner.memory_plan(self.execution)
+
+
+def begin(
+    folder: RunFolder, given: UserSettings, resume: bool, resume_from: str | PathLike[str] | None, overwrite: bool
+) -> RunStart:
+    if overwrite and (resume or resume_from):
+        raise SettingsError("--overwrite starts afresh and --resume goes on. Give one of the two.")
+    if resume_from and not folder.record():
+        if not RunFolder(resume_from).record():
+            raise FolderError(f"{resume_from} holds no run.json. Give --resume-from the folder of a snugfit run.")
+        folder.refuse_foreign_entries(adapter=RunFolder(resume_from).current("adapter").exists())
+        folder.copy_from(RunFolder(resume_from))
+    if resume or resume_from:
+        previous, checkpoint = folder.record(), None
+        if previous is None or previous.status != "finished":
+            checkpoint = Checkpoints(folder.checkpoints).newest()
+        if previous is None and checkpoint:
+            previous = Record.from_json(checkpoint.run, checkpoint.path)
+        if previous:
+            return _going_on(given, previous, checkpoint)
+    if folder.entries() and not overwrite:
+        advice = "Add --resume to go on with the run in it, --overwrite" if folder.record() else "Add --overwrite"
+        raise FolderError(
+            f"{folder.path} is not empty: it holds {listing(folder.entries(), 4)}. "
+            f"{advice} to replace only what snugfit wrote there, or choose another --out."
+        )
+    folder.refuse_foreign_entries(adapter=given.recipe.get("lora", False))
+    return RunStart.fresh(given)
+
+
+def _going_on(given: UserSettings, previous: Record, checkpoint: Found | None) -> RunStart:
+    """What is not given again is as it was."""
+    asked = {name: value for name, value in given.recipe.items() if previous.replaced.get(name) != value}
+    # These can be spelt another way. The columns, and a folder's weights, are compared once they are read.
+    free = {"text", "label"} | ({"model"} if _may_be_same_model(asked.get("model"), previous, checkpoint) else set())
+    if previous.status == "finished" and asked.keys() & {"epochs", "max_steps"}:
+        free |= {"epochs", "max_steps"}
+        asked = {"epochs": None, "max_steps": None} | asked
+    stored = asdict(previous.recipe)
+    if changes := [name for name in asked if name not in free and asked[name] != stored[name]]:
+        named = "; ".join(f"{flag(name)} was {stored[name]} and is now {asked[name]}" for name in changes)
+        raise FolderError(f"Cannot resume with another recipe: {named}. Give the old value, or none. {_AFRESH}")
+    before = asdict(previous.execution)
+    execution: dict[str, Any] = before | dict.fromkeys([*_MICROBATCH, "stop_after"]) | given.execution
+    if given.execution.get("processes") == 1 and "shard" not in given.execution:
+        execution["shard"] = None
+    if "device" not in given.execution and not device_named(before["device"]).present:
+        execution["device"] = None
+    same = all(
+        execution[name] == before[name]
+        for name in ("device", "memory", "speedups", "processes", "shard", "fixed_shapes")
+    )
+    same &= all(given.execution.get(name, before[name]) == before[name] for name in _MICROBATCH)
+    return RunStart(Recipe(**stored | asked), Execution(**execution), previous, checkpoint, same, given.own_metric)
+
+
+def _may_be_same_model(name: str | None, previous: Record, checkpoint: Found | None) -> bool:
+    now, then = (Path(model or "").expanduser().resolve() for model in (name, previous.recipe.model))
+    return now.is_dir() and (now == then or not then.is_dir() or (checkpoint is not None and not previous.first_step))
+
+
+def _length(recipe: Recipe) -> tuple[float | None, int | None]:
+    return recipe.epochs, recipe.max_steps

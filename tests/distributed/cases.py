@@ -1,0 +1,293 @@
+"""What every process of a launcher runs: python -m tests.distributed.cases FOLDER CASE...
+
+Starting processes takes far longer than a tiny run, so one launch goes through many cases. The leader compares each
+with a run of its own.
+"""
+
+import gc
+import json
+import os
+import signal
+import sys
+from contextlib import chdir, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import snugfit
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.engine.step_runner import StepRunner
+from snugfit.optim.updater import Updater
+from snugfit.planning.memory import ModelMemory
+from tests import tiny, tiny_language
+from tests.engine.test_recovery import Allocator
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+# The last step has one row, so some processes get none.
+PLAIN = {"optimizer": "sgd", "lr": 0.05, "batch_size": 8, "epochs": 1, "warmup": 0, "keep_best": False}
+PLAIN |= {"device": "cpu", "quiet": True, "overwrite": True}
+
+
+def make_models(folder):
+    tiny.save_model(folder / "bert")
+    for family in ("t5", "llama"):
+        tiny_language.save_model(folder / family, family)
+    tiny_language.save_model(folder / "qwen3", "qwen3", attention_dropout=0.0)
+
+
+def job(model):
+    rows = tiny.rows(36) if model == "bert" else tiny_language.pairs(36)
+    own = {"head_factor": 3} if model == "bert" else {}
+    return {"data": rows[:25], "eval": rows[25:], "test": rows[20:], "model": model} | PLAIN | own
+
+
+@contextmanager
+def gradients():
+    """Of each step that moves the weights."""
+    found, update = [], Updater.update
+
+    def noting(updater, lr, *rest):
+        if lr:
+            found.append(torch.cat([weight.grad.flatten() for weight in updater.parameters.values()]))
+        update(updater, lr, *rest)
+
+    with patch.object(Updater, "update", noting):
+        yield found
+
+
+def weights(folder):
+    stored = load_file(Path(folder) / "model.safetensors")
+    return torch.cat([stored[name].flatten() for name in sorted(stored)])
+
+
+def assert_same_scores(run, alone):
+    for split, scores in alone.metrics.items():
+        assert run.metrics[split] == pytest.approx(scores, rel=1e-3, abs=1e-5)
+
+
+def same_gradients(model, **settings):
+    with gradients() as found:
+        run = snugfit.train(out="team", **job(model) | settings)
+    if not RANK:
+        with gradients() as expected:
+            alone = snugfit.train(out="alone", processes=1, **job(model) | settings)
+        assert len(found) == len(expected) == 4
+        assert max(map(tiny.distance, found, expected)) < 1e-5
+        assert_same_scores(run, alone)
+        assert f"{SIZE} processes" in tiny.record_of(run.path)["machine"]
+    return run
+
+
+def data_parallel():
+    for model in ("bert", "t5", "llama"):
+        same_gradients(model)
+    same_gradients("llama", lora=True, micro_tokens=40)
+
+
+def other_tasks():
+    for rows in (tiny.tagged(36, words=20), tiny.questions(36, words=9)):
+        given = job("bert") | {"data": rows[:25], "eval": rows[25:], "test": rows[20:], "max_length": 16}
+        run = snugfit.train(out="team", **given)
+        if not RANK:
+            assert_same_scores(run, snugfit.train(out="alone", processes=1, **given))
+
+
+def stream():
+    """Only the leader's is read."""
+    seen = []
+    rows = (row for row in tiny.rows(25, seed=RANK))
+    snugfit.train(out="team", **job("bert") | {"data": rows}, callbacks=[lambda step: seen.extend(step.row_ids)])
+    assert sorted(seen) == ([] if RANK else list(range(25)))
+
+
+def out_of_memory():
+    """In the middle of a backward pass, in the last process alone."""
+    allocator, backward = Allocator([40]), StepRunner.backward
+
+    def failing(passes, *given):
+        if RANK < SIZE - 1 or given[1].step != 1 or passes.process_group.size == 1:
+            return backward(passes, *given)
+        with allocator:
+            return backward(passes, *given)
+
+    with patch.object(StepRunner, "backward", failing):
+        run = same_gradients("bert")
+    assert allocator.failed_in == ["backward"] * (RANK == SIZE - 1)
+    assert RANK or [line.get("retries") for line in tiny.log_of(run.path)] == [None, 1, None, None]
+
+
+def mistakes():
+    with pytest.raises(snugfit.DataError, match="absent"):
+        snugfit.train("absent.csv", out="none")
+    with pytest.raises(ZeroDivisionError):
+        snugfit.train(out="team", **job("bert"), callbacks=[lambda step: step.step == 2 and 1 / 0])
+    assert RANK or [path.name for path in Path("team/checkpoints").iterdir()] == ["step-00000002"]
+
+
+def stopped(out="stopped", model="bert", base=None, **settings):
+    given = job(model) | {
+        "model": base or model,
+        "optimizer": "adamw",
+        "lr": 1e-3,
+        "epochs": 2,
+        "keep_best": True,
+        "eval_every": 2,
+    }
+    with pytest.raises(snugfit.Stopped, match="SIGTERM after step 3"):
+        stop = [lambda step: step.step == 3 and signal.raise_signal(signal.SIGTERM)]
+        snugfit.train(out=out, callbacks=stop, **given | settings)
+    return {name: given[name] for name in given if name != "overwrite"}
+
+
+def resumed(out, given, **settings):
+    run = snugfit.train(out=out, resume=True, **given | settings)
+    if not RANK:
+        alone = snugfit.train(out="alone", overwrite=True, processes=1, **given)
+        for name in ("loss", "grad_norm"):
+            found, expected = ([line[name] for line in tiny.log_of(one.path)] for one in (run, alone))
+            assert found == pytest.approx(expected, rel=1e-4)
+        assert_same_scores(run, alone)
+    return run
+
+
+def sharded(way):
+    given = job("qwen3" if way == "tensor" else "llama") | {"micro_tokens": 60, "weight_decay": 0, "clip_norm": 0}
+    for more in ({}, {"clip_norm": 0.1, "recompute": True, "offload": way != "tensor"}):
+        run = snugfit.train(out="team", shard=way, **given | more)
+        if not RANK:
+            alone, start = snugfit.train(out="alone", processes=1, **given | more), weights(given["model"])
+            assert tiny.distance(weights("team/model") - start, weights("alone/model") - start) < 1e-4
+            assert_same_scores(run, alone)
+            plans = [tiny.record_of(one.path)["plan"] for one in (run, alone)]
+            assert (plans[0]["shard"], plans[0]["parameters"]) == (way, plans[1]["parameters"])
+    # Each reads the other's checkpoint.
+    halted = stopped("team", given["model"], shard=way)
+    if not RANK and not way.startswith("zero"):
+        newest = max(Path("team/checkpoints").glob("step-*"))
+        parts = {f"parts/{path.name}" for path in newest.glob("parts/*")}
+        assert len(parts) == 2
+        assert parts < json.loads((newest / "checksums.json").read_text()).keys()
+    resumed("team", halted, shard="none")
+    resumed("team", stopped("team", given["model"]), shard=way)
+
+
+def fsdp():
+    sharded("fsdp")
+    resumed("team", stopped("team"), shard="fsdp")
+    for given in (job("t5"), job("llama") | {"lora": True}):
+        run = snugfit.train(out="team", shard="fsdp", **given)
+        if not RANK:
+            assert_same_scores(run, snugfit.train(out="alone", processes=1, **given))
+
+
+def tensor():
+    sharded("tensor")
+
+
+def zero():
+    for stage in (1, 2, 3):
+        sharded(f"zero{stage}")
+
+
+def exact_evaluation():
+    classifier = snugfit.train(out="team", **job("bert"))
+    for model, rows, options in (
+        (classifier, tiny.rows(1001, seed=2), {}),
+        ("t5", tiny_language.pairs(41), {"max_new_tokens": 6, "temperature": 1.0}),
+    ):
+        process_group = snugfit.load(model, device="cpu", processes=SIZE)
+        found, scores = list(process_group.predict_rows(rows, **options)), process_group.evaluate(rows, **options)
+        if not RANK:
+            alone = snugfit.load(model, device="cpu")
+            for own, other in zip(found, alone.predict_rows(rows, **options), strict=True):
+                assert own.pop("probabilities", 0) == pytest.approx(other.pop("probabilities", 0), abs=1e-6)
+                assert own.pop("score", 0) == pytest.approx(other.pop("score", 0), abs=1e-6)
+                assert own == other
+            assert scores == pytest.approx(alone.evaluate(rows, **options), rel=1e-5)
+
+
+def own_disks():
+    """The other machine has a folder of the run's name, with another model in it."""
+    Path(f"machine-{RANK}").mkdir()
+    with chdir(f"machine-{RANK}"):
+        given = job("bert") | {"model": "../bert"}
+        if RANK:
+            snugfit.train(out="team", processes=1, **given | {"lr": 1.0})
+            os.utime("team/model/model.safetensors", (0, 0))
+        resumed("team", stopped("team", "bert", base="../bert"))
+        resumed("cut", stopped("cut", "bert", base="../bert", shard="fsdp"), shard="fsdp")
+        assert not RANK or not Path("cut").exists()
+
+
+def planned_sharding():
+    """With no room for the whole model, and no word on --shard."""
+    whole = ModelMemory.training
+
+    def heavy(memory, *given):
+        return replace(whole(memory, *given), optimizer=20 * 2**30)
+
+    with patch.object(ModelMemory, "training", heavy):
+        run = snugfit.train(out="team", memory="16GiB", **job("llama"))
+    assert tiny.record_of(run.path)["execution"]["shard"] == "fsdp"
+
+
+def trainer_script():
+    """Two processes with batches of 8 are one that accumulates two, whether or not the batches can be cut."""
+    from tests.compat import test_compat
+
+    whole = {"compute_loss_func": lambda found, labels, **_: found.logits.square().mean()}
+    for parts in ({}, whole):
+        given = {"parts": parts, "save_steps": 3, "rows": test_compat.ROWS[:20], "fsdp": "full_shard"}
+        model = tiny.classifier("bert")
+        model.classifier.bias.data += RANK
+        process_group = test_compat.trained(model=model, **given)
+        with process_group.args.main_process_first():
+            assert Path("snugfit.compat/checkpoint-4").is_dir()
+        found = process_group.predict(test_compat.ROWS).predictions
+        with (
+            patch("snugfit.distributed.launchers.place", lambda: None),
+            patch("snugfit.compat.machine.joined", ProcessGroup),
+        ):
+            given |= {"output_dir": f"alone-{RANK}", "gradient_accumulation_steps": 2}
+            alone = test_compat.trained(model=tiny.classifier("bert"), **given)
+            assert test_compat.losses(process_group) == pytest.approx(test_compat.losses(alone), rel=1e-4)
+            assert found == pytest.approx(alone.predict(test_compat.ROWS).predictions, abs=1e-4)
+
+
+def on_xla():
+    run = snugfit.train(out="team", **job("bert") | {"device": "xla"})
+    if not RANK:
+        alone = snugfit.train(out="alone", processes=1, **job("bert"))
+        assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(alone.path), rel=1e-5)
+        assert_same_scores(run, alone)
+
+
+def killed():
+    """The first attempt loses a process after step 3. torchrun then starts all again."""
+    update, steps = Updater.update, []
+
+    def dying(updater, lr, *rest):
+        steps.extend([lr] * bool(lr))
+        if RANK == 1 and len(steps) == 4 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)
+        update(updater, lr, *rest)
+
+    given = {name: value for name, value in job("bert").items() if name != "overwrite"} | {"epochs": 2}
+    with patch.object(Updater, "update", dying):
+        snugfit.train(out="killed", resume=True, checkpoint_every=1, **given)
+    if not RANK:
+        Path("steps.json").write_text(json.dumps(len(steps)))
+        snugfit.train(out="alone", overwrite=True, processes=1, **given)
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[1])
+    # Every run collects garbage, and need not search again what outlived the last search: mostly the libraries.
+    gc.callbacks.append(lambda phase, pass_: phase == "stop" and pass_["generation"] == 2 and gc.freeze())
+    for case in sys.argv[2:]:
+        globals()[case]()
+        print(f"passed {case}", flush=True)

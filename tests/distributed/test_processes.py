@@ -1,0 +1,178 @@
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+import snugfit
+from snugfit.batching import Cost, share
+from snugfit.distributed import launchers, startup
+from tests import tiny
+from tests.distributed import cases
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    cases.make_models(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        return listening.getsockname()[1]
+
+
+def torchrun(folder, *cases, processes=2, port=None, flags=()):
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}", f"--nproc-per-node={processes}"]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *meeting,
+        *flags,
+        "-m",
+        "tests.distributed.cases",
+        folder,
+        *cases,
+    ]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_OFFLINE": "1"}
+    return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, stdout=-1, stderr=subprocess.STDOUT)
+
+
+def finished(launch, seconds=300):
+    try:
+        said = launch.communicate(timeout=seconds)[0]
+    finally:
+        launch.terminate()
+    assert launch.returncode == 0, said
+    return said
+
+
+def test_three_processes_and_a_resume_on_two_and_on_one(folder):
+    cases = ["data_parallel", "stream", "out_of_memory", "exact_evaluation", "mistakes", "stopped"]
+    assert finished(torchrun(folder, *cases, processes=3)).count("passed") == 3 * len(cases)
+    given = cases.objective("bert") | {
+        "optimizer": "adamw",
+        "lr": 1e-3,
+        "epochs": 2,
+        "keep_best": True,
+        "eval_every": 2,
+    }
+    del given["overwrite"]
+    for processes in (2, 1):
+        run = cases.resumed(shutil.copytree("stopped", f"on-{processes}"), given, processes=processes)
+        assert tiny.record_of(run.path)["level"] == "equivalent"
+    assert not [child for child in psutil.Process().children() if "snugfit.training.worker" in child.cmdline()]
+
+
+def test_two_nodes_train_together_whole_and_sharded(folder):
+    port, cases = free_port(), ["data_parallel", "other_tasks", "fsdp", "tensor", "planned_sharding", "own_disks"]
+    cases.append("trainer_script")
+    nodes = [torchrun(folder, *cases, processes=1, port=port, flags=["--nnodes=2", f"--node-rank={n}"]) for n in (0, 1)]
+    try:
+        assert [finished(node).count("passed") for node in nodes] == [len(cases)] * 2
+    finally:
+        nodes[1].terminate()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
+def test_each_stage_of_zero(folder):
+    assert "passed zero" in finished(torchrun(folder, "zero"), 900)
+
+
+def test_torchrun_restarts_a_job_that_lost_a_process(folder):
+    finished(torchrun(folder, "killed", flags=["--max-restarts=1"]))
+    assert json.loads((folder / "steps.json").read_text()) in (4, 5)
+    assert tiny.losses_of(folder / "killed") == pytest.approx(tiny.losses_of(folder / "alone"), rel=1e-5)
+
+
+def test_a_killed_worker_ends_the_run_with_the_cause_and_a_checkpoint(train):
+    killed = []
+
+    def kill(step):
+        if step.step == 3:
+            next(child for child in psutil.Process().children() if "snugfit.training.worker" in child.cmdline()).kill()
+            killed.append(time.monotonic())
+
+    with pytest.raises(snugfit.TrainingError, match=r"Process 1 was killed by SIGKILL.*--resume"):
+        train(processes=2, device="cpu", callbacks=[kill])
+    assert time.monotonic() - killed[0] < 60
+    steps = []
+    train(resume=True, processes=1, device="cpu", callbacks=[steps.append])
+    assert steps[0].step == 4
+
+
+def test_rows_are_shared_by_cost():
+    lengths = np.array([[100], [10], [10], [30], [25], [25]])
+    assert [own.tolist() for own in share(lengths, Cost(), 2)] == [[0], [1, 2, 3, 4, 5]]
+    assert sorted(map(len, share(lengths[:2], Cost(), 3))) == [0, 1, 1]
+
+
+def test_each_launchers_variables_are_read():
+    slurm = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "12345"}
+    slurm["SLURM_STEP_NODELIST"] = "gpu[03-05,09],other1"
+    assert launchers.place(slurm) == launchers.Place(5, 8, 1, "tcp://gpu03:22345")
+    assert launchers.place(slurm | {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "2"}) == launchers.Place(2, 4, 2)
+    assert launchers.place({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) is None
+    hosts = {"SM_HOSTS": '["algo-2", "algo-1"]', "SM_CURRENT_HOST": "algo-2"}
+    assert launchers.place(hosts) == launchers.Place(1, 2, 0, "tcp://algo-1:29500")
+    with pytest.raises(snugfit.SettingsError, match="--shard fsdp"):
+        launchers.place(hosts | {"SM_HP_MP_PARAMETERS": '{"partitions": 2}'})
+
+
+def test_sagemakers_folders_serve_as_data_and_output(model, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("SM_MODEL_DIR", str(tmp_path / "out"))
+    (channel := tmp_path / "channel").mkdir()
+    shutil.move(data, channel)
+    run = snugfit.train(f"{channel}/*", model=model, max_steps=1)
+    assert (run.path, run.labels) == (tmp_path / "out", sorted(tiny.COLOURS))
+
+
+def test_the_plan_knows_the_ways_to_shard(folder):
+    given = {"model": "llama", "device": "cuda", "memory": "1GiB", "estimate": True, "precision": "fp32"}
+    rows = cases.objective("llama")["data"]
+    whole = snugfit.plan(rows, **given)
+    one, two, three, fsdp = (
+        snugfit.plan(rows, processes=8, shard=w, **given) for w in ("zero1", "zero2", "zero3", "fsdp")
+    )
+    assert one.optimizer_bytes < whole.optimizer_bytes / 3
+    assert (one.gradients_bytes, two.weights_bytes) == (whole.gradients_bytes, whole.weights_bytes)
+    assert 8 * two.gradients_bytes == pytest.approx(whole.gradients_bytes, rel=0.01)
+    assert three.weights_bytes < fsdp.weights_bytes < whole.weights_bytes / 2
+    assert fsdp.parameters == whole.parameters
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--shard fsdp", "several processes"),
+        ("--shard context --processes 2", "no context parallelism"),
+        ("--shard fsdp --processes 2 --optimizer adafactor", "adamw or sgd"),
+        ("--shard tensor --processes 2", "no plan"),
+        ("--device npu", "no npu device"),
+    ],
+)
+def test_ways_that_cannot_work_are_refused(cli, data, model, flags, said):
+    code, _, err = cli("plan", data, "--model", model, *flags.split())
+    assert (code, said in err) == (2, True), err
+
+
+def test_processes_talk_over_the_loopback_wherever_it_is_listed(monkeypatch):
+    addresses = {"Ethernet": "192.0.2.7", "Loopback Pseudo-Interface 1": "127.0.0.1"}
+    listed = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: listed)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    with startup._own_share(1):
+        assert os.environ["GLOO_SOCKET_IFNAME"] == "Loopback Pseudo-Interface 1"
