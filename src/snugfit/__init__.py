@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from snugfit.api.fitting import Fitted, fit
     from snugfit.api.planning import plan
     from snugfit.api.reports import report
-    from snugfit.api.run import Run, load
     from snugfit.api.sweep import Sweep, sweep
     from snugfit.api.training import train
     from snugfit.data.checks.findings import Finding
     from snugfit.engine.state import Step
+    from snugfit.inference.run import Run
     from snugfit.planning.plan import Plan
 
 __version__ = "0.1.0"
@@ -66,7 +66,8 @@ _LAZY = {
     "api.fitting": ("Fitted", "fit"),
     "api.planning": ("plan",),
     "api.reports": ("report",),
-    "api.run": ("Run", "load"),
+    "api.loading": ("load",),
+    "inference.run": ("Run",),
     "api.sweep": ("Sweep", "sweep"),
     "api.training": ("train",),
     "data.findings": ("Finding",),

@@ -17,8 +17,8 @@ import snugfit
 from snugfit import DataError, Recipe
 from snugfit.data.checks import limits
 from snugfit.data.formats.readers import read_table
-from snugfit.data.load import take_in
-from snugfit.tasks.language.schema import Outline
+from snugfit.data.load import load_data
+from snugfit.data.schema.outline import Outline
 from tests import tiny
 
 ROWS = [
@@ -38,7 +38,7 @@ ENTITIES = [[("Ann Lee", "PER"), ("Bo", "PER")], [("São Tomé Island", "LOC")],
 
 
 def scan(source, **recipe):
-    found = take_in(source, None, None, Recipe(**recipe), Outline, None)
+    found = load_data(source, None, None, Recipe(**recipe), Outline, None)
     assert not [finding for finding in found.findings if finding.level == "error"]
     return found.training
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from snugfit import DataError, Recipe
 from snugfit.data.formats.readers import read_table
-from snugfit.data.schema import infer_schema
+from snugfit.tasks.labels.schema import infer_schema
 from tests import tiny
 
 ROWS = [

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from snugfit import DataError, Recipe
 from snugfit.data.formats.readers import read_table
-from snugfit.data.schema import infer_schema
 from snugfit.data.split import hold_out
 from snugfit.data.store.tokens import tokenize
+from snugfit.tasks.labels.schema import infer_schema
 from tests import tiny
 
 
-def understand(columns, **recipe):
+def infer_task(columns, **recipe):
     count = len(next(iter(columns.values())))
     table = read_table({"words": [f"some words in row {n}" for n in range(count)], **columns})
     schema = infer_schema(table, Recipe(**recipe))
@@ -40,23 +40,23 @@ def understand(columns, **recipe):
     ],
 )
 def test_task_and_labels_are_inferred(cells, task, labels):
-    schema, _ = understand({"label": cells})
+    schema, _ = infer_task({"label": cells})
     assert (schema.task, schema.labels, schema.text_columns) == (task, labels, ("words",))
 
 
 def test_spaces_join_labels_only_if_the_words_are_labels_too():
-    assert understand({"label": ["a", "b", "a b"]}, task="multi-label")[0].labels == ("a", "b")
-    assert understand({"label": ["good", "very good"]}, task="multi-label")[0].labels == ("good", "very good")
+    assert infer_task({"label": ["a", "b", "a b"]}, task="multi-label")[0].labels == ("a", "b")
+    assert infer_task({"label": ["good", "very good"]}, task="multi-label")[0].labels == ("good", "very good")
 
 
 def test_columns_are_found_by_what_they_hold():
     days = [f"2026-01-0{n} 10:00" for n in range(1, 7)]
-    schema, _ = understand({"n": list(range(6)), "when": days, "kind": list("ababab"), "user_id": [1, 1, 2, 2, 3, 3]})
+    schema, _ = infer_task({"n": list(range(6)), "when": days, "kind": list("ababab"), "user_id": [1, 1, 2, 2, 3, 3]})
     assert (schema.text_columns, schema.label_columns) == (("words",), ("kind",))
 
 
 def test_flag_columns_are_one_multi_label_target():
-    schema, targets = understand({"toxic": [1, 0, 1], "spam": [0, 0, 1]})
+    schema, targets = infer_task({"toxic": [1, 0, 1], "spam": [0, 0, 1]})
     assert (schema.task, schema.labels) == ("multi-label", ("toxic", "spam"))
     assert targets == [[True, False], [False, False], [True, True]]
 
@@ -67,14 +67,14 @@ def test_a_named_pair_keeps_its_order_in_any_file():
 
 
 def test_columns_can_be_given_by_number():
-    schema, _ = understand({"a": list("xyxy"), "b": list("ppqq")}, text=[1, "a"], label=3)
+    schema, _ = infer_task({"a": list("xyxy"), "b": list("ppqq")}, text=[1, "a"], label=3)
     assert (schema.text_columns, schema.label_columns) == (("words", "a"), ("b",))
 
 
 @pytest.mark.parametrize(("cells", "targets"), [([2, 0], [2, 0]), ([3, 1], [2, 0]), (["high", "low"], [2, 0])])
 def test_label_names_name_numbered_labels(tmp_path, cells, targets):
     (tmp_path / "names.txt").write_text("\ufefflow\r\nmiddle\r\nhigh\r\n")
-    schema, found = understand({"label": cells}, label_names=tmp_path / "names.txt")
+    schema, found = infer_task({"label": cells}, label_names=tmp_path / "names.txt")
     assert (schema.labels, found) == (("low", "middle", "high"), targets)
 
 
@@ -94,7 +94,7 @@ def test_label_names_name_numbered_labels(tmp_path, cells, targets):
 )
 def test_what_cannot_be_read_safely_is_refused(columns, recipe, message):
     with pytest.raises(DataError, match=message):
-        understand(columns, **recipe)
+        infer_task(columns, **recipe)
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=200), st.floats(0, 0.9), st.integers(0, 99))

@@ -249,7 +249,7 @@ def trainer_script():
             assert Path("snugfit.compat/checkpoint-4").is_dir()
         found = process_group.predict(test_compat.ROWS).predictions
         with (
-            patch("snugfit.distributed.launchers.place", lambda: None),
+            patch("snugfit.utils.launchers.place", lambda: None),
             patch("snugfit.compat.machine.joined", ProcessGroup),
         ):
             given |= {"output_dir": f"alone-{RANK}", "gradient_accumulation_steps": 2}

@@ -15,7 +15,8 @@ import pytest
 
 import snugfit
 from snugfit.batching import Cost, share
-from snugfit.distributed import launchers, startup
+from snugfit.distributed import startup
+from snugfit.utils import launchers
 from tests import tiny
 from tests.distributed import cases
 

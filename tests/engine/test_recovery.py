@@ -20,7 +20,7 @@ from snugfit.runtime.offload import offload_store_for
 from snugfit.runtime.watchdog import MemoryWatchdog
 from snugfit.speedups.families import family_of
 from snugfit.speedups.networks import Packed, Padded
-from snugfit.tasks.kinds import TASKS
+from snugfit.tasks.labels.classification import Classification
 from snugfit.tasks.labels.objective import LabelObjective
 from tests import tiny
 
@@ -58,7 +58,7 @@ def no_waiting(monkeypatch):
 def test_fifty_injected_failures_leave_gradients_and_outputs_as_they_were(family, device):
     model, where = tiny.classifier(family).to(device), Device(device)
     network = Packed(family_of(model), where.torch) if family in tiny.TUNED else Padded(model, where.torch)
-    tokens, task = tiny.tokens([30, 5, 17, 22, 9, 17, 3, 26]), TASKS["classification"](tiny.COLOURS)
+    tokens, task = tiny.tokens([30, 5, 17, 22, 9, 17, 3, 26]), Classification(tiny.COLOURS)
     job = LabelObjective(model, network, Cost(), task, tokens, ROWS % 3)
     places = set()
     with closing(offload_store_for(where, None)) as offload_store:

@@ -79,7 +79,7 @@ def test_a_kernel_that_is_wrong_for_this_model_is_off(train, monkeypatch, fallba
 
     usual = train(out="usual", device="cpu")
     monkeypatch.setattr("snugfit.training.run_spec.proven", lambda *_: Kernels(frozenset(["norm"])))
-    monkeypatch.setattr("snugfit.api.training.start_trials", lambda *_: None)
+    monkeypatch.setattr("snugfit.training.pipeline.start_trials", lambda *_: None)
     monkeypatch.setattr("snugfit.kernels.norm.add_norm", unshifted)
     run = train(precision="fp32")
     assert [message[:22] for message in fallbacks] == ["The use of GPU kernels"]

@@ -29,7 +29,7 @@ def job(request, tmp_path, card, monkeypatch):
     monkeypatch.setattr(
         "snugfit.training.run_spec.proven", lambda *given: Kernels(frozenset(verdicts.candidates(*given)))
     )
-    monkeypatch.setattr("snugfit.api.training.start_trials", lambda *_: None)
+    monkeypatch.setattr("snugfit.training.pipeline.start_trials", lambda *_: None)
     monkeypatch.setattr("snugfit.speedups.tuning._Comparison._excess", lambda *_: 0.0)
     family, batch, depth = JOBS[request.param]
     generator, writes = random.Random(0), family in ("t5", "llama")

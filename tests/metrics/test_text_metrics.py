@@ -6,9 +6,9 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from snugfit.data.formats.readers import read_table
-from snugfit.generation.results import GenerationResults
 from snugfit.metrics import text as text_metrics
 from snugfit.tasks.language.reader import references_in
+from snugfit.tasks.language.results import GenerationResults
 
 OUTPUTS = ["The cats sat on the mat. It was warm.", "A dog barks at the postman today.", "", "rain falls in the hills"]
 REFERENCES = [

@@ -68,7 +68,7 @@ def step(way, rows, parts, smoothing=0.0, recompute=False):
     total, options = 0.0, ForwardOptions(recompute, chunk=5, factor=1 / rows.counts.sum())
     for part in map(np.array, parts):
         rng_key = RngKey(1, 5, part) if way.model.training else None
-        loss = way.losses(rows.take(part), smoothing, rng_key, options)[0].sum() * options.factor
+        loss = way.losses(rows.take(part), smoothing, rng_key, options, summed=True)[0].sum() * options.factor
         loss.backward()
         total += loss.item()
     return total, tiny.gradient(way.model)

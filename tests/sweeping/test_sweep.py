@@ -10,10 +10,10 @@ from sklearn import metrics as reference
 
 import snugfit
 from snugfit import metrics
+from snugfit.config.search_space import space_of
 from snugfit.data import split
 from snugfit.runs.record import unpack_rows
 from snugfit.sweeping.runner import SweepRunner
-from snugfit.sweeping.space import space_of
 from tests import tiny, tiny_language
 
 

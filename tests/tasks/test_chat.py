@@ -10,12 +10,12 @@ import snugfit
 from snugfit import Recipe
 from snugfit.data.examples import stream_examples
 from snugfit.data.formats.readers import read_table
-from snugfit.data.schema import Sample
+from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.sample import Sample
 from snugfit.data.store.sequences import NO_TARGET
 from snugfit.models.source import ModelSource
-from snugfit.tasks.kinds import LANGUAGE_TASKS
-from snugfit.tasks.language.base import Limits
-from snugfit.tasks.language.schema import Outline, language_schema
+from snugfit.tasks.language.problem import Limits
+from snugfit.tasks.language.schema import language_schema
 from tests import tiny, tiny_language
 from tests.tiny_language import CHAT_ML
 
@@ -55,7 +55,7 @@ def encode(rows, template=None, max_length=500, **recipe):
     table, tokenizer = read_table(rows), tiny_language.tokenizer(template=template)
     tokenizer.pad_token = tokenizer.eos_token
     schema = language_schema(table, Sample.of(table).cells, Recipe(**recipe), lambda: Outline("decoder"))
-    task = LANGUAGE_TASKS[schema.task](ModelSource("tiny", tiny.config("gpt2"), tokenizer), schema, Limits(max_length))
+    task = schema.spec.problem_class()(ModelSource("tiny", tiny.config("gpt2"), tokenizer), schema, Limits(max_length))
     sequences, found = task.encode(next(stream_examples(table, schema))).sequences, []
     for inputs, targets in zip(sequences.inputs.rows(), sequences.targets.rows(), strict=True):
         assert all(target in (NO_TARGET, following) for target, following in zip(targets, inputs[1:], strict=False))

@@ -9,12 +9,14 @@ import snugfit
 from snugfit import Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.formats.readers import read_table
-from snugfit.data.schema import Sample, Schema
+from snugfit.data.schema import Schema
+from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.sample import Sample
 from snugfit.data.store import cache
 from snugfit.models.source import ModelSource
-from snugfit.tasks.language.base import Limits
 from snugfit.tasks.language.masked_lm import MaskedLm
-from snugfit.tasks.language.schema import Outline, language_schema
+from snugfit.tasks.language.problem import Limits
+from snugfit.tasks.language.schema import language_schema
 from snugfit.utils.rng import RngKey
 from tests import tiny, tiny_language
 

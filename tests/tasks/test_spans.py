@@ -20,8 +20,8 @@ from snugfit.models.source import Head
 from snugfit.speedups.families import family_of
 from snugfit.speedups.fused import Fused
 from snugfit.speedups.networks import Packed, Padded
-from snugfit.tasks.spans.base import SpanObjective
 from snugfit.tasks.spans.extractive_qa import END, START, ExtractiveQa
+from snugfit.tasks.spans.problem import SpanObjective
 from snugfit.tasks.spans.tagging import Tagging, best_valid_path
 from snugfit.utils.rng import RngKey
 from tests import tiny

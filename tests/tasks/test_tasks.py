@@ -9,7 +9,8 @@ from torch.nn import functional
 from transformers import pipeline
 
 import snugfit
-from snugfit.tasks.kinds import TASKS
+from snugfit.tasks.labels.classification import Classification
+from snugfit.tasks.labels.multi_label import MultiLabel
 from tests import tiny
 
 OVERFIT = {"max_steps": 120, "batch_size": 24, "lr": 5e-3, "eval_every": 120, "device": "cpu"}
@@ -89,7 +90,7 @@ def test_every_family_saves_a_model_that_transformers_reads(train, tmp_path, fam
 
 
 def test_class_weights_and_smoothing_give_torchs_weighted_mean():
-    task, targets, logits = TASKS["classification"](tiny.COLOURS), np.array([0, 0, 0, 1, 2, 2]), torch.randn(6, 3)
+    task, targets, logits = Classification(tiny.COLOURS), np.array([0, 0, 0, 1, 2, 2]), torch.randn(6, 3)
     task.prepare([targets[:2], targets[2:]], snugfit.Recipe(class_weights="balanced", label_smoothing=0.1))
     ours = task.losses(logits, torch.from_numpy(targets)).sum() / task.row_weights(targets).sum()
     weights = torch.tensor([2 / 3, 2, 1])
@@ -101,7 +102,7 @@ def test_class_weights_and_smoothing_give_torchs_weighted_mean():
 def test_thresholds_are_tuned_for_each_frequent_label():
     truth = np.random.default_rng(0).random((200, 2)) < 0.4
     logits = np.where(truth, 1.0, -1.0) + np.array([-3.0, 2.0])
-    task = TASKS["multi-label"](["a", "b"])
+    task = MultiLabel(["a", "b"])
     assert (task.answers(logits) != truth).any()
     task.tune(logits, truth)
     assert (task.answers(logits) == truth).all()

@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import snugfit
-from snugfit.api import push
+from snugfit.runs import push
 from snugfit.training import tracking
 from tests import tiny
 

@@ -10,8 +10,8 @@ from snugfit.config.given import UserSettings, with_config
 from snugfit.data.checks.describe import describe, spread_of
 from snugfit.data.checks.findings import LEVELS, Finding
 from snugfit.data.formats.sources import Source
-from snugfit.data.load import take_in
-from snugfit.tasks.language.schema import Outline
+from snugfit.data.load import load_data
+from snugfit.data.schema.outline import Outline
 from snugfit.utils.messages import showing_messages
 
 _STREAM_ROWS = 10_000
@@ -66,14 +66,18 @@ def check(
 
     with showing_messages(quiet=False):
         most = _STREAM_ROWS if recipe.max_steps else None
-        found = take_in(data, eval, test, recipe, lambda: source().outline if recipe.model else Outline(), most)
+        found = load_data(data, eval, test, recipe, lambda: source().outline if recipe.model else Outline(), most)
         scan, schema = found.training, found.training.schema
         sizes = zip(("characters", "words"), scan.arrays["sizes"].T if scan.size else (), strict=False)
         lengths, tokenized = {unit: spread_of(column) for unit, column in sizes}, dict[str, Any]()
         if recipe.model and scan.size:
-            from snugfit.api.preview import preview
+            spec = scan.schema.spec
+            from snugfit.models.source import Head
+            from snugfit.training.validation import check_recipe
 
-            lengths["tokens"], tokenized = preview(scan, source(), recipe)
+            check_recipe(recipe, spec.name)
+            source().require(Head(spec.auto_class), spec.name)
+            lengths["tokens"], tokenized = spec.task_class().preview(scan, source(), recipe).summary(scan, recipe.seed)
     rows, findings = scan.size + scan.bad_rows, list(found.findings)
     if share := tokenized.get("truncated"):
         text = f"{scan.origin.name}: {share:.1%} of the rows are truncated. To keep more, raise --max-length."

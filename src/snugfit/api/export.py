@@ -9,10 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from snugfit.api.run import Run
 from snugfit.config import Execution
 from snugfit.config.values import show_size
-from snugfit.data.conversations import Conversation
 from snugfit.data.examples import Examples
 from snugfit.data.formats.sources import Source
 from snugfit.data.schema import Schema
@@ -20,13 +18,14 @@ from snugfit.errors import FolderError, ModelError, listing
 from snugfit.exporting import held_out, to_ctranslate, to_onnx
 from snugfit.exporting.trial import HeldOutResult
 from snugfit.inference import runtimes
-from snugfit.inference.predictor import Predictor, open_predictor
-from snugfit.metrics import LOWER_IS_BETTER
+from snugfit.inference.predictor import Predictor
+from snugfit.inference.run import Run
+from snugfit.inference.running import open_predictor
 from snugfit.models.saving import writing
-from snugfit.models.source import EXPORT, ModelSource
+from snugfit.models.source import EXPORT, Head, ModelSource
 from snugfit.runs import manifest
 from snugfit.runs.folder import RunFolder
-from snugfit.tasks.kinds import head_of
+from snugfit.tasks.registry import MINIMISE, direction_of
 from snugfit.utils import files
 from snugfit.utils.messages import showing_messages
 
@@ -75,7 +74,7 @@ def export(
         _refuse_to_replace(folder, overwrite)
         opened = Run(run, "cpu")
         run, original = opened.path, opened._predictor
-        source, head = original.source, head_of(original.schema.task)
+        source, head = original.source, Head(original.schema.spec.auto_class)
         if source.is_export:
             raise ModelError(f"{run} is an export already. Give the run that it was made from.")
         rows = held_out.read(data, original) if data is not None else held_out.stored(RunFolder(run))
@@ -93,7 +92,8 @@ def export(
             sizes = source.weight_bytes, runtimes.export_bytes(staged)
             scores = {name: (old, after.scores[name]) for name, old in before.scores.items() if name in after.scores}
             speeds = before.rows_a_second, after.rows_a_second
-            made = Export(folder, runtime, int8, len(after.predictions), before.agreement(after), sizes, speeds, scores)
+            agreement = schema.spec.agreement(before.predictions, after.predictions)
+            made = Export(folder, runtime, int8, len(after.predictions), agreement, sizes, speeds, scores)
             _judge(made)
             manifest.write(staged, EXPORT, **{name: value for name, value in asdict(made).items() if name != "path"})
     return made
@@ -102,10 +102,7 @@ def export(
 def _stand_ins(predictor: Predictor) -> tuple[Schema, Examples]:
     schema = predictor.schema
     lines = (package_files("snugfit") / "examples" / "support.csv").read_text(encoding="utf-8").splitlines()[1:33]
-    if schema.task == "chat":
-        lines = [Conversation([{"role": "user", "content": line}]).to_text() for line in lines]
-    count = 2 if schema.task == "extractive-qa" else max(1, len(schema.text_columns)) if schema.labels else 1
-    return schema, Examples.of([((line,) * count, ((), None) if schema.task == "tagging" else ()) for line in lines])
+    return schema, schema.spec.stand_ins(schema, lines)
 
 
 def _add_the_rest(source: ModelSource, staged: Path) -> None:
@@ -127,7 +124,7 @@ def _judge(made: Export) -> None:
             f"{made.runtime} does not compute this model as transformers does, so nothing is saved.\n{made}"
         )
     for name, (old, new) in [*made.scores.items()][:1]:
-        if ((new - old) / max(old, 1e-9) / 3 if name in LOWER_IS_BETTER else old - new) > _NOTABLE_FALL:
+        if ((new - old) / max(old, 1e-9) / 3 if direction_of(name) == MINIMISE else old - new) > _NOTABLE_FALL:
             log.warning(f"The export's {name} is {new:.4f}, against {old:.4f}. If that matters, leave out --int8.")
 
 

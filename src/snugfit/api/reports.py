@@ -1,14 +1,11 @@
 """`snugfit.report`: a page for a run, or one that compares several."""
 
-import logging
 from os import PathLike
 from pathlib import Path
 
 from snugfit.errors import FolderError, SettingsError
 from snugfit.reporting.pages import NAME, write_page
 from snugfit.reporting.stored import StoredRun
-
-log = logging.getLogger(__name__)
 
 
 def report(*runs: str | PathLike[str], out: str | PathLike[str] | None = None) -> Path:
@@ -23,11 +20,3 @@ def report(*runs: str | PathLike[str], out: str | PathLike[str] | None = None) -
     except OSError as error:
         raise FolderError(f"Cannot write {path}: {error}. Choose another --out.") from None
     return path
-
-
-def refresh_report(folder: Path) -> None:
-    """A run goes on without its report."""
-    try:
-        report(folder)
-    except FolderError as error:
-        log.warning(f"The run has no new report. {error}")

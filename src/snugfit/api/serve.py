@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
-from snugfit.api.run import load
+from snugfit.api.loading import load
 from snugfit.errors import SettingsError
 from snugfit.serving.app import make_app
 from snugfit.serving.service import Service

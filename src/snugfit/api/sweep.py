@@ -8,26 +8,27 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit.api.run import Run
-from snugfit.api.training import Location
+from snugfit.api.training import train
 from snugfit.config import Execution, Recipe, flag, values
 from snugfit.config.given import UserSettings, with_config
+from snugfit.config.search_space import USUAL, Space, left_open, space_of
 from snugfit.config.settings import parsed
 from snugfit.data.formats.sources import Source, settled, short_name
-from snugfit.distributed import launchers
+from snugfit.data.splits import DatasetSplits
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.state import Callback
 from snugfit.errors import FolderError, SettingsError, listing
+from snugfit.inference.run import Run
 from snugfit.runs.folder import RunFolder
+from snugfit.runs.ledger import BEST, Ledger
 from snugfit.runtime.devices import choose_device
-from snugfit.sweeping.ledger import BEST, Ledger
 from snugfit.sweeping.repeats import OUT_OF_FOLD, repeat
 from snugfit.sweeping.runner import SweepRunner
-from snugfit.sweeping.space import USUAL, Space, left_open, space_of
+from snugfit.training.pipeline import Location
 from snugfit.training.run_spec import set_up
-from snugfit.training.splits import DatasetSplits, read_splits
+from snugfit.training.splits import read_splits
 from snugfit.training.start import RunStart
-from snugfit.utils import files
+from snugfit.utils import files, launchers
 from snugfit.utils.messages import showing_messages
 
 _USUAL_TRIALS = 12
@@ -112,7 +113,9 @@ def sweep(
             for path in [*(folder.path / name for name in earlier.runs), *folder.path.glob(f"{OUT_OF_FOLD}*")]:
                 files.remove(path)
         shared = {**given.execution, "quiet": quiet} | ({"metric": given.own_metric} if given.own_metric else {})
-        sweep_runner = SweepRunner(folder.path, ledger, sources, shared, callbacks, began + (seconds or math.inf))
+        sweep_runner = SweepRunner(
+            folder.path, ledger, sources, shared, callbacks, began + (seconds or math.inf), train
+        )
         ledger.write(folder.path)
         searches = bool(ledger.search or ledger.limits["trials"] or not sweep_runner.repeats)
         if searches:

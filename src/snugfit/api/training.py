@@ -1,46 +1,23 @@
 """`snugfit.train`: a table and a model name in, an evaluated model out."""
 
-import logging
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from snugfit.api.reports import refresh_report
-from snugfit.api.run import Run
-from snugfit.batching import Rows
 from snugfit.config import Execution
 from snugfit.config.given import UserSettings, with_config
 from snugfit.data.formats.sources import Source, short_name
-from snugfit.distributed import launchers
-from snugfit.distributed.process_group import ProcessGroup
 from snugfit.distributed.startup import launched, started
-from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.state import Callback
-from snugfit.engine.step_runner import StepRunner
-from snugfit.errors import SettingsError
-from snugfit.kernels.verdicts import start_trials
-from snugfit.planning.plan import Plan
+from snugfit.inference.run import Run
 from snugfit.runs.folder import RunFolder
-from snugfit.runs.record import pack_rows
-from snugfit.runtime.devices import choose_device
-from snugfit.training import finishing, sharing
-from snugfit.training.loading import LoadedModel, loaded, planned
-from snugfit.training.run_spec import RunSpec, set_up
-from snugfit.training.runner import Runner, new_record
-from snugfit.training.splits import DatasetSplits, read_splits
-from snugfit.training.start import RunStart, begin
-from snugfit.training.time_limit import seconds_to_measure
-from snugfit.training.tracking import Tracking, tracking
+from snugfit.training.pipeline import Location, Watchers, lead_run, start_kernel_trials
+from snugfit.training.splits import read_splits
+from snugfit.training.start import begin
+from snugfit.training.tracking import tracking
+from snugfit.utils import launchers
 from snugfit.utils.messages import showing_messages
-
-log = logging.getLogger(__name__)
-_TRIAL_ROWS = 16
-Location = str | PathLike[str]
 
 
 def train(
@@ -77,9 +54,9 @@ def train(
             start = begin(folder, given, resume, resume_from, overwrite)
             watchers = Watchers(stack.enter_context(tracking(start.execution.track)), callbacks, quiet, warnings)
             stage_model = str(folder.path / "model") if start.first_step and not start.recipe.lora else None
-            _start_trials(start, process_group)
+            start_kernel_trials(start, process_group)
             splits, execution = read_splits(data, eval, test, start, stage_model), start.execution
-            _lead(
+            lead_run(
                 stack.enter_context(started(process_group, execution.processes)),
                 folder,
                 start,
@@ -88,141 +65,3 @@ def train(
                 watchers,
             )
     return Run(folder.path, execution.device, execution.memory)
-
-
-@dataclass(frozen=True)
-class Watchers:
-    """Only the leader has any."""
-
-    trackers: Tracking = field(default_factory=lambda: Tracking({}))
-    callbacks: Sequence[Callback] = ()
-    quiet: bool = True
-    warnings: list[str] = field(default_factory=list)
-
-
-def _start_trials(start: RunStart, process_group: ProcessGroup) -> None:
-    """The kernels are tried while the data is read. A model that needs another precision has its trials later."""
-    if start.execution.speedups:
-        device = choose_device(start.execution.device, process_group.local_rank, process_group.local_size)
-        start_trials(device, start.recipe.precision or device.default_precision())
-
-
-def _lead(
-    process_group: ProcessGroup,
-    folder: RunFolder,
-    start: RunStart,
-    splits: DatasetSplits,
-    model: str | None,
-    watchers: Watchers,
-) -> None:
-    run_spec = set_up(
-        start,
-        splits,
-        choose_device(start.execution.device, process_group.local_rank, process_group.local_size),
-        model,
-        process_group,
-    )
-    if not (finished := start.has_nothing_to_do(run_spec.steps)):
-        # The others need the leader's choices, and to know of the user's metric without being able to call it.
-        settled = replace(run_spec.start.execution, shard=run_spec.shard or "none")
-        told = replace(start, execution=settled, own_metric=start.own_metric and float)
-        with process_group.summoned(_follow, folder.path, told, sharing.bare(splits), model):
-            sharing.send(process_group, splits)
-            process_group.each(lambda: run_spec)
-            finished = _train(process_group, folder, run_spec, watchers)
-    run_spec.device.release()
-    if finished:
-        finishing.score_test(folder, run_spec, process_group, watchers.warnings)
-        watchers.trackers.log_scores(folder.metrics())
-        refresh_report(folder.path)
-
-
-def _follow(process_group: ProcessGroup, path: Path, start: RunStart, splits: DatasetSplits, model: str | None) -> None:
-    """On the leader's machine, the tokens are in the cache by now."""
-    splits, where = (
-        sharing.receive(process_group, splits),
-        (start.execution.device, process_group.local_rank, process_group.local_size),
-    )
-    run_spec = process_group.each(lambda: set_up(start, splits, choose_device(*where), model, process_group))
-    _train(process_group, RunFolder(path), run_spec, Watchers())
-    run_spec.device.release()
-
-
-def _train(process_group: ProcessGroup, folder: RunFolder, run_spec: RunSpec, watchers: Watchers) -> bool:
-    with loaded(run_spec, folder.path, seconds_to_measure(run_spec), process_group) as loaded_model:
-        run_spec, plan = process_group.each(lambda: planned(run_spec, loaded_model))
-        _show(run_spec, loaded_model, plan)
-        runner = _session(folder, run_spec, loaded_model, plan)
-        _try_own_metric(run_spec, loaded_model, runner.loop.step_runner)
-        before = partial(
-            run_spec.prepared.scores_before, runner.loop.step_runner, loaded_model.memory, loaded_model.memory_plan
-        )
-        model_bytes = 4 * loaded_model.memory.shape.weights
-        finished = runner.run(watchers.callbacks, watchers.quiet, model_bytes, watchers.trackers, before)
-        if finished:
-            runner.finish(partial(finishing.save_model, run_spec, loaded_model, runner), watchers.warnings)
-    return finished
-
-
-def _show(run_spec: RunSpec, loaded_model: LoadedModel, plan: Plan) -> None:
-    recipe = run_spec.recipe
-    path = "tuned path" if "packing" in loaded_model.speedups else "stock model, padded"
-    rate = f"{recipe.lr:g}" + (f" (output layer x{recipe.head_factor:g})" if recipe.head_factor else "")
-    log.info(f"Model:   {recipe.model}{f', LoRA of rank {recipe.lora_rank}' * recipe.lora}; {path}")
-    log.info(
-        f"Recipe:  batch {recipe.batch_size}, {run_spec.steps / run_spec.sampler.steps_per_epoch:.3g} epochs, "
-        f"{recipe.optimizer}, lr {rate}, {recipe.schedule} schedule, {recipe.precision}, seed {recipe.seed}"
-    )
-    log.info(str(plan))
-
-
-def _session(folder: RunFolder, run_spec: RunSpec, loaded_model: LoadedModel, plan: Plan) -> Runner:
-    splits = run_spec.splits
-    record = new_record(
-        run_spec.start,
-        run_spec.recipe,
-        loaded_model.memory_plan,
-        keyed=loaded_model.keyed,
-        processes=run_spec.processes,
-        schema=asdict(splits.schema),
-        data=splits.fingerprints,
-        held_out=pack_rows(splits.eval_rows),
-        steps=run_spec.steps,
-        speedups=loaded_model.speedups,
-        base_checksum=loaded_model.base_checksum,
-        plan=asdict(plan),
-    )
-    rows, watched = run_spec.prepared.eval_rows, splits.watched_rows(run_spec.recipe)
-    on = partial(_evaluation, run_spec, loaded_model)
-    evaluation, whole = on(watched) if len(rows) else None, on(rows) if len(watched) < len(rows) else None
-    parts = loaded_model.objective, loaded_model.updater, loaded_model.memory_plan, run_spec.sampler
-    return Runner.of(folder, run_spec.start, record, *parts, evaluation, whole, loaded_model.replay)
-
-
-def _evaluation(run_spec: RunSpec, loaded_model: LoadedModel, rows: Rows) -> Evaluation:
-    usual, extra = (
-        run_spec.prepared.evaluation(loaded_model.memory, loaded_model.memory_plan, rows),
-        run_spec.extra_metric,
-    )
-
-    def evaluate(step_runner: StepRunner) -> Result:
-        result = usual(step_runner)
-        if not (extra and math.isfinite(result.scores["loss"])):
-            return result
-        return replace(
-            result,
-            scores=step_runner.process_group.lead(lambda: extra.score(run_spec.prepared.answers(result, rows)))
-            | result.scores,
-        )
-
-    return evaluate
-
-
-def _try_own_metric(run_spec: RunSpec, loaded_model: LoadedModel, step_runner: StepRunner) -> None:
-    """A mistake in it shows now, and not after an epoch. A function may rightly fail on only a few rows."""
-    if run_spec.extra_metric and run_spec.extra_metric.function and len(run_spec.prepared.eval_rows):
-        rows = run_spec.splits.watched_rows(run_spec.recipe)
-        try:
-            _evaluation(run_spec, loaded_model, rows[:: 1 + len(rows) // _TRIAL_ROWS])(step_runner)
-        except SettingsError:
-            _evaluation(run_spec, loaded_model, rows)(step_runner)

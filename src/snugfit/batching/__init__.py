@@ -53,7 +53,7 @@ def _shuffle(count: int, seed: int, epoch: int) -> Rows:
 class ForwardOptions:
     """How one micro-batch is run. `chunk` is the most targets whose logits are held at once.
 
-    `factor` is what the sum of the losses is multiplied by for the backward pass, or 0 if none follows.
+    `factor` is what the sum of the losses is multiplied by for the backward pass, or 0 if that is not known.
     `tokens` is the limit by which the micro-batch was cut.
     """
 
@@ -109,6 +109,8 @@ class Cost:
     shapes: Shapes | None = None
     # Where only evaluation is padded to the shapes.
     packed: "Cost | None" = None
+    # Whether the later sequences also attend to the first, as a decoder does to its source.
+    attends_across: bool = False
 
     @property
     def in_training(self) -> "Cost":
@@ -128,7 +130,7 @@ class Cost:
 
     def of_sizes(self, tokens: Rows, grid: Rows, longest: Rows) -> NDArray[np.float64]:
         """For micro-batches of so many real tokens, so many with padding, and such a longest row."""
-        across = self.pair * grid[:, 0] * longest[:, 1:].sum(1)  # A decoder also attends to its source.
+        across = self.pair * grid[:, 0] * longest[:, 1:].sum(1) if self.attends_across else 0
         return ((1 - self.padded) * tokens + grid * (self.padded + self.pair * longest)).sum(1) + across
 
     def of(self, lengths: Rows) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 import snugfit
 from snugfit.data.schema.prompts import columns_in, fill
+from snugfit.tasks.registry import spec_of
 from snugfit.utils.terminal import printable
 
 
@@ -25,7 +26,7 @@ def chat(model: "snugfit.Run", options: dict[str, Any]) -> None:
             continue
         said = fill(prompt, dict(zip(columns, texts, strict=True)).__getitem__) if prompt else texts[0]
         turns.append({"role": "user", "content": said})
-        answer = model.predict([turns if model.task == "chat" else texts], **options)[0]["text"]
+        answer = model.predict([turns if spec_of(model.task).takes_conversations else texts], **options)[0]["text"]
         turns.append({"role": "assistant", "content": answer or "..."})
         print(printable(answer), flush=True)
 

@@ -13,10 +13,10 @@ from snugfit.cli.chat import chat
 from snugfit.cli.flags import grammar
 from snugfit.cli.tables import score_table
 from snugfit.config.given import EXECUTION, GENERATION, RECIPE, UserSettings, generation_of
-from snugfit.config.settings import LANGUAGE_TASKS
 from snugfit.data.schema.prompts import columns_in
-from snugfit.distributed import launchers
 from snugfit.errors import SettingsError
+from snugfit.tasks.registry import spec_of
+from snugfit.utils import launchers
 from snugfit.utils.terminal import printable
 
 _ONE_INPUT = "Give a FILE to predict for, or --input TEXT; one of the two."
@@ -79,11 +79,11 @@ def predict(
     out = out if _leads({"processes": 1} | options) else None
     model = _load(run, options)
     if file is None and inputs is None:
-        if model.task not in LANGUAGE_TASKS or out:
+        if not _takes_prompts(model) or out:
             raise SettingsError(_ONE_INPUT)
         return chat(model, {name: value for name, value in options.items() if name in (*GENERATION, "prompt")})
     columns = _columns_for(model, options.get("prompt"))
-    if inputs and len(inputs) == 1 < len(columns) and model.task in LANGUAGE_TASKS:
+    if inputs and len(inputs) == 1 < len(columns) and _takes_prompts(model):
         columns, options["prompt"] = ["text"], "{text}"  # One text in place of several is the finished prompt.
     predictions = model.predict_rows(_as_rows(inputs, columns) if inputs else file, **options)
     if out:
@@ -135,13 +135,17 @@ def completion(shell: str) -> None:
     print(shtab.complete(parser, shell))
 
 
+def _takes_prompts(model: "snugfit.Run") -> bool:
+    return "prompt" in spec_of(model.task).settings
+
+
 def _columns_for(model: "snugfit.Run", prompt: str | None) -> list[str]:
     """What each --input stands for. In chat it is one turn, unless a prompt joins several."""
     if prompt := prompt or model.prompt:
         return columns_in(prompt)
-    if model.task == "tagging":
+    if spec_of(model.task).reads_words:
         return ["text"]
-    return [] if model.task in LANGUAGE_TASKS else model.text_columns
+    return [] if _takes_prompts(model) else model.text_columns
 
 
 def _as_rows(inputs: list[str], columns: list[str]) -> list[dict[str, str]]:

@@ -14,10 +14,10 @@ from snugfit.compat import deepspeed
 from snugfit.config import Execution
 from snugfit.config.trainer_arguments import ACCELERATOR_FIELDS, FATES, RENAMED, devices_of, notes_on
 from snugfit.config.trainer_config import document
-from snugfit.distributed import launchers
 from snugfit.distributed.startup import joined
 from snugfit.errors import SettingsError, did_you_mean
 from snugfit.runtime.devices import choose_device
+from snugfit.utils import launchers
 
 _KINDS = {
     int: """per_gpu_train_batch_size per_gpu_eval_batch_size tpu_num_cores num_cores past_index tp_size

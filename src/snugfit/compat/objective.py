@@ -14,6 +14,7 @@ from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
 from snugfit.compat.batches import Batch
 from snugfit.compat.paths import Path, inner_of
 from snugfit.compat.unpadding import IGNORED, Unpadded, is_causal
+from snugfit.engine.objective import Objective
 from snugfit.engine.splitting import untouched
 from snugfit.metrics import Array
 from snugfit.speedups.networks import checkpoint_layers, checkpointing_name
@@ -62,12 +63,12 @@ class ScriptLoss:
         return bool(once and np.isclose(once, 2 * twice, rtol=0.2))
 
 
-class StepObjective:
+class StepObjective(Objective):
     """`load` gives it a step. Rows weigh the same, and their losses are scaled so that their mean is the step's."""
 
     def __init__(self, loss: ScriptLoss, path: Path | None, cost: Cost, sums: bool, keeps_gradients: bool) -> None:
         self.module = loss.model
-        self.loss = loss
+        self.script_loss = loss
         self.path = path
         self.sums = sums
         self.uses_every_weight = keeps_gradients
@@ -101,7 +102,7 @@ class StepObjective:
         inner = inner_of(self.module)
         if getattr(inner, "supports_gradient_checkpointing", False):
             checkpoint_layers(inner, {} if options.recompute else None)
-        loss = self.loss(self._batches[rows[0]], self.loss.items(self._batches)).mean()
+        loss = self.script_loss(self._batches[rows[0]], self.script_loss.items(self._batches)).mean()
         return loss[None] * (len(self._batches) if self.sums else 1), loss[None]
 
     @contextmanager

@@ -91,7 +91,9 @@ class Path:
             return weights * self._of_answers(rows, rng_key, options), None
         owners = upload(np.arange(len(shares)).repeat(sequences.counts), device)
         if self.vocabulary:
-            losses = self.vocabulary.losses(sequences, self.smoothing, rng_key, options, weights[owners])[0]
+            losses = self.vocabulary.losses(sequences, self.smoothing, rng_key, options, weights[owners], summed=True)[
+                0
+            ]
         else:
             logits = self.network.marks(sequences, rng_key, options.recompute).float()
             targets = upload(sequences.targets.ids[sequences.places], device).long()

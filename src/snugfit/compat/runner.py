@@ -168,9 +168,9 @@ class TrainerRunner:
             self._answer()
             feed.epoch, feed.taken = feed.epoch + 1, 0
 
-    def _is_told(self, sampler: str) -> bool:
+    def _is_told(self, flag: str) -> bool:
         """By a callback in any process."""
-        return any(self.machine.process_group.gather(getattr(self.trainer.control, sampler)))
+        return any(self.machine.process_group.gather(getattr(self.trainer.control, flag)))
 
     def _take(self) -> list[Batch]:
         return [modern(batch, inner_of(self.trainer.model), self.machine.note) for batch in self.feed.take()]
@@ -195,7 +195,7 @@ class TrainerRunner:
 
     def _start(self, batches: list[Batch]) -> tuple[StepObjective, Iterator[Step]]:
         trainer, args, state = self.trainer, self.args, self.trainer.state
-        objective = trainer.job_for(batches[0], training=True)
+        objective = trainer.objective_for(batches[0], training=True)
         objective.load(batches)
         step_runner = self.machine.for_training(objective, kind_of(trainer.optimizer))
         sampler = _Loaded(np.zeros(1, np.int64), 1, args.seed, objective=objective)

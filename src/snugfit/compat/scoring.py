@@ -57,7 +57,7 @@ def _found(trainer: Any, loader: Iterable[Any], loss_only: bool, ignore_keys: An
     batches: Iterator[Batch] = (modern(batch, inner, machine.note) for batch in loader)
     for window in machine.process_group.relay(windows(batches)):
         if evaluator is None:
-            objective = trainer.job_for(window[0], training=False)
+            objective = trainer.objective_for(window[0], training=False)
             step = partial(
                 trainer.prediction_step, trainer.model, prediction_loss_only=loss_only, ignore_keys=ignore_keys
             )

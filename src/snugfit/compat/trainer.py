@@ -153,7 +153,7 @@ class Trainer(Hooks):
         if args.metric_for_best_model and is_all and not (isinstance(rows, dict) or self._overrides("log")):
             checkpoints.best_metric(args, metrics | speed_metrics("eval", time.time() - 1, 1, 1))
 
-    def job_for(self, batch: Batch, training: bool) -> StepObjective:
+    def objective_for(self, batch: Batch, training: bool) -> StepObjective:
         loss = ScriptLoss(self.model, self.compute_loss, self.machine.device.torch)
         is_stock = not (self.compute_loss_func or self._overrides("compute_loss"))
         if training:

@@ -9,8 +9,8 @@ from typing import Any
 
 from snugfit.config import trainer_config, values
 from snugfit.config.settings import Execution, Generation, Recipe, parsed
-from snugfit.distributed import launchers
 from snugfit.errors import SettingsError, did_you_mean, listing
+from snugfit.utils import launchers
 
 RECIPE = tuple(setting.name for setting in fields(Recipe))
 EXECUTION = tuple(setting.name for setting in fields(Execution))

@@ -6,11 +6,8 @@ from typing import Any
 
 from snugfit.config import values
 from snugfit.errors import SettingsError
+from snugfit.tasks.registry import task_names
 
-LABEL_TASKS = ("classification", "multi-label", "regression")
-LANGUAGE_TASKS = ("seq2seq", "chat", "causal-lm", "masked-lm")
-SPAN_TASKS = ("tagging", "extractive-qa")
-TASKS = LABEL_TASKS + SPAN_TASKS + LANGUAGE_TASKS
 OPTIMIZERS = ("adamw", "adafactor", "sgd", "adamw-8bit", "galore")
 TRACKERS = ("tensorboard", "mlflow", "wandb")
 
@@ -54,7 +51,12 @@ class Recipe(_Settings):
     """Whatever changes the result. `None` leaves the choice to snugfit, and the run records what it chose."""
 
     model: str | None = _setting(None, values.name, "NAME", "Hub name or folder. Default: by task and device.")
-    task: str | None = _setting(None, values.one_of(*TASKS), "TASK", f"{', '.join(TASKS)}. Default: inferred.")
+    task: str | None = _setting(
+        None,
+        lambda given: values.one_of(*task_names())(given),
+        "TASK",
+        f"{', '.join(task_names())}. Default: inferred.",
+    )
     text: tuple[str, ...] | None = _setting(
         None, values.columns, "COL", "Text column, by name or number from 1; repeat for several. Default: inferred."
     )

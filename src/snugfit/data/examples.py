@@ -2,22 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.config.settings import LABEL_TASKS
 from snugfit.data.checks.findings import Notes, report
 from snugfit.data.schema import Schema
 from snugfit.data.table import Origin, Row, Table, as_text, in_chunks
 from snugfit.errors import DataError
-from snugfit.tasks.labels.reader import LabelReader
-from snugfit.tasks.language.reader import PairReader
-from snugfit.tasks.spans.answer_reader import AnswerReader
-from snugfit.tasks.spans.entity_reader import EntityReader
 
 Texts = list[tuple[str, ...]]
 
@@ -91,7 +86,7 @@ def stream_examples(table: Table, schema: Schema) -> Iterator[Examples]:
 
 def good_rows(table: Table, schema: Schema, notes: Notes) -> Iterator[tuple[list[Row], Examples]]:
     """The bad ones go to `notes`."""
-    read = _reader(table, schema, notes)
+    read = schema.spec.reader(table, schema, notes)
     for rows in chunks(table):
         kept, texts, targets = [], [], []
         for row in rows:
@@ -106,15 +101,5 @@ def good_rows(table: Table, schema: Schema, notes: Notes) -> Iterator[tuple[list
             texts.append(parts)
             targets.append(target)
         if kept:
-            stacked = np.array(targets) if schema.task in LABEL_TASKS else objects(targets)
+            stacked = np.array(targets) if schema.spec.has_array_targets else objects(targets)
             yield kept, Examples(texts, stacked, [number for number, _ in kept], table)
-
-
-def _reader(table: Table, schema: Schema, notes: Notes) -> Callable[[Row], tuple[tuple[str, ...], Any]]:
-    if schema.task in LABEL_TASKS:
-        return LabelReader(table, schema, notes).read
-    if schema.task == "tagging":
-        return EntityReader(table, schema, notes).read
-    if schema.task == "extractive-qa":
-        return AnswerReader(table, schema, notes).read
-    return PairReader(table, schema).read

@@ -7,23 +7,23 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from snugfit.config import Recipe
-from snugfit.config.settings import LABEL_TASKS, SPAN_TASKS
 from snugfit.data.checks import faults
 from snugfit.data.checks.findings import Finding, gathering
 from snugfit.data.formats.annotations import annotated
 from snugfit.data.formats.plain_text import read_table_or_text
 from snugfit.data.formats.sources import Source, identity, label_file, settled
 from snugfit.data.formats.spool import Spool
-from snugfit.data.scan import Grouping, Scan, write_survey
-from snugfit.data.schema import Sample, Schema
+from snugfit.data.scan import Grouping, Scan, write_scan
+from snugfit.data.schema import Schema
 from snugfit.data.schema.dates import clock_for
-from snugfit.data.schema.infer_task import understand
-from snugfit.data.schema.matching import match_pairs, match_schema, match_spans, open_table
+from snugfit.data.schema.infer_task import infer_task
+from snugfit.data.schema.matching import open_table
+from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.sample import Sample
 from snugfit.data.store import StoreWriter
 from snugfit.data.store.cache import cached
 from snugfit.data.table import Table, as_text
 from snugfit.errors import SettingsError
-from snugfit.tasks.language.schema import Outline
 from snugfit.utils import rng as keys
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class LoadedData:
     drawn: int | None
 
 
-def take_in(
+def load_data(
     data: Source, evaluation: Source, test: Source, recipe: Recipe, outline: Callable[[], Outline], most: int | None
 ) -> LoadedData:
     """`most` is the number of rows to draw from an iterable that has no length."""
@@ -53,16 +53,16 @@ def take_in(
         raise SettingsError("Folds are cut from one file, and --eval gives another. Leave out --eval.")
     data = settled(data, most)
     training = _training(data, recipe, outline)
-    findings, surveys, table = [*training.findings], list[Scan | None](), None
+    findings, scans, table = [*training.findings], list[Scan | None](), None
     for source in (evaluation, test):
         table, scan = (None, None) if source is None else _other(source, training.schema, recipe)
         if scan:
             findings += [*scan.findings, *faults.faults_within(scan)]
-            for use, earlier in zip(("training", "evaluation"), (training, *surveys), strict=False):
+            for use, earlier in zip(("training", "evaluation"), (training, *scans), strict=False):
                 findings += faults.faults_between(earlier, scan, use) if earlier else ()
-        surveys.append(scan)
+        scans.append(scan)
     drawn = most if isinstance(data, Spool) and not data.ended else None
-    return LoadedData(training, surveys[0], surveys[1], table, findings, drawn)
+    return LoadedData(training, scans[0], scans[1], table, findings, drawn)
 
 
 def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> Scan:
@@ -81,7 +81,7 @@ def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> S
     if found:
         log.info("Rows:    from the cache")
     scan = Scan.of(stored)
-    others = [*faults.assumptions(scan, recipe), *faults.faults_of_labels(scan), *faults.faults_within(scan)]
+    others = [*scan.schema.spec.assumptions(scan, recipe), *faults.faults_of_labels(scan), *faults.faults_within(scan)]
     return replace(scan, findings=scan.findings + others)
 
 
@@ -90,7 +90,7 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
         table = annotated(read_table_or_text(data, recipe, outline))
         recipe = replace(recipe, label=None) if label_file(data, recipe.label) else recipe
         sample = Sample.of(table)
-        schema = understand(table, sample, recipe, outline)
+        schema = infer_task(table, sample, recipe, outline)
         grouping, rows = _grouping(table, sample, recipe), sample.rows
         del sample
         if recipe.sample and recipe.sample < rows:
@@ -98,7 +98,7 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
             picked = keys.sample(rows, recipe.sample, recipe.data_seed, keys.SAMPLE)
             writer.append({"picked": picked})
             table, rows = table.only(picked), recipe.sample
-        facts = write_survey(table, schema, writer, grouping, rows)
+        facts = write_scan(table, schema, writer, grouping, rows)
     return facts | {"findings": [*map(asdict, said), *facts["findings"]]}
 
 
@@ -109,18 +109,13 @@ def _grouping(table: Table, sample: Sample, recipe: Recipe) -> Grouping | None:
     return Grouping(column, clock_for(column, [*map(as_text, sample.cells[column])], table.name))
 
 
-def surveyed(table: Table, schema: Schema) -> Scan:
-    return Scan.of(cached(None, lambda writer: write_survey(table, schema, writer))[0])
+def scanned(table: Table, schema: Schema) -> Scan:
+    return Scan.of(cached(None, lambda writer: write_scan(table, schema, writer))[0])
 
 
 def _other(source: Source, schema: Schema, recipe: Recipe) -> tuple[Table, Scan]:
     with gathering() as said:
         table = open_table(source, schema, recipe.header, recipe.encoding, scored=True)
-        if schema.task in LABEL_TASKS:
-            schema = match_schema(table, schema)
-        elif schema.task in SPAN_TASKS:
-            schema = match_spans(table, schema, None, None)
-        else:
-            schema = match_pairs(table, schema, None, None, Outline())
-        scan = surveyed(table, schema)
+        schema = schema.spec.match(table, schema, None, None, Outline())
+        scan = scanned(table, schema)
     return table, replace(scan, findings=said + scan.findings)

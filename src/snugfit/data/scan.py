@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.config.settings import LABEL_TASKS
-from snugfit.data import tags
 from snugfit.data.checks.findings import BadRow, Finding, Notes
 from snugfit.data.examples import Examples, Fingerprint, good_rows, objects
 from snugfit.data.schema import Schema
@@ -19,8 +17,6 @@ from snugfit.data.schema.dates import Clock
 from snugfit.data.store import Array, Arrays, Stored, StoreWriter, gather, release
 from snugfit.data.table import CHUNK, CHUNK_CHARACTERS, Origin, Row, Table, as_text
 from snugfit.utils.messages import Counting
-
-QUESTION_KINDS = ("unanswerable", "answerable")
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class Scan:
     `numbers`: where it is in `origin`. `sizes`: its characters and words.
     `texts`, `targets`: hashes of these. Texts that differ only in case or spacing have the same.
     `groups`: what the split must not part, or its moment.
-    `classes`: a label task's target; for tagging, which types occur; otherwise, whether it has an answer.
+    `classes`: what `TaskSpec.classes` gives.
     `rows` is the rows themselves, as JSON, and `ends` where each ends.
     """
 
@@ -88,7 +84,7 @@ class Scan:
                 release(self.arrays["rows"])
             parts.append(bytes(raw[start:end]))
         read = json.loads(b"[%s]" % b",".join(parts))
-        is_labelled = self.schema.task in LABEL_TASKS
+        is_labelled = self.schema.spec.has_array_targets
         targets = gather(self.arrays["classes"], rows) if is_labelled else objects([target for _, target in read])
         examples = Examples(
             [tuple(row[0]) for row in read], targets, self.arrays["numbers"][rows].tolist(), self.origin
@@ -97,16 +93,16 @@ class Scan:
         return examples
 
 
-def write_survey(
+def write_scan(
     table: Table, schema: Schema, writer: StoreWriter, grouping: Grouping | None = None, rows: int = 0
 ) -> dict[str, Any]:
     """Return the facts. `rows` is their number, if it is known."""
     notes, fingerprint, counts = Notes(table), Fingerprint(schema), Counter[str]()
-    counting, end = Counting("Checked", rows), 0
+    counting, end, spec = Counting("Checked", rows), 0, schema.spec
     for kept, examples in good_rows(table, schema, notes):
         texts, targets = fingerprint.add(examples)
-        lines = [*map("[{}]".format, texts)] if schema.task in LABEL_TASKS else [*map("[{},{}]".format, texts, targets)]
-        plain = [_plain("\0".join(row)) for row in examples.texts]
+        lines = [*map("[{}]".format, texts)] if spec.has_array_targets else [*map("[{},{}]".format, texts, targets)]
+        plain = [normalised("\0".join(row)) for row in examples.texts]
         arrays = {
             "rows": np.frombuffer("".join(lines).encode(), np.uint8),
             "ends": end + np.cumsum([*map(len, lines)]),
@@ -114,10 +110,13 @@ def write_survey(
             "sizes": np.array([_sizes(*pair) for pair in zip(examples.texts, plain, strict=True)], np.int32),
             "texts": _hashes(plain),
             "targets": _hashes(targets),
-            "classes": _classes(schema, examples, counts),
+            "classes": spec.classes(schema, examples, counts),
         }
-        groups = _given_groups(table, grouping, kept, plain, notes) if grouping else _own_groups(schema, kept, examples)
-        writer.append(arrays | ({} if groups is None else {"groups": groups}))
+        if grouping:
+            arrays["groups"] = _given_groups(table, grouping, kept, plain, notes)
+        elif groups := spec.groups(schema, kept, examples):
+            arrays["groups"] = _hashes(groups)
+        writer.append(arrays)
         end = arrays["ends"][-1]
         counting.add(len(kept))
     findings = notes.findings()
@@ -127,23 +126,14 @@ def write_survey(
         "named": table.named,
         "schema": asdict(schema),
         "fingerprint": fingerprint.to_json(),
-        "counts": {name: counts[name] for name in class_names(schema)},
+        "counts": {name: counts[name] for name in spec.class_names(schema)},
         "bad_rows": sum(found.count for found in findings if found.level == "error" and found.kind != "bad-date"),
         "dated": bool(grouping and grouping.clock),
         "findings": [*map(asdict, findings)],
     }
 
 
-def class_names(schema: Schema) -> Sequence[str]:
-    """What `classes` counts."""
-    if schema.task == "extractive-qa" or schema.kind == "squad":
-        return QUESTION_KINDS
-    if schema.task == "tagging":
-        return tags.types_of(schema.labels)
-    return () if schema.task == "regression" else schema.labels
-
-
-def _plain(text: str) -> str:
+def normalised(text: str) -> str:
     return " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
 
 
@@ -153,34 +143,6 @@ def _sizes(texts: tuple[str, ...], plain: str) -> tuple[int, int]:
 
 def _hashes(texts: Sequence[str]) -> Array:
     return np.frombuffer(b"".join([blake2b(text.encode(), digest_size=8).digest() for text in texts]), np.int64)
-
-
-def _classes(schema: Schema, examples: Examples, counts: Counter[str]) -> Array:
-    """Also adds them to the counts."""
-    names, classes = class_names(schema), examples.targets
-    if schema.task == "tagging":
-        counts.update(kind for entities, _ in classes for _, _, kind in entities)
-        present = [{kind for _, _, kind in entities} for entities, _ in classes]
-        return np.array([[name in kinds for name in names] for kinds in present])
-    if schema.task not in LABEL_TASKS:
-        classes = np.array([bool(target) for target in classes], np.int8)
-    if names:
-        found = classes.sum(0) if classes.ndim > 1 else np.bincount(classes)
-        counts.update({names[place]: int(found[place]) for place in np.flatnonzero(found).tolist()})
-    return classes
-
-
-def _own_groups(schema: Schema, rows: Sequence[Row], examples: Examples) -> Array | None:
-    """A question's passage, or all of a conversation but its last answer. None where the text is the group."""
-    if schema.task == "extractive-qa":
-        return _hashes([_plain(passage) for _, passage in examples.texts])
-    passage = next((name for name in schema.text_columns if name.lower() in ("context", "passage")), "")
-    if len(schema.text_columns) > 1 and passage in rows[0][1]:
-        given = zip(rows, examples.texts, strict=True)
-        return _hashes([_plain(as_text(cells[passage])) or "".join(texts) for (_, cells), texts in given])
-    if schema.task == "chat":
-        return _hashes([_plain(text.rpartition('{"role": "assistant"')[0]) for (text,) in examples.texts])
-    return None
 
 
 def _given_groups(table: Table, grouping: Grouping, rows: Sequence[Row], texts: Sequence[str], notes: Notes) -> Array:

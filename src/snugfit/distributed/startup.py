@@ -20,9 +20,9 @@ import psutil
 import torch
 from torch import distributed
 
-from snugfit.distributed import launchers
 from snugfit.distributed.process_group import Lost, ProcessGroup, is_lost, talking
 from snugfit.errors import SettingsError, SnugfitError
+from snugfit.utils import launchers
 from snugfit.utils.messages import handled_by
 
 # The others wait while the leader reads or saves. A process that dies closes its connections, and needs no timeout.

@@ -13,7 +13,6 @@ from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.state import State, Step
 from snugfit.engine.step_runner import Array, StepRunner
 from snugfit.errors import TrainingError
-from snugfit.metrics import LOWER_IS_BETTER
 from snugfit.optim.schedule import Schedule
 from snugfit.optim.updater import Updater
 
@@ -58,6 +57,8 @@ class Loop:
     state: State
     # On all the evaluation rows, where `evaluation` sees only some.
     whole_evaluation: Evaluation | None = None
+    # 1 if a higher score on the recipe's metric is better, and -1 if a lower one is.
+    direction: int = 1
     half_updated: bool = field(default=False, init=False)
     # The results for the latest and the best weights, so that the final scores need no further pass.
     _results: dict[int, Result] = field(default_factory=dict, init=False)
@@ -145,8 +146,7 @@ class Loop:
 
     def _beats_best(self, scores: dict[str, float]) -> bool:
         """On a tie the later weights win: they have trained for longer."""
-        sign = -1 if self.recipe.metric in LOWER_IS_BETTER else 1
-        best = self.state.best_score
+        best, sign = self.state.best_score, self.direction
         return best is None or sign * scores[str(self.recipe.metric)] >= sign * best
 
     def _judge(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """All that the engine knows of what it trains."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any
 
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -10,7 +11,9 @@ from snugfit.runtime.program import Program
 from snugfit.utils.rng import RngKey
 
 
-class Objective(Protocol):
+class Objective(ABC):
+    """A step is `prepare`, then `forward` in micro-batches, then for coupled rows `loss`, and the backward pass."""
+
     module: nn.Module
     lengths: Rows
     """For each row, the length of each of its sequences."""
@@ -19,13 +22,22 @@ class Objective(Protocol):
     cost: Cost
     uses_every_weight: bool
     """Whether every step reaches the same weights, so that gradients can stay allocated."""
+    couples_rows = False
+    """Whether a row's loss depends on the other rows of its step, as with in-batch negatives."""
 
+    def prepare(self, rows: Rows, rng_key: RngKey) -> None:  # noqa: B027
+        """Before a step's passes: sample, or look up what they need. Each process is given all the step's rows."""
+
+    @abstractmethod
     def forward(
         self, rows: Rows, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
     ) -> tuple[Tensor, Tensor]:
-        """Each row's summed loss, and each row's output."""
+        """Each row's summed loss, and each row's output. In training, coupled rows' losses come from `loss` instead."""
 
+    def loss(self, rows: Rows, outputs: Tensor) -> Tensor:
+        """For coupled rows: each one's loss, from the outputs of the whole step. It may have weights of its own."""
+        raise NotImplementedError(f"{type(self).__name__} couples its rows, so it needs a loss over their outputs.")
 
-class ShapedObjective(Objective, Protocol):
     def program(self, rows: Rows, rng_key: RngKey, options: ForwardOptions) -> Program | None:
         """The same forward pass in one of a few shapes, or None if these rows have none."""
+        return None

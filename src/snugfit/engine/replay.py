@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snugfit.batching import ForwardOptions, Rows
-from snugfit.engine.objective import ShapedObjective
+from snugfit.engine.objective import Objective
 from snugfit.optim.updater import Updater, gradient_norm
 from snugfit.runtime import graphs
 from snugfit.runtime.device import DTYPES, Device, is_out_of_memory
@@ -40,7 +40,7 @@ class _Recording:
 class Replay:
     """`samples` has micro-batches of each shape to record: one to record it on, and one to try the graph on."""
 
-    objective: ShapedObjective
+    objective: Objective
     device: Device
     precision: str
     samples: Sequence[tuple[Rows, Rows]]

@@ -16,6 +16,7 @@ from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.fallback import MicrobatchConfig, OomFallback
 from snugfit.engine.objective import Objective
 from snugfit.engine.replay import Replay
+from snugfit.engine.two_pass import TwoPassStep
 from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
 from snugfit.runtime.stopper import Stopper
@@ -56,8 +57,8 @@ class LossScale:
 
 @dataclass(frozen=True)
 class StepRunner:
-    """The `process_group` shares the rows. If the model is cut up in some `shard` way, its passes need every process at once:
-    so all run equally many, none can be redone or stopped alone, and each works out every output."""
+    """The `process_group` shares the rows. The passes of a model with a `shard` need every process at once: so all run
+    equally many, none can be redone or stopped alone, and each works out every output."""
 
     objective: Objective
     device: Device
@@ -72,23 +73,27 @@ class StepRunner:
     def allocate(self, updater: Updater) -> None:
         if self.shard:
             self.backward(_FILLER, keys.RngKey(0, 0, _FILLER), self.fallback.microbatch, 0.0, updater.differentiate)
-        self._together(lambda microbatch: updater.allocate(microbatch.offload))
+        self.together(lambda microbatch: updater.allocate(microbatch.offload))
 
     def gradient(self, rows: Rows, seed: int, step: int, updater: Updater, scale: LossScale) -> tuple[Array, float]:
         """Leave the gradient of the step's mean loss, times the scale, in the weights.
 
         Return each row's loss and the true gradient's norm.
         """
+        self.objective.prepare(rows, keys.RngKey(seed, step, np.arange(len(rows))))
         while True:
             losses = np.empty(len(rows))
-            for slots, found in self._together(partial(self._accumulate, rows, seed, step, updater, scale.value)):
-                losses[slots] = found
+            if self.objective.couples_rows:
+                losses[:] = TwoPassStep(self, rows, seed, step, updater, scale.value).run()
+            else:
+                for slots, found in self.together(partial(self._accumulate, rows, seed, step, updater, scale.value)):
+                    losses[slots] = found
             norm = updater.reduce() / scale.value
             overflowed = self.precision == "fp16" and np.isfinite(losses).all() and not math.isfinite(norm)
             if not (overflowed and scale.lower()):
                 return losses, norm
 
-    def _together(self, work: Callable[[MicrobatchConfig], Output]) -> list[Output]:
+    def together(self, work: Callable[[MicrobatchConfig], Output]) -> list[Output]:
         """Each process's result. No process waits for another inside `work`, so each can retry as it needs."""
         if self.shard:
             return self.process_group.gather(work(self.fallback.microbatch))
@@ -124,15 +129,23 @@ class StepRunner:
         if not self.objective.module.training:
             self.objective.module.train()
 
+    @property
+    def data_rank(self) -> int:
+        """Among the processes that share a step's rows."""
+        return 0 if self.shard == "tensor" else self.process_group.rank
+
+    def seed(self, seed: int, step: int) -> None:
+        """Randomness that cannot be keyed is at least the same after a resume."""
+        rank = [self.data_rank] if self.data_rank else []
+        self.device.seed(int(keys.mix(seed, keys.GENERATOR, step, *rank)[0]))
+
     def _accumulate(
         self, rows: Rows, seed: int, step: int, updater: Updater, scale: float, microbatch: MicrobatchConfig
     ) -> tuple[Rows, Array]:
         """This process's slots in the step, and their losses."""
         self.prepare(updater, microbatch)
-        # Randomness that cannot be keyed is at least the same after a resume.
-        rank = 0 if self.shard == "tensor" else self.process_group.rank
-        self.device.seed(int(keys.mix(seed, keys.GENERATOR, step, *[rank] * bool(rank))[0]))
-        factor, (parts, idle) = scale / float(self.objective.weights[rows].sum()), self._parts(rows, microbatch)
+        self.seed(seed, step)
+        factor, (parts, idle) = scale / float(self.objective.weights[rows].sum()), self.parts(rows, microbatch)
         found = [
             self.backward(rows[part], keys.RngKey(seed, step, part), microbatch, weight, updater.differentiate)
             for part, weight in [*((part, factor) for part in parts), *[(_FILLER, 0.0)] * idle]
@@ -141,7 +154,7 @@ class StepRunner:
         losses = [some.numpy()[: len(part)] for some, part in zip(updater.to_host(found), parts, strict=False)]
         return np.concatenate([rows[:0], *parts]), np.concatenate([np.empty(0), *losses])
 
-    def _parts(self, rows: Rows, microbatch: MicrobatchConfig) -> tuple[list[Rows], int]:
+    def parts(self, rows: Rows, microbatch: MicrobatchConfig) -> tuple[list[Rows], int]:
         """This process's micro-batches, and how many more it must run to keep in step."""
         lengths, cost = self.objective.lengths[rows], self.objective.cost.in_training
         count = 1 if self.shard == "tensor" else self.process_group.size
@@ -157,7 +170,7 @@ class StepRunner:
     ) -> torch.Tensor:  # fmt: skip
         """Add one micro-batch's gradient to the weights', and return its rows' losses."""
         options = microbatch.options(factor)
-        with self._watched():
+        with self.watched():
             if (
                 self.replay
                 and microbatch.graphs
@@ -171,7 +184,7 @@ class StepRunner:
         self.device.flush()
         return losses
 
-    def _watched(self) -> AbstractContextManager[Any]:
+    def watched(self) -> AbstractContextManager[Any]:
         if self.shard:
             return nullcontext()
         self.stopper.check()
@@ -207,10 +220,10 @@ class StepRunner:
         def attempt(microbatch: MicrobatchConfig) -> dict[int, Output]:
             waiting = np.flatnonzero(left)
             for part in cut(lengths[waiting], cost, microbatch.forward_tokens):
-                with torch.no_grad(), self._watched(), self.device.autocast(self.precision):
+                with torch.no_grad(), self.watched(), self.device.autocast(self.precision):
                     results.update(zip(waiting[part].tolist(), work(waiting[part], microbatch), strict=True))
                 left[waiting[part]] = False
             return results
 
-        joined = {place: result for found in self._together(attempt) for place, result in found.items()}
+        joined = {place: result for found in self.together(attempt) for place, result in found.items()}
         return [joined[place] for place in range(len(lengths))]

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from snugfit.batching import Rows
-from snugfit.config.settings import LABEL_TASKS
 from snugfit.data.checks.findings import report
 from snugfit.data.examples import Examples, objects
 from snugfit.data.formats.sources import Source
-from snugfit.data.load import surveyed
+from snugfit.data.load import scanned
 from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import open_table
@@ -31,13 +30,13 @@ def stored(folder: RunFolder) -> tuple[Schema, Examples] | None:
     if not (kept := folder.details().get("held_out")):
         return None
     schema = Schema.from_json(kept["schema"])
-    targets = np.array(kept["targets"]) if schema.task in LABEL_TASKS else objects(kept["targets"])
+    targets = np.array(kept["targets"]) if schema.spec.has_array_targets else objects(kept["targets"])
     return schema, Examples([*map(tuple, kept["texts"])], targets)
 
 
 def read(data: Source, predictor: Predictor) -> tuple[Schema, Examples]:
     table = open_table(data, predictor.schema, None, None, scored=True)
-    scan = surveyed(table, predictor.match(table, None, None))
+    scan = scanned(table, predictor.match(table, None, None))
     report(scan.findings)
     return scan.schema, _sample(scan, None)
 

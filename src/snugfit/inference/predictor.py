@@ -1,107 +1,62 @@
-"""Open a saved model as the kind that it is, and run it on a table. Other processes may share the rows."""
+"""What `predict`, `evaluate`, the server and the export need of a saved model."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from snugfit.config import Execution, Generation
-from snugfit.config.settings import LANGUAGE_TASKS, SPAN_TASKS
-from snugfit.data.examples import Examples, stream_examples
+from snugfit.data.examples import Examples
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
-from snugfit.data.table import Origin, Table
+from snugfit.data.table import Table
 from snugfit.distributed.process_group import ProcessGroup
-from snugfit.errors import UserError
-from snugfit.metrics.assessment import Assessment
-from snugfit.metrics.extra import ExtraMetric
+from snugfit.errors import SettingsError
+from snugfit.inference.loading import InferenceBudget, refuse_writing
+from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import ModelSource
-from snugfit.runs import manifest
-from snugfit.tasks.labels.predictor import LabelPredictor
-from snugfit.tasks.language.predictor import LanguagePredictor
-from snugfit.tasks.spans.predictor import SpanPredictor
-
-Predictor = LabelPredictor | SpanPredictor | LanguagePredictor
 
 
-def open_predictor(
-    name: str, execution: Execution, base: int | None = None, process_group: ProcessGroup | None = None
-) -> Predictor:
-    """`base` is the memory that the process held before any model, if that was measured earlier."""
-    source = ModelSource.open(name)
-    stored = manifest.read(source.folder) or {}
-    if "schema" in stored:
-        marks, writes = (stored["schema"]["task"] in tasks for tasks in (SPAN_TASKS, LANGUAGE_TASKS))
-    else:
-        marks = source.was_saved_as("TokenClassification") or source.was_saved_as("QuestionAnswering")
-        writes = source.outline.writes and not source.was_saved_as("Classification")
-    kind: type[Predictor] = SpanPredictor if marks else LanguagePredictor if writes else LabelPredictor
-    return kind.load(source, stored, execution, base, process_group or ProcessGroup())
+class Predictor(ABC):
+    source: ModelSource
+    schema: Schema
+    room: InferenceBudget
 
+    @classmethod
+    @abstractmethod
+    def load(
+        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None,
+        process_group: ProcessGroup,
+    ) -> "Predictor":  # fmt: skip
+        """`stored` is the manifest, which is empty for a model that snugfit did not train."""
 
-@contextmanager
-def shared_predictor(
-    process_group: ProcessGroup, name: str, execution: Execution, base: int | None = None
-) -> Iterator[Predictor]:
-    """The other processes help with each table, if all can see the model and have room for it."""
-    with process_group.summoned(_stand_by, name, execution):
-        if predictor := _opened_by_all(process_group, name, execution, base):
-            yield predictor
-            process_group.dismiss()
-    if not predictor:
-        yield open_predictor(name, execution, base)
+    def with_prompt(self, prompt: str | None) -> "Predictor":
+        refuse_writing(self.schema.task, prompt)
+        return self
 
+    def abstaining(self, min_precision: float) -> "Predictor":
+        """One that gives no label where it is too unsure."""
+        raise SettingsError(f"--min-precision is for classification, not {self.schema.task}. Leave it out.")
 
-def _opened_by_all(process_group: ProcessGroup, name: str, execution: Execution, base: int | None) -> Predictor | None:
-    """Another machine may have no such folder, or an older one."""
-    folder = Path(name)
-    seen = [(path.stat().st_size, int(path.stat().st_mtime)) for path in sorted(folder.rglob("model*.*"))]
-    if process_group.size == 1 or len(set(process_group.gather((folder.exists(), *seen)))) > 1:
-        return None
-    try:
-        return process_group.each(lambda: open_predictor(name, execution, base, process_group))
-    except UserError:
-        return None
+    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
+        return self.schema.spec.match(table, self.schema, text, label, self.source.outline)
 
+    @abstractmethod
+    def predict_texts(
+        self, inputs: Sequence[Any], how: Generation | None, watch: Any = None
+    ) -> Iterator[dict[str, Any]]:
+        """For inputs given in code. A generative model tells `watch` of each row's text as it grows."""
 
-def _stand_by(process_group: ProcessGroup, name: str, execution: Execution) -> None:
-    if predictor := _opened_by_all(process_group, name, execution, None):
-        process_group.obey(predictor)
+    @abstractmethod
+    def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
+        """A table's rows, for `predict_examples`."""
 
+    @abstractmethod
+    def predict_examples(
+        self, schema: Schema, parts: Iterable[Examples], how: Generation | None = None
+    ) -> Iterator[dict[str, Any]]: ...
 
-def predict(predictor: Predictor, table: Table, text: Columns, how: Generation | None) -> Iterator[dict[str, Any]]:
-    schema, parts = predictor.requests(table, text)
-    with predictor.room.process_group.summoned(_help_to_predict, schema, how):
-        yield from predictor.predict_examples(schema, _relayed(predictor, parts), how)
-
-
-def _help_to_predict(predictor: Predictor, schema: Schema, how: Generation | None) -> None:
-    deque(predictor.predict_examples(schema, _relayed(predictor), how), maxlen=0)
-
-
-def assess(
-    predictor: Predictor, table: Table, schema: Schema, how: Generation | None, extra: ExtraMetric | None = None
-) -> Assessment:
-    """`schema` is the table's, from the predictor's `match`."""
-    with predictor.room.process_group.summoned(_help_to_assess, schema, how, bool(extra)):
-        parts = _relayed(predictor, stream_examples(table, schema))
-        found, answers = predictor.assess(schema, parts, table.name, how, keeps=bool(extra))
-    if extra and answers:
-        extra.add_to(found, answers)
-    return found
-
-
-def _help_to_assess(predictor: Predictor, schema: Schema, how: Generation | None, keeps: bool) -> None:
-    predictor.assess(schema, _relayed(predictor), "", how, keeps=keeps)
-
-
-def _relayed(predictor: Predictor, parts: Iterable[Examples] = ()) -> Iterator[Examples]:
-    """A table cannot be pickled, but what names its rows can."""
-
-    def portable(examples: Examples) -> Examples:
-        table = examples.origin
-        return replace(examples, origin=table and Origin(table.name, unit=table.unit, parts=table.parts))
-
-    return predictor.room.process_group.relay(map(portable, parts))
+    @abstractmethod
+    def assess(
+        self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
+    ) -> tuple[Assessment, Answers | None]:
+        """`what` names the rows. With `keeps`, the answers come too."""

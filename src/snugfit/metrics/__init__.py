@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Scorer = Callable[[Array], dict[str, float]]
 RESAMPLES = 1000
-LOWER_IS_BETTER = frozenset({"loss", "rmse", "perplexity"})
 
 
 def classification(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:

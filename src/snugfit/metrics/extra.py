@@ -18,8 +18,6 @@ from snugfit.errors import SettingsError, listing
 from snugfit.metrics import Array, Scorer
 from snugfit.metrics.assessment import Answers, Assessment
 
-NAMES = {"classification": ("auc", "kappa"), "multi-label": ("auc",), "regression": ("kappa",)}
-
 
 @dataclass(frozen=True)
 class ExtraMetric:
@@ -75,9 +73,9 @@ def extra_metric(name: str | None, own: object, schema: Schema, recipe: Recipe |
         if not schema.has_answers:
             raise SettingsError(f"{schema.task} on plain text has no answers to give {name}. Leave out --metric.")
         return ExtraMetric(name, own if callable(own) else _imported(str(own)))
-    if name is None or name not in NAMES.get(schema.task, ()):
+    if name is None or name not in schema.spec.extra_metrics:
         return None
-    if name == "kappa" and schema.task == "regression" and len(schema.labels) > 1:
+    if name == "kappa" and schema.spec.label_form == "numbers" and len(schema.labels) > 1:
         raise SettingsError("kappa is for one label column. Give another --metric.")
     is_unordered = len(schema.labels) > 2 and any(as_number(label) is None for label in schema.labels)
     if name == "kappa" and is_unordered and recipe and not recipe.label_names:

@@ -13,10 +13,11 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
+from snugfit.data.schema.outline import Outline
 from snugfit.errors import ModelError, SettingsError, listing
 from snugfit.models import quantized
 from snugfit.models.hub import fetch, folder_of, load_config, load_tokenizer, quietly
-from snugfit.tasks.language.schema import Outline
+from snugfit.tasks.registry import all_specs
 
 log = logging.getLogger(__name__)
 EXPORT = "export.json"
@@ -143,7 +144,8 @@ class ModelSource:
             raise ModelError(f"{self.name} is an export, which cannot be trained. Give the run that it was made from.")
         form, example = _NEEDS.get(head, (self.form, ""))
         if form != self.form:
-            other = {"decoder": "chat or causal-lm", "encoder-decoder": "seq2seq"}.get(self.form, "masked-lm")
+            suited = [spec for spec in all_specs() if not spec.has_new_head]
+            other = " or ".join(spec.name for spec in suited if _NEEDS[Head(spec.auto_class)][0] == self.form)
             raise ModelError(
                 f"{task} needs {'a' if form == 'decoder' else 'an'} {form} model, and {self.name} is not one: "
                 f"it suits {other}. Give another --model, such as {example}, or another --task."

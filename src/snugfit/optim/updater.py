@@ -20,7 +20,7 @@ def gradient_norm(parameters: Iterable[Tensor]) -> float:
 
 
 class Updater:
-    """Each process of the `process_group` has all the weights. One that `is_sharded` needs every process for every call.
+    """Each process has all the weights. An updater that `is_sharded` needs every process for every call.
 
     If it `stores_parts`, torch.distributed.checkpoint can write the tensors that it has cut.
     """

@@ -127,10 +127,15 @@ class ModelMemory:
     def cost(self) -> Cost:
         family, shape = self.family, self.shape
         if family and self.kernels and self.kernels.attends_unpadded(shape.width // shape.heads):
-            return Cost(0.0, 4 * shape.heads * family.fused_pair_copies / self._layer, self.shapes)
+            return Cost(
+                0.0,
+                4 * shape.heads * family.fused_pair_copies / self._layer,
+                self.shapes,
+                attends_across=shape.has_source,
+            )
         pair = 4 * self.shape.heads * (self.family or Family).pair_copies * self.correction
         padded = 3 * self._width * self.shape.width / self._layer if self.family else 1.0
-        return Cost(padded, pair / self._layer, self.shapes)
+        return Cost(padded, pair / self._layer, self.shapes, attends_across=shape.has_source)
 
     @property
     def weights(self) -> float:

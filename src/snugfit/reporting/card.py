@@ -11,15 +11,9 @@ from snugfit import metrics
 from snugfit.reporting.pages import settings_of
 from snugfit.reporting.verdict import without_folders
 from snugfit.runs.record import Record
+from snugfit.tasks.registry import spec_of
 
 NAME = "README.md"
-_PIPELINES = {
-    **dict.fromkeys(["classification", "multi-label", "regression"], "text-classification"),
-    **dict.fromkeys(["chat", "causal-lm", "seq2seq"], "text-generation"),
-    "tagging": "token-classification",
-    "extractive-qa": "question-answering",
-    "masked-lm": "fill-mask",
-}
 _SPLITS = {"test": "Test", "eval": "Evaluation"}
 _MOST_LABELS = 200
 # A link that nothing uses, which is Markdown's way to write a comment.
@@ -61,7 +55,7 @@ def _sealed(text: str) -> str:
 
 
 def _header(record: Record, scores: dict[str, dict[str, float]], data: str, base: str) -> str:
-    task, name = _PIPELINES[str(record.recipe.task)], re.sub(r"[^\w.-]+", "-", data).strip("-") or "data"
+    task, name = spec_of(str(record.recipe.task)).pipeline, re.sub(r"[^\w.-]+", "-", data).strip("-") or "data"
     header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task, "tags": ["snugfit"]}
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base) and not Path(base).exists():
         header["base_model"] = base

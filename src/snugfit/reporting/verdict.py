@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snugfit.metrics import LOWER_IS_BETTER
 from snugfit.reporting.stored import StoredRun
+from snugfit.tasks.registry import MINIMISE, direction_of
 
 # The evaluation loss may rise this far above its lowest before that counts as overfitting.
 _OVERFIT = 1.15
@@ -35,7 +35,7 @@ def without_folders(warning: str) -> str:
 
 
 def _is_surely_better(scores: dict[str, float], metric: str, other: float) -> bool:
-    if metric in LOWER_IS_BETTER:
+    if direction_of(metric) == MINIMISE:
         return scores.get(f"{metric}_high", scores[metric]) < other
     return scores.get(f"{metric}_low", scores[metric]) > other
 
@@ -68,7 +68,5 @@ def difference(first: StoredRun, second: StoredRun, split: str, metric: str) -> 
     gaps = np.array(other["samples"][metric]) - np.array(one["samples"][metric])
     low, high = np.quantile(gaps, [0.025, 0.975]).tolist()
     p = min(1.0, 2 * (1 + min((gaps <= 0).sum(), (gaps >= 0).sum())) / (1 + len(gaps)))
-    verdict = (
-        "no clear difference" if low <= 0 <= high else "better" if (low > 0) != (metric in LOWER_IS_BETTER) else "worse"
-    )
+    verdict = "no clear difference" if low <= 0 <= high else "better" if low * direction_of(metric) > 0 else "worse"
     return Difference(second.metrics[split][metric] - first.metrics[split][metric], low, high, float(p), verdict)

@@ -169,7 +169,7 @@ class Device:
 
     @contextmanager
     def capped(self, budget: int) -> Iterator[None]:
-        """Make an accelerator's allocator raise rather than pass the budget. A CPU has `watchdog.MemoryWatchdog` instead."""
+        """Make an accelerator's allocator raise rather than pass the budget. A CPU has `MemoryWatchdog` instead."""
         if self.is_cpu or not hasattr(self._backend, "set_per_process_memory_fraction"):
             yield
             return

@@ -49,7 +49,7 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
 
     @app.get("/v1/models", **guarded)
     async def models() -> dict[str, Any]:
-        is_one = schema.task == "tagging" or (schema.task == "chat" and not schema.prompt)
+        is_one = schema.spec.reads_words or (schema.spec.takes_conversations and not schema.prompt)
         inputs = columns_in(schema.prompt) if schema.prompt else () if is_one else schema.text_columns
         model = {"id": service.name, "object": "model", "created": 0, "owned_by": "snugfit"}
         return {"object": "list", "data": [model | {"task": schema.task, "inputs": inputs or ["text"]}]}

@@ -73,13 +73,8 @@ async def complete(service: Service, asked: ChatRequest) -> Response:
 
 
 def _input(service: Service, messages: list[dict[str, Any]]) -> Any:
-    """A model that was not trained to chat gets the last message alone."""
-    task, turns = service.schema.task, read_turns(messages, "'messages'")
-    if task == "chat" or (task == "causal-lm" and not service.schema.text_columns):
-        return messages
-    if task not in ("seq2seq", "causal-lm"):
-        raise SettingsError(f"This is a {task} model, which writes no text. Use POST /predict.")
-    return turns[-1]["content"]
+    read_turns(messages, "'messages'")  # It names what is wrong with them.
+    return service.schema.spec.chat_input(service.schema, messages)
 
 
 def _usage(listener: Listener) -> dict[str, int]:

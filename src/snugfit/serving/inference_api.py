@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from snugfit.config.settings import LABEL_TASKS, LANGUAGE_TASKS
 from snugfit.data.conversations import holds_turns
 from snugfit.data.schema import Schema
 from snugfit.errors import DataError, SettingsError, listing
@@ -56,23 +55,24 @@ class Prediction(BaseModel):
 
 
 async def predict(service: Service, asked: Prediction) -> Any:
-    given, schema = dict(asked.parameters or {}), service.schema
+    given, schema, spec = dict(asked.parameters or {}), service.schema, service.schema.spec
     nested = given.pop("generate_parameters", {})
     options = Parameters.model_validate(given | nested if isinstance(nested, dict) else nested)
     if asked.stream or options.return_full_text or options.details or options.decoder_input_details:
         raise SettingsError("This route gives only the new text, whole. For a stream, use /v1/chat/completions.")
-    is_one = not isinstance(asked.inputs, list) or (schema.task in LANGUAGE_TASKS and holds_turns(asked.inputs[:1]))
+    is_one = not isinstance(asked.inputs, list) or _is_conversation(asked.inputs, schema)
     inputs = [_input(one, schema) for one in ([asked.inputs] if is_one else asked.inputs)]
     if len(inputs) > MOST_AT_ONCE:
         raise TooLarge(f"A request may have up to {MOST_AT_ONCE} inputs, not {len(inputs):,}. Send several.")
     if len({type(one) for one in inputs}) != 1:
         raise DataError("'inputs' is empty, or mixes inputs of different kinds. Give at least one, all alike.")
-    if schema.task in LANGUAGE_TASKS and schema.task != "masked-lm":
+    if spec.generates:
         found = await service.start(inputs, options.generation(), [Listener(stops_of(options.stop)) for _ in inputs])
-        names = ["generated_text", *["summary_text", "translation_text"] * (schema.task == "seq2seq")]
-        return [dict.fromkeys(names, row["text"]) | {"finish_reason": row["finish_reason"]} for row in found]
-    answers = [_answer(row, schema, options.top_k) for row in await service.start(inputs)]
-    return answers[0] if is_one and schema.task not in LABEL_TASKS else answers
+    else:
+        found = await service.start(inputs)
+    answers = [spec.response(prediction, schema, options.top_k) for prediction in found]
+    # The Hub's format has a list even for one input, except where a model marks tokens.
+    return answers[0] if is_one and not (spec.generates or spec.has_array_targets) else answers
 
 
 def stops_of(given: list[str]) -> list[str]:
@@ -81,33 +81,18 @@ def stops_of(given: list[str]) -> list[str]:
     return [stop for stop in given if stop]
 
 
+def _is_conversation(given: Any, schema: Schema) -> bool:
+    return "prompt" in schema.spec.settings and isinstance(given, list) and holds_turns(given[:1])
+
+
 def _input(given: Any, schema: Schema) -> Any:
     if isinstance(given, Mapping):
         options = (schema.text_columns, ("question", "context"), ("text", "text_pair"), ("text",))
         names = next((names for names in options if names and all(name in given for name in names)), ())
         given = [given[name] for name in names] if len(names) != 1 else given[names[0]]
-    if isinstance(given, str) or (schema.task in LANGUAGE_TASKS and isinstance(given, list) and holds_turns(given[:1])):
+    if isinstance(given, str) or _is_conversation(given, schema):
         return given
     if isinstance(given, list) and given and all(isinstance(text, str) for text in given):
         return tuple(given)
     columns = listing(schema.text_columns or ["text"])
     raise DataError(f"Each of 'inputs' must be a text, or an object with a text under each of {columns}.")
-
-
-def _answer(row: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
-    if schema.task == "tagging":
-        names = {"label": "entity_group", "text": "word"}
-        return [{names.get(name, name): value for name, value in entity.items()} for entity in row["entities"]]
-    if schema.task == "extractive-qa":
-        return {"answer": row["answer"], "score": row["score"], "start": row["start"] or 0, "end": row["end"] or 0}
-    if schema.task == "masked-lm":
-        masks = [[{"token_str": one["token"], "score": one["score"]} for one in mask[:top_k]] for mask in row["masks"]]
-        return masks[0] if len(masks) == 1 else masks
-    if schema.task == "regression":
-        values = row.get("values") or {schema.labels[0]: row["value"]}
-        return [{"label": label, "score": value} for label, value in values.items()]
-    ranked = sorted(row["probabilities"].items(), key=lambda item: -item[1])[:top_k]
-    return [
-        {"label": label, "score": score} | ({"chosen": label in row["labels"]} if "labels" in row else {})
-        for label, score in ranked
-    ]

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snugfit.config import Generation
-from snugfit.generation.generator import Partial
 from snugfit.inference.predictor import Predictor
 from snugfit.serving.batcher import Batcher, Work
-from snugfit.tasks.language.predictor import LanguagePredictor
+from snugfit.tasks.language.generator import Partial
 
 
 @dataclass
@@ -60,7 +59,7 @@ class Service:
 
     def _run(self, batch: list[Work]) -> list[Any]:
         inputs, (how, alone, _) = [one for work in batch for one in work.inputs], batch[0].extra
-        if not isinstance(self.predictor, LanguagePredictor) or how is None:
+        if how is None:
             return list(self.predictor.predict_texts(inputs, None))
         listeners = [listener for work in batch for listener in work.extra[2]]
         how = how if alone else replace(how, seed=secrets.randbits(48))

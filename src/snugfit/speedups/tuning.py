@@ -96,7 +96,7 @@ def choose_vocabulary(
 
     def run(network: Network, sign: float, rng_key: RngKey | None) -> Tensor:
         way = Vocabulary(model, network, chunked=network is not stock)
-        losses = way.losses(probe, rng_key=rng_key, options=ForwardOptions(factor=sign))[0]
+        losses = way.losses(probe, rng_key=rng_key, options=ForwardOptions(factor=sign), summed=True)[0]
         return _with_gradient(losses, torch.full_like(losses, sign))
 
     comparison = _Comparison(model, run, len(probe.lengths), training)

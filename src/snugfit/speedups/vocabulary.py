@@ -4,6 +4,7 @@ Each chunk's gradient is worked out at once, in the memory of its logits, so no 
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,9 +32,13 @@ class Vocabulary:
 
     def losses(
         self, batch: Sequences, smoothing: float = 0.0, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN,
-        weights: Tensor | None = None,
+        weights: Tensor | None = None, *, summed: bool = False,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        """For each target: its loss times any weight, and whether it is the model's first choice."""
+        """For each target: its loss times any weight, and whether it is the model's first choice.
+
+        `summed` promises that the backward pass is of their sum times `options.factor`. That spares it a second
+        product with the vocabulary.
+        """
         targets = batch.targets.ids[batch.places]
         if not self.chunked:
             assert isinstance(self.network, Padded)
@@ -43,14 +48,14 @@ class Vocabulary:
             return losses if weights is None else losses * weights, logits.argmax(1) == wanted
         states = self.network.predictors(batch, rng_key, options.recompute)
         weights = torch.ones(len(states), device=states.device) if weights is None else weights
-        factors = options.factor * weights if options.factor and torch.is_grad_enabled() else None
+        factors = options.factor * weights if summed and options.factor and torch.is_grad_enabled() else None
         losses, hits = self.of_states(states, upload(targets, states.device).long(), factors, smoothing, options.chunk)
         return losses * weights, hits
 
     def of_states(
         self, states: Tensor, targets: Tensor, factors: Tensor | None, smoothing: float, chunk: int
     ) -> tuple[Tensor, Tensor]:
-        """A backward pass gives the gradient of the losses times `factors`, whatever gradient reaches them."""
+        """`factors` must be the gradient that will reach the losses. Without them, any may."""
         kernels = self.network.kernels if isinstance(self.network, Fused) else TWINS
         with Device(str(states.device)).current():
             return _Chunked.apply(states, targets, factors, self.model, kernels, smoothing, chunk)
@@ -63,42 +68,62 @@ class Vocabulary:
 
 
 class _Chunked(torch.autograd.Function):
-    """The output layer's gradient is added in the forward pass, times `factors`."""
+    """With `factors` the gradients are worked out in the forward pass. Without, the backward pass runs it again."""
 
     @staticmethod
     def forward(
         ctx: Any, states: Tensor, targets: Tensor, factors: Tensor | None, model: Model, kernels: Kernels,
         smoothing: float, chunk: int,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        output, kind = model.get_output_embeddings(), states.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else output.weight.dtype
-        weight, cast = output.weight.to(dtype), states.to(dtype)
-        biases = [bias for bias in (output.bias, getattr(model, "final_logits_bias", None)) if bias is not None]
-        count = max(1, -(-len(states) // chunk))
-        room = cast.new_empty(-(-len(states) // count), len(weight))
-        losses, hits, gradients = [], [], []
-        with torch.autocast(kind, enabled=False):
-            by_chunk = [None] * count if factors is None else factors[:, None].tensor_split(count)
-            chunks = cast.tensor_split(count), targets[:, None].tensor_split(count), by_chunk
-            for part, wanted, factor in zip(*chunks, strict=True):
-                logits = matmul.linear_into(room[: len(part)], part, weight)
-                logits = logits if "loss" in kernels.names else logits.to(output.weight.dtype)
-                for bias in biases:
-                    logits += bias
-                found, hit = kernels.cross_entropy(logits, wanted, smoothing, factor)
-                losses.append(found)
-                hits.append(hit)
-                if factor is not None:
-                    gradients.append(_back_through(output, weight, part, logits))
-        ctx.gradient = torch.cat(gradients).to(states.dtype) if gradients else None
-        first_choices = torch.cat(hits)[:, 0]
-        ctx.mark_non_differentiable(first_choices)
-        return torch.cat(losses)[:, 0], first_choices
+        kind = states.device.type
+        dtype = (
+            torch.get_autocast_dtype(kind)
+            if torch.is_autocast_enabled(kind)
+            else model.get_output_embeddings().weight.dtype
+        )
+        ctx.run = partial(_by_chunk, targets, model, kernels, smoothing, chunk, dtype)
+        losses, hits, ctx.gradient = ctx.run(states, factors)
+        ctx.save_for_backward(states if factors is None else None)
+        ctx.mark_non_differentiable(hits)
+        return losses, hits
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        assert ctx.gradient is not None, "a backward pass needs Effort.factor"
-        return ctx.gradient, None, None, None, None, None, None
+    def backward(ctx: Any, incoming: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = ctx.run(ctx.saved_tensors[0], incoming.contiguous())[2] if ctx.gradient is None else ctx.gradient
+        return gradient, None, None, None, None, None, None
+
+
+def _by_chunk(
+    targets: Tensor,
+    model: Model,
+    kernels: Kernels,
+    smoothing: float,
+    chunk: int,
+    dtype: torch.dtype,
+    states: Tensor,
+    factors: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The losses and the hits. With factors, also the gradient of the states; the output layer's is added to it."""
+    output, kind = model.get_output_embeddings(), states.device.type
+    weight, cast = output.weight.to(dtype), states.to(dtype)
+    biases = [bias for bias in (output.bias, getattr(model, "final_logits_bias", None)) if bias is not None]
+    count = max(1, -(-len(states) // chunk))
+    room = cast.new_empty(-(-len(states) // count), len(weight))
+    losses, hits, gradients = [], [], []
+    with torch.autocast(kind, enabled=False):
+        by_chunk = [None] * count if factors is None else factors[:, None].tensor_split(count)
+        chunks = cast.tensor_split(count), targets[:, None].tensor_split(count), by_chunk
+        for part, wanted, factor in zip(*chunks, strict=True):
+            logits = matmul.linear_into(room[: len(part)], part, weight)
+            logits = logits if "loss" in kernels.names else logits.to(output.weight.dtype)
+            for bias in biases:
+                logits += bias
+            found, hit = kernels.cross_entropy(logits, wanted, smoothing, factor)
+            losses.append(found)
+            hits.append(hit)
+            if factor is not None:
+                gradients.append(_back_through(output, weight, part, logits))
+    return torch.cat(losses)[:, 0], torch.cat(hits)[:, 0], torch.cat(gradients).to(states.dtype) if gradients else None
 
 
 def _back_through(output: Any, weight: Tensor, states: Tensor, slopes: Tensor) -> Tensor:

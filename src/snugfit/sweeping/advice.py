@@ -9,8 +9,8 @@ from typing import Any
 
 import optuna
 
-from snugfit.sweeping.ledger import Ledger, Trial
-from snugfit.sweeping.space import grid, size_of
+from snugfit.config.search_space import grid, size_of
+from snugfit.runs.ledger import Ledger, Trial
 
 _RANDOM_TRIALS, _TRIALS_BEFORE_PRUNING, _DRAWS = 4, 2, 30
 

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from snugfit import metrics
-from snugfit.api.run import Run
 from snugfit.data.formats.sources import label_file
 from snugfit.data.schema.matching import open_table
+from snugfit.data.splits import DatasetSplits
 from snugfit.inference import outputs
+from snugfit.inference.run import Run
 from snugfit.runs.folder import RunFolder
+from snugfit.runs.ledger import BEST
 from snugfit.runs.record import unpack_rows
-from snugfit.sweeping.ledger import BEST
 from snugfit.sweeping.runner import SweepRunner
-from snugfit.training.splits import DatasetSplits
 from snugfit.utils.messages import showing_messages
 
 OUT_OF_FOLD = "out-of-fold"

@@ -3,23 +3,22 @@
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit.api.run import Run
-from snugfit.api.training import train
 from snugfit.config import Recipe
+from snugfit.config.search_space import around
 from snugfit.config.values import show_duration
 from snugfit.data.formats.sources import Source
 from snugfit.engine.loop import Diverged
 from snugfit.engine.state import Callback, Step
 from snugfit.errors import BudgetError, TrainingError
+from snugfit.inference.run import Run
 from snugfit.runs.folder import RunFolder
+from snugfit.runs.ledger import BEST, Ledger, Trial
 from snugfit.sweeping import advice
-from snugfit.sweeping.ledger import BEST, Ledger, Trial
-from snugfit.sweeping.space import around
 from snugfit.utils import files
 from snugfit.utils.messages import showing_messages
 
@@ -36,6 +35,7 @@ class SweepRunner:
     shared: dict[str, Any]
     callbacks: Sequence[Callback]
     deadline: float
+    train: Callable[..., Run]
 
     @property
     def recipe(self) -> Recipe:
@@ -55,7 +55,9 @@ class SweepRunner:
         limit = {"stop_after": max(self.seconds_left, 1e-3)} if self.seconds_left < float("inf") else {}
         settings = self.ledger.recipe | {"split_seed": self.recipe.data_seed} | self.shared | settings | limit
         sources: dict[str, Any] = self.sources | ({} if tested else {"test": None})
-        run = train(**sources, out=self.path / name, resume=True, callbacks=[*self.callbacks, *callbacks], **settings)
+        run = self.train(
+            **sources, out=self.path / name, resume=True, callbacks=[*self.callbacks, *callbacks], **settings
+        )
         if run.finished:
             files.remove(RunFolder(run.path).checkpoints)
             self.ledger.metric = _recipe_of(run).metric

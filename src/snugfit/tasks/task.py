@@ -1,4 +1,4 @@
-"""All that differs between runs that learn labels, spans and language."""
+"""The part of a task that needs a model: encoding, training, scoring and saving. `TaskSpec` is the rest."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -11,44 +11,58 @@ import numpy as np
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
+from snugfit.data.scan import Scan
+from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Array, Arrays, Stored, StoreWriter, release
 from snugfit.data.store.cache import cached, tokenizer_key
 from snugfit.data.store.tokens import Tokens
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
+from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
 from snugfit.speedups.networks import Network, Padded
 from snugfit.speedups.tuning import choose_network
-from snugfit.training.splits import DatasetSplits
+from snugfit.tasks.preview import Preview
 from snugfit.utils.messages import Counting
 
 log = logging.getLogger(__name__)
 Scores = dict[str, float]
 
 
-class PreparedTask(ABC):
+class Task(ABC):
     """A corpus in one model's tokens. `recipe` has its lengths settled.
 
     `lengths` and `train_rows` are of its jobs' rows, of which a long text makes several. `owners` then has the
     corpus's row for each.
     """
 
-    head: Head
     metric_names: tuple[str, ...]
-    recipe: Recipe
     tokens: Tokens
     lengths: Rows
     train_rows: Rows
     owners: Rows | None = None
 
-    def __init__(self, splits: DatasetSplits, source: ModelSource) -> None:
+    def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
         self.splits = splits
         self.source = source
+        self.recipe = recipe
+        self.head = Head(splits.schema.spec.auto_class)
+        self.metric_names = (*splits.schema.spec.metrics, "loss")
         self.eval_rows = splits.eval_rows
+
+    @staticmethod
+    @abstractmethod
+    def predictor_class() -> type[Predictor]:
+        """What loads a saved model of this task."""
+
+    @staticmethod
+    @abstractmethod
+    def preview(scan: Scan, source: ModelSource, recipe: Recipe) -> Preview:
+        """For `snugfit check`."""
 
     def census(self) -> Array:
         """How often each id occurs."""

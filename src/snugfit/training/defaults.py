@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from snugfit.batching import BatchSampler
 from snugfit.config import Recipe
-from snugfit.config.settings import LANGUAGE_TASKS, SPAN_TASKS
 from snugfit.models.shape import Shape
 from snugfit.models.source import ModelSource
 from snugfit.optim import galore
 from snugfit.runtime.device import Device
+from snugfit.tasks.spec import TaskSpec
 
 log = logging.getLogger(__name__)
 # A new head and its warm-up need about this many steps, however few the rows.
@@ -19,27 +19,19 @@ _MANY_LABELS = 10
 _EPOCHS = {"fast": 1, "balanced": 3, "best": 5}
 # Under these, a batch of 32 leaves too few steps.
 _FEW_ROWS, _FEW_ROWS_FAST = 1000, 5000
-_SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-# For a CPU, and for an accelerator.
-_ENCODERS = ("distilbert/distilbert-base-uncased", "FacebookAI/roberta-base")
-_WRITERS = {
-    "seq2seq": ("google/flan-t5-small", "google/flan-t5-base"),
-    "chat": ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
-    "causal-lm": ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"),
-}
 
 
-def model_for(task: str, device: Device, preset: str = "balanced") -> str:
+def model_for(spec: TaskSpec, device: Device, preset: str = "balanced") -> str:
     """By the kind of device and never by its memory, which must not change the result."""
-    if preset == "fast" and task not in LANGUAGE_TASKS:
-        return _SMALL_ENCODER
+    if preset == "fast" and spec.fast_model:
+        return spec.fast_model
     is_larger = preset == "best" or (preset == "balanced" and not device.is_cpu)
-    return _WRITERS.get(task, _ENCODERS)[is_larger]
+    return spec.models[is_larger]
 
 
-def frozen_layers(recipe: Recipe, task: str, layers: int) -> int | None:
+def frozen_layers(recipe: Recipe, spec: TaskSpec, layers: int) -> int | None:
     """They need no backward pass. A model that writes has an output layer that is tied to its embeddings."""
-    freezes = recipe.preset == "fast" and recipe.freeze is None and not recipe.lora and task not in LANGUAGE_TASKS
+    freezes = recipe.preset == "fast" and recipe.freeze is None and not recipe.lora and spec.has_new_head
     return layers // 3 if freezes else recipe.freeze
 
 
@@ -54,9 +46,9 @@ def learning_rate(recipe: Recipe, shape: Shape, source: ModelSource) -> float:
     return lr / galore.SCALE if recipe.optimizer == "galore" else lr
 
 
-def head_factor(recipe: Recipe, task: str, labels: int) -> float | None:
+def head_factor(recipe: Recipe, spec: TaskSpec, labels: int) -> float | None:
     """To tell many labels apart, the output layer needs large weights, which the body's rate is slow to grow."""
-    is_open = not (recipe.lr or recipe.lora) and recipe.optimizer == "adamw" and task not in LANGUAGE_TASKS
+    is_open = not (recipe.lr or recipe.lora) and recipe.optimizer == "adamw" and "head_factor" in spec.settings
     return recipe.head_factor or (10.0 if is_open and labels >= _MANY_LABELS else None)
 
 
@@ -80,12 +72,11 @@ def base_precision(recipe: Recipe, source: ModelSource, device: Device, is_shard
     return "fp16" if passes == "fp16" and not source.is_t5 else "bf16"
 
 
-def with_length(recipe: Recipe, rows: int) -> Recipe:
+def with_length(recipe: Recipe, rows: int, usual_batch: int = 32, has_new_head: bool = True) -> Recipe:
     """Settle the batch size and the length of training."""
-    is_language = recipe.task in LANGUAGE_TASKS
     is_small = rows < (_FEW_ROWS_FAST if recipe.preset == "fast" else _FEW_ROWS)
-    batch_size = recipe.batch_size or (16 if is_small or is_language or recipe.task in SPAN_TASKS else 32)
-    enough = 0 if is_language else math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size))
+    batch_size = recipe.batch_size or (min(16, usual_batch) if is_small else usual_batch)
+    enough = math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size)) if has_new_head else 0
     epochs = recipe.epochs or (None if recipe.max_steps else min(20, max(_EPOCHS[recipe.preset], enough)))
     return replace(recipe, batch_size=batch_size, epochs=epochs)
 

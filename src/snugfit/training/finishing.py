@@ -14,7 +14,7 @@ from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.loop import Result
 from snugfit.errors import BudgetError
 from snugfit.exporting import held_out
-from snugfit.inference.predictor import assess, open_predictor, shared_predictor
+from snugfit.inference.running import assess, open_predictor, shared_predictor
 from snugfit.models import quantized
 from snugfit.models.placing import move
 from snugfit.models.saving import save
@@ -36,25 +36,25 @@ log = logging.getLogger(__name__)
 def save_model(
     run_spec: RunSpec, loaded_model: LoadedModel, runner: Runner, staged: Path, result: Result | None
 ) -> dict[str, Any]:
-    prepared, (model, adapter) = (
-        run_spec.prepared,
+    task, (model, adapter) = (
+        run_spec.task,
         stock_model(run_spec, loaded_model, runner.folder, runner.loop.state.step),
     )
-    assessment = prepared.assess(result) if result else None
+    assessment = task.assess(result) if result else None
     if result and assessment and run_spec.extra_metric:
-        run_spec.extra_metric.add_to(assessment, prepared.answers(result, prepared.eval_rows))
+        run_spec.extra_metric.add_to(assessment, task.answers(result, task.eval_rows))
     metrics = {"eval": _beside_before(assessment.scores, runner.record, "eval")} if assessment else {}
     review.write(staged, run_spec, assessment, loaded_model.objective, runner.step_file)
     quantized.restore(model)
     move(model, torch.device("cpu"))
     run_spec.device.release()
     unslice(model)
-    prepared.hand_back(model)
+    task.hand_back(model)
     if adapter:
         adapter.save(staged / "adapter")
         manifest.write(staged / "adapter")
         adapter.merge()
-    usage = prepared.finish(model)
+    usage = task.finish(model)
     save(model, run_spec.source.tokenizer, staged / "model")
     if not _has_users_card(runner.folder.path / "model"):
         (staged / "model" / card.NAME).write_text(_card(run_spec, runner.record, metrics), encoding="utf-8")
@@ -85,9 +85,7 @@ def score_test(folder: RunFolder, run_spec: RunSpec, process_group: ProcessGroup
             log.warning("The whole model does not fit the budget, so the test file is scored on the CPU, outside it.")
             predictor = open_predictor(str(folder.path), replace(execution, device="cpu", memory=None))
         schema = predictor.match(table, test.schema.text_columns, test.schema.label_columns)
-        found = assess(
-            predictor, table, schema, Generation() if run_spec.prepared.writes else None, run_spec.extra_metric
-        )
+        found = assess(predictor, table, schema, Generation() if run_spec.task.writes else None, run_spec.extra_metric)
         del predictor
     run_spec.device.release()
     if (folder.path / steps.NAME).exists():

@@ -130,12 +130,12 @@ def _load_sharded(
     run_spec: RunSpec, folder: Path | None, offload_store: OffloadStore, process_group: ProcessGroup
 ) -> LoadedModel:
     """No process may have room to try the whole model, so the plan is that from its config."""
-    recipe, prepared, memory_plan = run_spec.recipe, run_spec.prepared, run_spec.memory_plan()
+    recipe, task, memory_plan = run_spec.recipe, run_spec.task, run_spec.memory_plan()
     model, adapter, checksum = process_group.each(lambda: _read_weights(run_spec, folder))
-    sliced = run_spec.slices and slice_rows(model, prepared.tokens, offload_store)
+    sliced = run_spec.slices and slice_rows(model, task.tokens, offload_store)
     updater = sharding.shard(model, recipe, run_spec.start.execution, run_spec.device, process_group)
-    objective, (rows, limits) = prepared.objective(model, run_spec.memory)[0], probe_places(prepared.lengths[:, 0])
-    keyed = is_keyed(prepared.trial(objective, rows, limits), np.arange(len(rows)), splittable=True)
+    objective, (rows, limits) = task.objective(model, run_spec.memory)[0], probe_places(task.lengths[:, 0])
+    keyed = is_keyed(task.trial(objective, rows, limits), np.arange(len(rows)), splittable=True)
     # Masks are keyed by head, and each process counts its own heads from 0.
     keyed &= not (run_spec.shard == "tensor" and vars(model.config).get("attention_dropout"))
     speedups, pace = ["row slicing"] * sliced, run_spec.estimated_pace(memory_plan)
@@ -152,12 +152,12 @@ def _load_fixed(
     process_group: ProcessGroup,
 ) -> LoadedModel:
     """Each trial would compile a shape of its own, so they run before the model leaves the CPU, or not at all."""
-    recipe, device, prepared, memory_plan = run_spec.recipe, run_spec.device, run_spec.prepared, run_spec.memory_plan()
+    recipe, device, task, memory_plan = run_spec.recipe, run_spec.device, run_spec.task, run_spec.memory_plan()
     model, adapter, checksum = _read_weights(run_spec, folder)
-    sliced = run_spec.slices and slice_rows(model, prepared.tokens, offload_store)
-    objective: Any = prepared.objective(model, replace(run_spec.memory, device=Device("cpu")))[0]
-    rows, limits = probe_places(prepared.lengths[:, 0])
-    keyed = is_keyed(prepared.trial(objective, rows, limits), np.arange(len(rows)), splittable=True)
+    sliced = run_spec.slices and slice_rows(model, task.tokens, offload_store)
+    objective: Any = task.objective(model, replace(run_spec.memory, device=Device("cpu")))[0]
+    rows, limits = probe_places(task.lengths[:, 0])
+    keyed = is_keyed(task.trial(objective, rows, limits), np.arange(len(rows)), splittable=True)
     bucketed = _bucketed(run_spec, model, memory_plan, process_group)
     _place(model, run_spec)
     memory = replace(run_spec.memory, shapes=run_spec.shapes(memory_plan.microbatches[0]))
@@ -185,14 +185,14 @@ def _load_fixed(
 
 def _bucketed(run_spec: RunSpec, model: Model, memory_plan: MemoryPlan, process_group: ProcessGroup) -> Bucketed | None:
     """The tuned path for training in fixed shapes, if it passes its check on the CPU and a few buckets serve."""
-    start, microbatch, family = run_spec.start, memory_plan.microbatches[0], family_of(model, run_spec.prepared.head)
+    start, microbatch, family = run_spec.start, memory_plan.microbatches[0], family_of(model, run_spec.task.head)
     was_padded = start.checkpoint and start.previous and "packing" not in start.previous.speedups
     if not (family and start.execution.speedups) or was_padded:
         return None
     # Autograd serves only the devices that have started by its first backward pass, which this check would be.
     torch.zeros(1).to(run_spec.device.torch)
     memory = replace(run_spec.memory, family=family, kernels=TWINS, chunked=True)
-    objective: Any = run_spec.prepared.objective(model, replace(memory, device=Device("cpu")))[0]
+    objective: Any = run_spec.task.objective(model, replace(memory, device=Device("cpu")))[0]
     if not isinstance(objective.network, Fused):
         return None
     buckets = plan_buckets(run_spec, objective, memory.cost, microbatch, process_group)
@@ -229,7 +229,7 @@ def stock_model(
         return loaded_model.objective.module, loaded_model.adapter
     (model, adapter, _), offload_store = _read_weights(run_spec, folder.path), HostOffloadStore()
     if "row slicing" in loaded_model.speedups:
-        slice_rows(model, run_spec.prepared.tokens, offload_store)
+        slice_rows(model, run_spec.task.tokens, offload_store)
     for weight in model.parameters():
         weight.data = weight.data.clone()  # Off the mapped file.
     Checkpoints(folder.checkpoints).restore_best(model, Updater(model, "sgd", 0, offload_store), step)
@@ -243,13 +243,13 @@ def _load(
     timing_seconds: float,
     process_group: ProcessGroup,
 ) -> LoadedModel:
-    device, prepared = run_spec.device, run_spec.prepared
+    device, task = run_spec.device, run_spec.task
     model, adapter, checksum = _read_weights(run_spec, folder)
-    memory = replace(run_spec.memory, shape=Shape.of(model, prepared.head))
-    sliced = run_spec.slices and slice_rows(model, prepared.tokens, offload_store)
+    memory = replace(run_spec.memory, shape=Shape.of(model, task.head))
+    sliced = run_spec.slices and slice_rows(model, task.tokens, offload_store)
     _place(model, run_spec)
     objective: Any
-    objective, speedups = prepared.objective(model, memory)
+    objective, speedups = task.objective(model, memory)
     memory = replace(
         memory.running(objective.network),
         table=memory.table if sliced else memory.shape.table,
@@ -259,8 +259,8 @@ def _load(
         memory = _corrected(memory, run_spec, objective)
     run_spec, objective.cost = replace(run_spec, memory=memory), memory.cost
     memory_plan = run_spec.require_memory_plan()
-    rows, limits = probe_places(prepared.lengths[:, 0])
-    keyed = packed or is_keyed(prepared.trial(objective, rows, limits), np.arange(len(rows)), splittable=True)
+    rows, limits = probe_places(task.lengths[:, 0])
+    keyed = packed or is_keyed(task.trial(objective, rows, limits), np.arange(len(rows)), splittable=True)
     updater, replay = _updater(model, run_spec, memory_plan, offload_store, process_group), None
     if (
         memory_plan.microbatches[0].graphs
@@ -295,10 +295,10 @@ def _load(
 
 def _read_weights(run_spec: RunSpec, folder: Path | None) -> tuple[Model, Adapter | None, int]:
     """A later stage of a LoRA run goes on from the base model and the saved adapter."""
-    prepared, start = run_spec.prepared, run_spec.start
+    task, start = run_spec.task, run_spec.start
     torch.manual_seed(run_spec.recipe.seed)
-    model, new = prepared.read_model()
-    adapter = adapt(model, prepared.head, run_spec.recipe, new)
+    model, new = task.read_model()
+    adapter = adapt(model, task.head, run_spec.recipe, new)
     goes_on = bool(adapter and start.first_step)
     checksum = zlib.crc32(raw_bytes(model.get_input_embeddings().weight))
     if (start.checkpoint or goes_on) and start.previous and checksum != start.previous.base_checksum:
@@ -308,7 +308,7 @@ def _read_weights(run_spec: RunSpec, folder: Path | None) -> tuple[Model, Adapte
         )
     if adapter and folder and goes_on:
         adapter.load(folder / "adapter")
-    prepared.take_over(model, trained=goes_on)
+    task.take_over(model, trained=goes_on)
     return model, adapter, checksum
 
 
@@ -325,9 +325,9 @@ def _place(model: Model, run_spec: RunSpec) -> None:
 
 def _corrected(memory: ModelMemory, run_spec: RunSpec, objective: Objective) -> ModelMemory:
     """An architecture that snugfit does not know is measured on two rows of typical length."""
-    lengths = run_spec.prepared.lengths[:, 0]
+    lengths = run_spec.task.lengths[:, 0]
     rows = np.argsort(lengths)[len(lengths) // 2 :][:2]
-    trial, slots = run_spec.prepared.trial(objective, rows, np.full(len(rows), 48)), np.arange(len(rows))
+    trial, slots = run_spec.task.trial(objective, rows, np.full(len(rows), 48)), np.arange(len(rows))
     kept = measure_kept(objective.module.train(), lambda: trial.forward(slots, RngKey(0, 0, slots)))
     plain = replace(memory, precision="fp32")
     return replace(memory, correction=kept / plain.kept(plain.cost.of(trial.lengths)))

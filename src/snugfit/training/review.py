@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from snugfit.batching import Rows
-from snugfit.data.checks.describe import spell_target
 from snugfit.data.scan import Scan
 from snugfit.data.store import Array
 from snugfit.data.table import to_text
@@ -37,7 +36,7 @@ def write(
     if assessment:
         scan, held = (data.evaluation, None) if data.evaluation else (data.training, rows)
         details = {"eval": split_details(assessment, scan, held), "held_out": held_out.to_json(scan, held)}
-    if not run_spec.prepared.head.has_vocabulary:
+    if not run_spec.task.head.has_vocabulary:
         cases = _likely_label_errors(run_spec, objective, steps)
         details["label_errors"] = cases[:MOST_CASES]
         (staged / LABEL_ERRORS).write_text(_as_csv(cases), encoding="utf-8-sig")
@@ -67,7 +66,7 @@ def _likely_label_errors(run_spec: RunSpec, objective: Objective, steps: StepFil
             sums[rows] += own / max(usual, _LEAST_USUAL_LOSS)
             shares[rows] += 1
     losses, scan = np.divide(sums, shares, out=sums, where=shares > 0), run_spec.splits.data.training
-    if (owners := run_spec.prepared.owners) is not None:
+    if (owners := run_spec.task.owners) is not None:
         losses = _highest_by_row(losses, owners, run_spec.splits.size)
     listed = min(_MOST_LISTED, max(MOST_CASES, int(_LISTED_SHARE * scan.size)))
     rows = np.array(worst_rows(losses, listed), np.int64)
@@ -106,7 +105,7 @@ def _shown(scan: Scan, rows: Rows) -> list[Case]:
                 "line": line,
                 "unit": scan.origin.unit,
             }
-            case |= spell_target(scan.schema, texts, target)
+            case |= scan.schema.spec.show_row(scan.schema, texts, target)
             cases.append(
                 case | {"texts": [_clipped(text) for text in case["texts"]], "expected": _clipped(case["expected"])}
             )

@@ -12,13 +12,13 @@ import torch
 from snugfit import sharding
 from snugfit.batching import BatchSampler, Rows, Shapes, buckets
 from snugfit.config import Execution, Recipe
+from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import blocks
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.errors import BudgetError, ModelError, SettingsError, listing
 from snugfit.kernels.verdicts import proven
-from snugfit.metrics import LOWER_IS_BETTER
-from snugfit.metrics.extra import NAMES, ExtraMetric, extra_metric
+from snugfit.metrics.extra import ExtraMetric, extra_metric
 from snugfit.models.adapters import adapt
 from snugfit.models.layers import stacks
 from snugfit.models.shape import Shape
@@ -31,13 +31,9 @@ from snugfit.planning.timing import FORWARD_SHARE, estimate_step
 from snugfit.runtime.device import Device
 from snugfit.speedups.families import family_of
 from snugfit.speedups.slicing import can_slice
-from snugfit.tasks.kinds import head_of
-from snugfit.tasks.labels.prepared import PreparedLabels
-from snugfit.tasks.language.prepared import PreparedLanguage
-from snugfit.tasks.spans.prepared import PreparedSpans
-from snugfit.tasks.task import PreparedTask
+from snugfit.tasks.registry import MINIMISE, metric_directions
+from snugfit.tasks.task import Task
 from snugfit.training import defaults
-from snugfit.training.splits import DatasetSplits
 from snugfit.training.start import RunStart
 from snugfit.training.validation import check_device
 
@@ -56,7 +52,7 @@ class RunSpec:
     """`recipe` has no choice left open."""
 
     start: RunStart
-    prepared: PreparedTask
+    task: Task
     recipe: Recipe
     sampler: BatchSampler
     steps: int
@@ -86,7 +82,7 @@ class RunSpec:
 
     def shapes(self, microbatch: MicrobatchConfig) -> Shapes:
         """A share by cost may have more rows than the mean, and then takes a second micro-batch."""
-        first, *others = self.prepared.lengths.T
+        first, *others = self.task.lengths.T
         lengths = (buckets(first, _BUCKETS), *(buckets(other, 1) for other in others))
         return Shapes(
             lengths, self.source.positions or 2**31, microbatch.tokens, -(-self.sampler.batch_size // self.sharers)
@@ -99,11 +95,11 @@ class RunSpec:
 
     @property
     def splits(self) -> DatasetSplits:
-        return self.prepared.splits
+        return self.task.splits
 
     @property
     def source(self) -> ModelSource:
-        return self.prepared.source
+        return self.task.source
 
     @property
     def device(self) -> Device:
@@ -114,14 +110,14 @@ class RunSpec:
         return self.memory.table < self.memory.shape.table
 
     def planner(self) -> Planner:
-        cost, lengths, sampler = self.memory.cost, self.prepared.lengths, self.sampler
+        cost, lengths, sampler = self.memory.cost, self.task.lengths, self.sampler
         most = np.max([block.max(0) for block in blocks(lengths, sampler.rows)], axis=0)
         most[0] = min(most[0], self.recipe.max_length or 0)
         longest = cost.of(most[None])
         step_cost = max(
             cost.of(np.minimum(lengths[sampler.at(n)], most)) for n in range(min(sampler.steps_per_epoch, 200))
         )
-        written = self.prepared.writing_cost(self.memory)
+        written = self.task.writing_cost(self.memory)
 
         def footprint(microbatch: MicrobatchConfig) -> MemoryFootprint:
             offload = microbatch.offload and not (self.shard or self.device.kind == "xla")
@@ -145,7 +141,7 @@ class RunSpec:
         return memory_plan
 
     def refusal(self, memory_plan: MemoryPlan) -> BudgetError:
-        recipe, longest = self.recipe, int(self.prepared.lengths[:, 0].max())
+        recipe, longest = self.recipe, int(self.task.lengths[:, 0].max())
         others = {
             f"--max-length {length}": replace(self, recipe=replace(recipe, max_length=length))
             for length in (2048, 512, 256, 128, 64, 32)
@@ -167,12 +163,12 @@ class RunSpec:
 
     def _with_lora(self) -> dict[str, "RunSpec"]:
         recipe = replace(self.recipe, lora=True, optimizer=self.recipe.optimizer.replace("galore", "adamw"))
-        skeleton = self.source.skeleton(self.prepared.head, len(self.splits.schema.labels))
+        skeleton = self.source.skeleton(self.task.head, len(self.splits.schema.labels))
         try:
-            adapt(skeleton, self.prepared.head, recipe)
+            adapt(skeleton, self.task.head, recipe)
         except SettingsError:
             return {}
-        shape = Shape.of(skeleton, self.prepared.head)
+        shape = Shape.of(skeleton, self.task.head)
         usual = defaults.base_precision(
             replace(recipe, precision=self.start.recipe.precision), self.source, self.device, bool(self.shard)
         )
@@ -190,10 +186,7 @@ class RunSpec:
 
     @property
     def step_tokens(self) -> float:
-        return (
-            sum(block.sum() for block in blocks(self.prepared.lengths, self.sampler.rows))
-            / self.sampler.steps_per_epoch
-        )
+        return sum(block.sum() for block in blocks(self.task.lengths, self.sampler.rows)) / self.sampler.steps_per_epoch
 
     def plan(
         self, memory_plan: MemoryPlan, per_token: float, per_update: float, *, measured: bool, spent: float
@@ -202,7 +195,7 @@ class RunSpec:
         shape = self.memory.shape
         steps = self.steps - (self.start.checkpoint.state.step if self.start.checkpoint else self.start.first_step)
         every = self.recipe.eval_every or self.sampler.steps_per_epoch
-        evaluations = -(-steps // every) if len(self.prepared.eval_rows) else 0
+        evaluations = -(-steps // every) if len(self.task.eval_rows) else 0
         # A run times two micro-batches before its first step.
         trained = steps * self.step_tokens / self.processes + 2 * min(
             self.step_tokens, memory_plan.microbatches[0].tokens
@@ -210,7 +203,7 @@ class RunSpec:
         forward = 1 / (1 / FORWARD_SHARE + memory_plan.microbatches[0].recompute - 0.6 * self.recipe.lora)
         written = 4 * shape.weights + max(0, evaluations - 1) * memory_plan.footprint.gradients
         passes = per_token * (
-            trained + forward * self.prepared.read_tokens(evaluations) / (1 if self.shard else self.processes)
+            trained + forward * self.task.read_tokens(evaluations) / (1 if self.shard else self.processes)
         )
         seconds = spent + passes + steps * per_update + written / _DISK_BYTES_A_SECOND
         return Plan.of(memory_plan, shape, steps, float(seconds), measured, self.processes, self.shard)
@@ -244,18 +237,18 @@ def set_up(
 def _set_up(
     start: RunStart, splits: DatasetSplits, device: Device, model: str | None, process_group: ProcessGroup
 ) -> RunSpec:
-    schema, recipe = splits.schema, start.recipe
+    schema, spec, recipe = splits.schema, splits.schema.spec, start.recipe
     check_device(recipe, device)
     if recipe.time and (recipe.epochs or recipe.max_steps) and not start.previous:
         raise SettingsError("--time settles the length. Leave out --epochs and --max-steps, or give --stop-after.")
     extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
-    name = recipe.model or defaults.model_for(schema.task, device, recipe.preset)
+    name = recipe.model or defaults.model_for(spec, device, recipe.preset)
     source = ModelSource.open(model or name)
-    head = head_of(schema.task)
+    head = Head(spec.auto_class)
     source.require(head, schema.task)
     skeleton = source.skeleton(head, len(schema.labels))
     layers = max(map(len, stacks(skeleton)), default=0)
-    recipe = replace(recipe, freeze=defaults.frozen_layers(recipe, schema.task, layers))
+    recipe = replace(recipe, freeze=defaults.frozen_layers(recipe, spec, layers))
     adapt(skeleton, head, recipe)
     shape = Shape.of(skeleton, head)
     is_sharded = bool(sharding.way_of(start.execution))
@@ -267,17 +260,16 @@ def _set_up(
         text=schema.text_columns,
         label=schema.label_columns or None,
         lr=recipe.lr or defaults.learning_rate(recipe, shape, source),
-        head_factor=defaults.head_factor(recipe, schema.task, len(schema.labels)),
+        head_factor=defaults.head_factor(recipe, spec, len(schema.labels)),
         galore_rank=defaults.galore_rank(recipe, shape.width),
         precision=recipe.precision if start.previous else defaults.precision(recipe, source, device),
     )
-    prepared = (PreparedLabels if head is Head.LABELS else PreparedLanguage if head.has_vocabulary else PreparedSpans)(
-        splits, source, recipe
-    )
+    task = spec.task_class()(splits, source, recipe)
     recipe = replace(
-        defaults.with_length(prepared.recipe, len(prepared.train_rows)), metric=_metric(recipe, prepared, extra)
+        defaults.with_length(task.recipe, len(task.train_rows), spec.batch_size, spec.has_new_head),
+        metric=_metric(recipe, task, extra),
     )
-    census = prepared.census()
+    census = task.census()
     _check_tokens(source, census, shape)
     is_stock = _needs_stock_path(start.execution, skeleton, head, recipe, device, process_group)
     speedups = start.execution.speedups and not is_stock
@@ -288,7 +280,7 @@ def _set_up(
         slices = "row slicing" in start.previous.speedups  # The checkpoint has that shape.
         if slices and str(start.execution.shard).startswith("zero"):
             raise SettingsError("ZeRO cannot go on with a run that trains part of its embedding. Give --shard fsdp.")
-    sampler = BatchSampler(prepared.train_rows, recipe.batch_size or 0, recipe.seed, prepared.row_ids)
+    sampler = BatchSampler(task.train_rows, recipe.batch_size or 0, recipe.seed, task.row_ids)
     family = family_of(skeleton, head) if speedups else None
     # The trials' process has to end first, or its memory would count as another program's.
     kernels = proven(device, str(recipe.precision)) if family else None
@@ -302,14 +294,14 @@ def _set_up(
         precision=str(recipe.precision),
         base=device.used() if device.present else 0,
         stored_as=source.stored_as,
-        storage=prepared.storage,
+        storage=task.storage,
         chunked=speedups,
         kernels=kernels,
     )
     budget = start.execution.memory or device.default_budget(process_group.local_size)
     return RunSpec(
         start,
-        prepared,
+        task,
         recipe,
         sampler,
         defaults.total_steps(recipe, sampler),
@@ -339,16 +331,20 @@ def _needs_stock_path(
     return is_sharded or (is_fixed and not (device.kind == "cuda" and family_of(skeleton, head)))
 
 
-def _metric(recipe: Recipe, prepared: PreparedTask, extra: ExtraMetric | None) -> str:
-    known = (*prepared.metric_names, *NAMES.get(str(recipe.task), ()))
-    if extra and extra.function and extra.name in (*known, *LOWER_IS_BETTER):
+def _metric(recipe: Recipe, task: Task, extra: ExtraMetric | None) -> str:
+    known = (*task.metric_names, *task.splits.schema.spec.extra_metrics)
+    if (
+        extra
+        and extra.function
+        and extra.name in (*known, *(name for name, way in metric_directions().items() if way == MINIMISE))
+    ):
         raise SettingsError(f"snugfit has a metric {extra.name!r} of its own. Give your function another name.")
     if not extra and recipe.metric not in (None, *known):
         raise SettingsError(
             f"{recipe.task} has no metric {recipe.metric!r}. Give one of {listing(known, 14)}; "
             "or a function of your own, as FILE.py:NAME, and again on each resume."
         )
-    if not len(prepared.eval_rows):
+    if not len(task.eval_rows):
         if recipe.patience or recipe.eval_every:
             raise SettingsError("--patience and --eval-every need evaluation rows. Give --eval, or raise --eval-size.")
         if recipe.eval_size:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from snugfit import sharding
-from snugfit.api.reports import refresh_report
 from snugfit.batching import BatchSampler
 from snugfit.config import Recipe
 from snugfit.config.values import duration
@@ -33,7 +32,9 @@ from snugfit.runs.steps import StepFile
 from snugfit.runtime import host
 from snugfit.runtime.device import Device, is_out_of_memory
 from snugfit.runtime.stopper import Stopper, StopRequested
+from snugfit.tasks.registry import direction_of
 from snugfit.training.progress import Progress
+from snugfit.training.reporting import refresh_report
 from snugfit.training.start import RunStart
 from snugfit.training.tracking import Tracking
 from snugfit.utils import files
@@ -135,7 +136,18 @@ class Runner:
             start.checkpoint.state if start.checkpoint else State(record.first_step, scale=LossScale.first(precision))
         )
         checkpoints = Checkpoints(folder.checkpoints, updater.process_group)
-        loop = Loop(step_runner, updater, sampler, schedule, recipe, evaluation, checkpoints, state, whole_evaluation)
+        loop = Loop(
+            step_runner,
+            updater,
+            sampler,
+            schedule,
+            recipe,
+            evaluation,
+            checkpoints,
+            state,
+            whole_evaluation,
+            direction_of(recipe.metric),
+        )
         return cls(folder, start, record, loop)
 
     @property

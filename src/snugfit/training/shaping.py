@@ -27,13 +27,13 @@ def _micro_batches(
             own = rows[share(lengths[rows], cost, process_group.size)[process_group.rank]]
             yield from (own[part] for part in cut(lengths[own], cost, microbatch.tokens))
 
-    lengths = run_spec.prepared.lengths
+    lengths = run_spec.task.lengths
     return list(islice(every(), _MICRO_BATCHES))
 
 
 def _size(run_spec: RunSpec, objective: Any, rows: Rows) -> Size:
     return Size.of(
-        objective.lengths[rows], max(1, int(objective.weights[rows].sum())) * run_spec.prepared.head.has_vocabulary
+        objective.lengths[rows], max(1, int(objective.weights[rows].sum())) * run_spec.task.head.has_vocabulary
     )
 
 

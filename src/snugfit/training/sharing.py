@@ -5,18 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.data.scan import Scan
+from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Arrays, StoreWriter, blocks
 from snugfit.data.store.cache import cached
 from snugfit.distributed.process_group import ProcessGroup
-from snugfit.training.splits import DatasetSplits
 
 _SPLITS = ("training", "evaluation", "test")
 
 
 def bare(splits: DatasetSplits) -> DatasetSplits:
     """Without its arrays, which `send` and `receive` carry a block at a time."""
-    surveys: dict[str, Any] = {split: replace(scan, arrays={}) for split, scan in _surveys(splits)}
-    return replace(splits, data=replace(splits.data, test_table=None, **surveys))
+    scans: dict[str, Any] = {split: replace(scan, arrays={}) for split, scan in _surveys(splits)}
+    return replace(splits, data=replace(splits.data, test_table=None, **scans))
 
 
 def send(process_group: ProcessGroup, splits: DatasetSplits) -> None:
@@ -31,10 +31,10 @@ def receive(process_group: ProcessGroup, splits: DatasetSplits) -> DatasetSplits
             writer.append(arrays)
         return {}
 
-    surveys: dict[str, Any] = {
+    scans: dict[str, Any] = {
         split: replace(scan, arrays=cached(None, write)[0].arrays) for split, scan in _surveys(splits)
     }
-    return replace(splits, data=replace(splits.data, **surveys))
+    return replace(splits, data=replace(splits.data, **scans))
 
 
 def _surveys(splits: DatasetSplits) -> Iterator[tuple[str, Scan]]:

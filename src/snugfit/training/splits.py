@@ -2,10 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -14,66 +11,21 @@ from snugfit.config import Recipe
 from snugfit.data import split
 from snugfit.data.checks.describe import describe
 from snugfit.data.checks.findings import report
-from snugfit.data.examples import Examples
 from snugfit.data.formats.sources import Source
-from snugfit.data.load import LoadedData, take_in
+from snugfit.data.load import load_data
 from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema
+from snugfit.data.schema.outline import Outline
+from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import blocks, release
 from snugfit.errors import DataError, FolderError, SettingsError, listing
 from snugfit.models.source import ModelSource
 from snugfit.runs.record import unpack_rows
-from snugfit.tasks.language.schema import Outline
 from snugfit.training.start import RunStart
 from snugfit.training.validation import check_recipe
-from snugfit.utils import rng as keys
 
 log = logging.getLogger(__name__)
 _LARGEST_USUAL_BATCH = 32
-
-
-@dataclass(frozen=True)
-class DatasetSplits:
-    """Rows are numbered through the training file, then through the evaluation file if there is one.
-
-    `scored` has a key for each split. The test's changes with its content, since a resume may bring another.
-    """
-
-    data: LoadedData
-    train_rows: Rows
-    eval_rows: Rows
-    fingerprints: dict[str, Any]
-    scored: dict[str, str]
-
-    @property
-    def schema(self) -> Schema:
-        return self.data.training.schema
-
-    @property
-    def size(self) -> int:
-        return self.data.training.size + (self.data.evaluation.size if self.data.evaluation else 0)
-
-    @property
-    def test_size(self) -> int:
-        return self.data.test.size if self.data.test else 0
-
-    def examples(self, rows: Rows | None = None) -> Iterator[Examples]:
-        """All, or these, which are in order."""
-        training, evaluation = self.data.training, self.data.evaluation
-        border = 0 if rows is None else int(rows.searchsorted(training.size))
-        yield from training.examples(None if rows is None else rows[:border])
-        if evaluation:
-            yield from evaluation.examples(None if rows is None else rows[border:] - training.size)
-
-    def watched_rows(self, recipe: Recipe) -> Rows:
-        """Those that are evaluated during training."""
-        if not 0 < recipe.eval_cap < len(self.eval_rows):
-            return self.eval_rows
-        return self.eval_rows[keys.sample(len(self.eval_rows), recipe.eval_cap, recipe.data_seed, keys.WATCHED)]
-
-    def in_file(self, rows: Rows) -> Rows:
-        """The places of training rows before any --sample."""
-        return self.data.training.arrays["picked"][rows] if "picked" in self.data.training.arrays else rows
 
 
 def read_splits(
@@ -85,7 +37,7 @@ def read_splits(
     most, spare = _rows_to_draw(recipe, holds_out=evaluation is None)
     if start.previous:
         most = (start.previous.data["training"] or {}).get("drawn")
-    found = take_in(data, evaluation, test, recipe, outline, most)
+    found = load_data(data, evaluation, test, recipe, outline, most)
     training, held = found.training, found.evaluation
     check_recipe(recipe, training.schema.task)
     _require_same_columns(start, training.schema)

@@ -16,6 +16,7 @@ from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import Record
 from snugfit.runtime import host
 from snugfit.runtime.devices import device_named
+from snugfit.utils.rng import VERSIONS
 
 log = logging.getLogger(__name__)
 _MICROBATCH = ("micro_tokens", "recompute", "offload")
@@ -106,6 +107,13 @@ def begin(
 
 def _going_on(given: UserSettings, previous: Record, checkpoint: Found | None) -> RunStart:
     """What is not given again is as it was."""
+    if checkpoint and (
+        other := [name for name, number in previous.key_versions.items() if VERSIONS.get(name) != number]
+    ):
+        raise FolderError(
+            f"Cannot resume: the run drew its {listing(other)} in a way that this snugfit does not have, so it would "
+            f"not reach its own result. Install the snugfit that started it. {_AFRESH}"
+        )
     asked = {name: value for name, value in given.recipe.items() if previous.replaced.get(name) != value}
     # These can be spelt another way. The columns, and a folder's weights, are compared once they are read.
     free = {"text", "label"} | ({"model"} if _may_be_same_model(asked.get("model"), previous, checkpoint) else set())

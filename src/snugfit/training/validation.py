@@ -5,33 +5,38 @@ from dataclasses import fields
 import torch
 
 from snugfit.config import Recipe, flag
-from snugfit.config.settings import LABEL_TASKS, LANGUAGE_TASKS, SPAN_TASKS
 from snugfit.errors import SettingsError
 from snugfit.runtime.device import Device
+from snugfit.tasks.registry import spec_of
+
+# The settings that only some tasks take, and what each needs.
+_TASK_SETTINGS = {
+    "class_weights": "a task with labels for whole rows, not {task}",
+    "label_names": "a task with labels, not {task}",
+    "head_factor": "a task with labels or spans, not {task}",
+    "stride": "a task that reads in windows, not {task}",
+    "keep": "a task with labels or seq2seq, not {task}",
+    "prompt": "a model that writes, not {task}",
+    "max_target_length": "--task seq2seq; elsewhere --max-length covers the whole row",
+    "mask_share": "--task masked-lm",
+}
 
 
 def check_recipe(recipe: Recipe, task: str) -> None:
     """A setting that would have no effect is refused, not ignored."""
+    spec = spec_of(task)
     needs = {
         **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets"], (recipe.lora, "--lora")),
         "base_precision": (recipe.lora or recipe.base_precision == "fp32", "--lora"),
         **dict.fromkeys(["galore_rank", "galore_every"], (recipe.optimizer == "galore", "--optimizer galore")),
-        "class_weights": (task in LABEL_TASKS, f"a task with labels for whole rows, not {task}"),
-        "label_names": (task in (*LABEL_TASKS, "tagging"), f"a task with labels, not {task}"),
-        "head_factor": (task not in LANGUAGE_TASKS, f"a task with labels or spans, not {task}"),
         "eval_size": (not recipe.fold, "a run with no folds"),
-        "stride": (task in SPAN_TASKS, f"a task that reads in windows, not {task}"),
-        "keep": (task in (*LABEL_TASKS, "seq2seq"), f"a task with labels or seq2seq, not {task}"),
-        "prompt": (task in LANGUAGE_TASKS, f"a model that writes, not {task}"),
-        "max_target_length": (task == "seq2seq", "--task seq2seq; elsewhere --max-length covers the whole row"),
-        "mask_share": (task == "masked-lm", "--task masked-lm"),
+        **{name: (name in spec.settings, need.format(task=task)) for name, need in _TASK_SETTINGS.items()},
     }
     for setting in fields(recipe):
         applies, need = needs.get(setting.name, (True, ""))
         if not applies and getattr(recipe, setting.name) != setting.default:
             raise SettingsError(f"{flag(setting.name)} needs {need}. Give that too, or leave it out.")
-    if task == "masked-lm" and recipe.label:
-        raise SettingsError("masked-lm learns from the text alone. Leave out --label.")
+    spec.check_recipe(recipe)
     if recipe.lora and recipe.optimizer == "galore":
         raise SettingsError("GaLore trains whole matrices, and LoRA freezes them. Give one of the two.")
 

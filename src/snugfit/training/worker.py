@@ -7,7 +7,7 @@ from snugfit.distributed.startup import work
 
 if __name__ == "__main__":
     # So that these seconds pass in all the processes at once, before the leader needs any.
-    import snugfit.api.training  # noqa: F401
+    import snugfit.training.pipeline  # noqa: F401
 
     with suppress(KeyboardInterrupt):
         work(sys.argv[1], *map(int, sys.argv[2:]))

@@ -4,15 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from snugfit.config import Recipe
-from snugfit.config.settings import LABEL_TASKS
 from snugfit.data.checks.findings import MOST_LINES, Finding
 from snugfit.data.scan import Scan
-from snugfit.data.schema.names import LABEL_NAMES
+from snugfit.data.schema import label_cells
 from snugfit.data.split import first_alike
 from snugfit.data.store import Array, blocks, release
 from snugfit.errors import listing
-from snugfit.tasks.labels import label_cells
 
 _FEW_ROWS, _RARE_SHARE = 5, 0.01
 
@@ -20,7 +17,7 @@ _FEW_ROWS, _RARE_SHARE = 5, 0.01
 def faults_within(scan: Scan) -> Iterator[Finding]:
     if scan.size:
         yield from _repeats(scan)
-        yield from _outliers(scan)
+        yield from scan.schema.spec.faults(scan)
         release(*scan.arrays.values())
 
 
@@ -33,14 +30,14 @@ def faults_of_labels(scan: Scan) -> Iterator[Finding]:
         text = f"labels {listing(alike)} look alike, and count as different. If they are not, spell them the same"
         rarer = sorted(alike, key=counts.__getitem__, reverse=True)
         usual = {label_cells.bare(label): label for label in reversed(rarer)}
-        yield _at(scan, "similar-labels", "warning", text, _rows_with(scan, [*set(alike) - set(usual.values())]))
+        yield finding_at(scan, "similar-labels", "warning", text, _rows_with(scan, [*set(alike) - set(usual.values())]))
     if len(counts) > max(20, scan.size / 2):
         text = f"{name} has {len(counts):,} labels in {scan.size:,} rows. If the column is wrong, use --label."
         yield Finding("many-labels", "warning", text, name)
     least = max(_FEW_ROWS, _RARE_SHARE * max(counts.values()))
     if rare := [label for label, count in counts.items() if 0 < count < least]:
         text = f"labels with too few rows to learn well, unless you add some or merge them: {_counted(rare, counts)}"
-        yield _at(scan, "rare-labels", "warning", text, _rows_with(scan, rare))
+        yield finding_at(scan, "rare-labels", "warning", text, _rows_with(scan, rare))
     if absent := [label for label, count in counts.items() if not count]:
         text = f"{name} has no row with the labels {listing(absent)}, so the model cannot learn them."
         yield Finding("absent-labels", "warning", text, name)
@@ -54,41 +51,12 @@ def faults_between(first: Scan, second: Scan, use: str) -> Iterator[Finding]:
     shared = [known[known.searchsorted(block) % len(known)] == block for block in blocks(second.arrays["texts"])]
     if len(rows := np.flatnonzero(np.concatenate(shared))):
         text = f"{len(rows):,} of {second.size:,} rows overlap with the {use} data, which flatters their scores"
-        yield _at(second, "overlap", "warning", text, rows)
+        yield finding_at(second, "overlap", "warning", text, rows)
     absent = [label for label, count in second.counts.items() if not count and first.counts.get(label)]
     if absent and first.schema.labels and use == "training":
         text = f"{second.origin.name} has no row with the labels {listing(absent)}, so they are not scored."
         yield Finding("absent-labels", "note", text, second.origin.name)
     release(first.arrays["texts"])
-
-
-def assumptions(scan: Scan, recipe: Recipe) -> Iterator[Finding]:
-    """Where another reading of the table is likely too."""
-    schema, name = scan.schema, scan.origin.name
-    if schema.task not in LABEL_TASKS or not scan.size:
-        return
-    column, notes = schema.label_columns[0], []
-    used = (*schema.label_columns, *schema.text_columns, recipe.split_by)
-    if not recipe.label and (others := [c for c in scan.columns if c.lower() in LABEL_NAMES and c not in used]):
-        notes.append(f"the label is taken from {column!r}. If it is {listing(others)}, name it with --label")
-    are_numbers = all(label.lstrip("-").isdecimal() for label in schema.labels)
-    if not recipe.task and schema.task == "classification" and are_numbers and len(schema.labels) > 2:
-        notes.append(
-            f"the whole numbers in {column!r} are taken as classes. If they are scores, give --task regression"
-        )
-    if (
-        not recipe.task
-        and schema.task == "regression"
-        and not any((b % 1).any() for b in blocks(scan.arrays["classes"]))
-    ):
-        notes.append(
-            f"the whole numbers in {column!r} are taken as scores. If they are classes, give --task classification"
-        )
-    if not recipe.task and schema.task == "classification" and label_cells.are_joined_by_spaces(schema.labels):
-        notes.append(f"each cell of {column!r} is taken as one label. If spaces join several, give --task multi-label")
-    if schema.task == "multi-label" and are_numbers and len(schema.label_columns) == 1:
-        notes.append(f"the numbers in {column!r} are taken as lists of labels. --label-names FILE would name them")
-    yield from (Finding("assumption", "note", f"{name}: {note}.", name) for note in notes)
 
 
 def _repeats(scan: Scan) -> Iterator[Finding]:
@@ -97,11 +65,11 @@ def _repeats(scan: Scan) -> Iterator[Finding]:
     repeats &= scan.arrays["sizes"][:, 1] > 0
     if repeats.any():
         text = f"duplicate rows, which are kept: {repeats.sum():,}"
-        yield _at(scan, "duplicates", "note", text, _with_their_like(firsts, repeats), int(repeats.sum()))
+        yield finding_at(scan, "duplicates", "note", text, _with_their_like(firsts, repeats), int(repeats.sum()))
     differs = repeats & (targets != targets[firsts])
     if scan.schema.labels and differs.any():
         text = f"texts with conflicting labels: {len(np.unique(firsts[differs])):,}"
-        yield _at(scan, "conflicting-labels", "warning", text, _with_their_like(firsts, differs))
+        yield finding_at(scan, "conflicting-labels", "warning", text, _with_their_like(firsts, differs))
 
 
 def _with_their_like(firsts: Array, marked: Array) -> Array:
@@ -110,16 +78,6 @@ def _with_their_like(firsts: Array, marked: Array) -> Array:
     has_mark[firsts[marked]] = True
     rows = np.flatnonzero(has_mark[firsts])
     return rows[np.argsort(firsts[rows], kind="stable")]
-
-
-def _outliers(scan: Scan) -> Iterator[Finding]:
-    if scan.schema.task != "regression" or scan.size <= 10:
-        return
-    for label, column in zip(scan.schema.labels, scan.arrays["classes"].T, strict=True):
-        second, first = np.partition(column, -2)[-2:]
-        if first - second > 3 * (second - column.min()):
-            text = f"one value of {label!r}, {first:g}, is far above all others. If it is a total, remove it"
-            yield _at(scan, "outlier", "warning", text, column.argmax(keepdims=True))
 
 
 def _rows_with(scan: Scan, names: Sequence[str]) -> Array:
@@ -134,7 +92,7 @@ def _counted(names: Sequence[str], counts: dict[str, int], most: int = 8) -> str
     return ", ".join(f"{name!r} ({counts[name]})" for name in names[:most]) + more
 
 
-def _at(scan: Scan, kind: str, level: str, text: str, rows: Array, count: int | None = None) -> Finding:
+def finding_at(scan: Scan, kind: str, level: str, text: str, rows: Array, count: int | None = None) -> Finding:
     origin, numbers = scan.origin, scan.arrays["numbers"][rows[:MOST_LINES]].tolist()
     message = f"{origin.name}: {text} ({origin.listing(numbers, len(rows))})."
     return Finding.at(kind, level, message, origin, numbers, count or len(rows))

@@ -11,9 +11,10 @@ from snugfit.data.formats.grid import names_a_column
 from snugfit.data.formats.readers import joined, opening, read_table
 from snugfit.data.formats.sources import File, Source, file_of, files_of, label_file, labels_beside
 from snugfit.data.formats.text_file import TextFile
+from snugfit.data.schema.outline import Outline
 from snugfit.data.table import Row, Table
 from snugfit.errors import DataError
-from snugfit.tasks.language.schema import Outline
+from snugfit.tasks.registry import spec_of
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def read_table_or_text(data: Source, recipe: Recipe, outline: Callable[[], Outli
 
 
 def _is_plain(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> bool:
-    if recipe.task in ("causal-lm", "masked-lm"):
+    if recipe.task and spec_of(recipe.task).reads_plain_text:
         is_piped = any(file.holder for file in files_of(data) or ())
         return not (is_piped and is_table(data, recipe.header, recipe.encoding))
     is_open = not (recipe.task or recipe.text)

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from snugfit.data.schema.label_cells import bit, looks_multiple
 from snugfit.data.schema.names import LABEL_NAMES, TEXT_NAMES, is_identifier
 from snugfit.data.table import Cell, Table, as_number, as_text
 from snugfit.errors import DataError, listing
-from snugfit.tasks.labels.label_cells import bit, looks_multiple
 
 Cells = Mapping[str, Sequence[Cell]]
 

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from snugfit.config import Recipe
-from snugfit.config.settings import LANGUAGE_TASKS, SPAN_TASKS
-from snugfit.data.schema import Sample, Schema, infer_schema
+from snugfit.data.schema import Schema
 from snugfit.data.schema.columns import Cells
+from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.prompts import prompted_columns
+from snugfit.data.schema.sample import Sample
 from snugfit.data.table import Nested, Table
 from snugfit.errors import DataError
-from snugfit.tasks.language.schema import Outline, language_schema, prompted_columns
-from snugfit.tasks.spans.schema import question_schema, tagging_schema, with_types
+from snugfit.tasks.registry import all_specs, spec_of
 
 
-def understand(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema:
+def infer_task(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema:
     """The fields inside objects are looked at only if the columns themselves will not do."""
     wanted = (*prompted_columns(recipe.prompt, recipe.text), *(recipe.label or ()))
     named = {table.column(name) for name in wanted}
@@ -25,21 +26,17 @@ def understand(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[
     objects = {name for name in cells if name not in named and any(isinstance(cell, Nested) for cell in cells[name])}
     with suppress(DataError):
         schema = _infer(table, outer, sample, recipe, outline)
-        # A model that writes may be taught to write an object.
-        takes_objects = schema.task in LANGUAGE_TASKS + SPAN_TASKS
+        # A target may be an object: spans, or what a generative model is taught to write.
+        takes_objects = not schema.spec.has_array_targets
         if not objects & {*schema.text_columns, *(() if takes_objects else schema.label_columns)}:
             return schema
     return _infer(table, {name: cells[name] for name in cells if name not in objects}, sample, recipe, outline)
 
 
 def _infer(table: Table, cells: Cells, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema:
-    if (tagged := tagging_schema(table, cells, recipe)) and (recipe.task or not outline().writes):
-        return with_types(table, tagged)
-    asked = question_schema(table, cells, recipe)
-    if asked and (recipe.task or outline().form == "encoder"):
-        return asked
-    if asked and not outline().writes and question_schema(table, cells, recipe, needs_offsets=True):
-        return asked
-    if schema := language_schema(table, cells, recipe, outline) or asked:
-        return schema
-    return with_types(table, tagged) if tagged else infer_schema(table, recipe, Sample(cells, sample.rows))
+    specs, sample = [spec_of(recipe.task)] if recipe.task else all_specs(), Sample(cells, sample.rows)
+    # Tasks that share a method are asked once.
+    for spec in {type(spec).recognise: spec for spec in specs}.values():
+        if schema := spec.recognise(table, sample, recipe, outline):
+            return schema
+    return next(filter(None, (spec.guess(table, sample, recipe) for spec in reversed(specs))))

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
+from snugfit.errors import SettingsError, listing
+
 _PART = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
 
 
@@ -18,3 +20,15 @@ def fill(template: str, cell: Callable[[str], str]) -> str:
 def naming(columns: Sequence[str]) -> str:
     """T5's way to give several texts: `question: ... context: ...`."""
     return " ".join(f"{column}: {{{column}}}" for column in columns)
+
+
+def prompted_columns(prompt: str | None, text: Sequence[str] | None) -> Sequence[str]:
+    """With a prompt, the text columns are those that it names, or stand for them in order."""
+    if prompt is None:
+        return text or ()
+    named = columns_in(prompt)
+    if not named:
+        raise SettingsError("--prompt names no column. Put one in braces, as in 'summarize: {text}'.")
+    if text and len(text) != len(named):
+        raise SettingsError(f"--prompt names {listing(named)} and --text {listing(text)}. Leave --text out.")
+    return text if text and set(text) != set(named) else named

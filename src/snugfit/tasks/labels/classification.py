@@ -15,14 +15,15 @@ from snugfit.config import Recipe
 from snugfit.errors import SettingsError
 from snugfit.metrics import Array, Scorer, calibration
 from snugfit.metrics.assessment import Answers, Case
-from snugfit.tasks.labels.base import LabelTask, by_label, constant, rescale
+from snugfit.tasks.labels.problem import LabelProblem, by_label, constant, rescale
+from snugfit.tasks.labels.spec import ClassificationSpec
 
 log = logging.getLogger(__name__)
 
 
-class Classification(LabelTask):
+class Classification(LabelProblem):
     problem_type = "single_label_classification"
-    metric_names = ("macro_f1", "accuracy", "mcc")
+    metric_names = tuple(ClassificationSpec.metrics)
     _weights: Array | None = None
     _smoothing = 0.0
 
@@ -66,7 +67,7 @@ class Classification(LabelTask):
         if "temperature" in self.fitted:
             rescale(output, np.array([1 / self.fitted["temperature"]]), np.zeros(1))
 
-    def abstaining(self, precision: float) -> LabelTask:
+    def abstaining(self, precision: float) -> LabelProblem:
         """The same task, giving no label where it is too unsure to reach this precision."""
         curve = self.fitted.get("precision_curve")
         if not curve:

@@ -13,15 +13,16 @@ from snugfit import metrics
 from snugfit.config import Recipe
 from snugfit.metrics import Array, Scorer
 from snugfit.metrics.assessment import Answers, Case
-from snugfit.tasks.labels.base import LabelTask, by_label, constant
+from snugfit.tasks.labels.problem import LabelProblem, by_label, constant
+from snugfit.tasks.labels.spec import MultiLabelSpec
 
 # With fewer evaluation rows than this, a label's own threshold would be noise, so it takes the common one.
 _ROWS_FOR_OWN_THRESHOLD = 30
 
 
-class MultiLabel(LabelTask):
+class MultiLabel(LabelProblem):
     problem_type = "multi_label_classification"
-    metric_names = ("micro_f1", "macro_f1")
+    metric_names = tuple(MultiLabelSpec.metrics)
     _weights: Array | None = None
     _smoothing = 0.0
     _shares: Array

@@ -7,17 +7,18 @@ from torch import Tensor, nn
 from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
 from snugfit.data.store import gather
 from snugfit.data.store.tokens import Tokens
+from snugfit.engine.objective import Objective
 from snugfit.metrics import Array
 from snugfit.runtime.device import upload
 from snugfit.runtime.program import Program
 from snugfit.speedups.bucketed import Bucketed
 from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.networks import Network
-from snugfit.tasks.labels.base import LabelTask
+from snugfit.tasks.labels.problem import LabelProblem
 from snugfit.utils.rng import RngKey
 
 
-class LabelObjective:
+class LabelObjective(Objective):
     """Without targets it only predicts, and every loss is zero."""
 
     uses_every_weight = True
@@ -28,18 +29,18 @@ class LabelObjective:
         module: nn.Module,
         network: Network,
         cost: Cost,
-        task: LabelTask,
+        problem: LabelProblem,
         tokens: Tokens,
         targets: Array | None = None,
     ) -> None:
         self.module = module
         self.network = network
         self.cost = cost
-        self.task = task
+        self.problem = problem
         self.tokens = tokens
         self.targets = targets
         self.lengths = tokens.lengths[:, None]
-        self.weights = np.ones(len(self.lengths)) if targets is None else task.row_weights(targets)
+        self.weights = np.ones(len(self.lengths)) if targets is None else problem.row_weights(targets)
 
     def forward(
         self, rows: Rows, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
@@ -64,4 +65,4 @@ class LabelObjective:
         if self.targets is None:
             return logits.new_zeros(len(logits)), logits
         targets = upload(targets.to(torch.long if targets.dim() == 1 else torch.float), logits.device)
-        return self.task.losses(logits, targets), logits
+        return self.problem.losses(logits, targets), logits

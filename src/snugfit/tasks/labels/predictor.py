@@ -1,36 +1,41 @@
 """A saved classifier or regressor."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from snugfit.config import Execution, Generation
+from snugfit.config.settings import parsed
+from snugfit.config.values import share
 from snugfit.data.examples import Examples, Texts, chunks, texts_of
 from snugfit.data.schema import Schema
-from snugfit.data.schema.matching import Columns, match_schema, match_texts, plain_texts
+from snugfit.data.schema.matching import Columns, match_texts, plain_texts
 from snugfit.data.store.tokens import report_truncated, tokenize
 from snugfit.data.table import CHUNK, Table
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.inference.loading import InferenceBudget, load, refuse_writing, tuned_network
+from snugfit.inference.predictor import Predictor
 from snugfit.metrics import Array
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.speedups.networks import Network
-from snugfit.tasks.kinds import TASKS, LabelTask
+from snugfit.tasks.labels.classification import Classification
 from snugfit.tasks.labels.objective import LabelObjective
+from snugfit.tasks.labels.problem import LabelProblem
+from snugfit.tasks.labels.spec import ClassificationSpec, MultiLabelSpec, RegressionSpec, problem_of
 from snugfit.utils.messages import Counting
 
 
 @dataclass(frozen=True)
-class LabelPredictor:
+class LabelPredictor(Predictor):
     source: ModelSource
     schema: Schema
     max_length: int
     keep: str
-    task: LabelTask
+    problem: LabelProblem
     model: Model
     network: Network
     room: InferenceBudget
@@ -48,14 +53,17 @@ class LabelPredictor:
         max_length = stored.get("max_length") or source.max_length(None)
         model, room = load(source, Head.LABELS, stored, execution, base, process_group)
         network, room = tuned_network(source, model, Head.LABELS, room, max_length)
-        task = TASKS[schema.task](schema.labels, stored.get("fitted"))
-        return cls(source, schema, max_length, stored.get("keep", "head"), task, model, network, room)
+        problem = problem_of(schema, stored.get("fitted"))
+        return cls(source, schema, max_length, stored.get("keep", "head"), problem, model, network, room)
 
-    def with_prompt(self, prompt: str | None) -> "LabelPredictor":
-        refuse_writing(self.schema.task, prompt)
-        return self
+    def abstaining(self, min_precision: float) -> Predictor:
+        if not isinstance(self.problem, Classification):
+            return super().abstaining(min_precision)
+        return replace(self, problem=self.problem.abstaining(parsed("min_precision", share, min_precision)))
 
-    def predict_texts(self, inputs: Sequence[Any], how: Generation | None) -> Iterator[dict[str, Any]]:
+    def predict_texts(
+        self, inputs: Sequence[Any], how: Generation | None, watch: Any = None
+    ) -> Iterator[dict[str, Any]]:
         texts = plain_texts(inputs, self.schema)
         return self._predict((texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)), how)
 
@@ -68,9 +76,6 @@ class LabelPredictor:
         self, schema: Schema, parts: Iterable[Examples], how: Generation | None = None
     ) -> Iterator[dict[str, Any]]:
         return self._predict((examples.texts for examples in parts), how)
-
-    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
-        return match_schema(table, self.schema, text, label)
 
     def assess(
         self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
@@ -85,18 +90,18 @@ class LabelPredictor:
                 yield examples.texts
 
         logits, targets = np.concatenate(list(self._logits(texts()))), np.concatenate(seen)
-        return self.task.assess(logits, targets, what), self.task.spelt(logits, targets) if keeps else None
+        return self.problem.assess(logits, targets, what), self.problem.spelt(logits, targets) if keeps else None
 
     def _predict(self, parts: Iterable[Texts], how: Generation | None) -> Iterator[dict[str, Any]]:
         refuse_writing(self.schema.task, how)
-        return chain.from_iterable(map(self.task.decode, self._logits(parts)))
+        return chain.from_iterable(map(self.problem.decode, self._logits(parts)))
 
     def _logits(self, parts: Iterable[Texts]) -> Iterator[Array]:
         counting, truncated = Counting("Read"), 0
         for texts in parts:
             tokens, cut_short = tokenize(self.source.tokenizer, texts, self.max_length, self.keep)
             truncated += cut_short
-            objective = LabelObjective(self.model, self.network, self.room.memory.cost, self.task, tokens)
+            objective = LabelObjective(self.model, self.network, self.room.memory.cost, self.problem, tokens)
             with self.room.running(objective, objective.cost.of_longest(objective.lengths)) as step_runner:
                 logits = step_runner.outputs(np.arange(len(texts)))[1]
             yield logits
@@ -107,7 +112,10 @@ class LabelPredictor:
 def _schema_of(config: Any) -> Schema:
     """For a model that snugfit did not train. Files may give its labels by number, or in another case."""
     labels = tuple(str(config.id2label[place]) for place in range(config.num_labels))
-    kinds = {task.problem_type: name for name, task in TASKS.items()}
+    kinds = {
+        spec.problem_class().problem_type: spec.name
+        for spec in (ClassificationSpec(), MultiLabelSpec(), RegressionSpec())
+    }
     task = kinds.get(config.problem_type, "regression" if len(labels) == 1 else "classification")
     spellings = {spelt: label for n, label in enumerate(labels) for spelt in (str(n), label.lower(), label.title())}
     return Schema(task, (), (), labels, {spelt: label for spelt, label in spellings.items() if spelt not in labels})

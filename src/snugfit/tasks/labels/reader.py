@@ -5,10 +5,9 @@ from functools import lru_cache
 from typing import Any
 
 from snugfit.data.checks.findings import BadRow, Notes
-from snugfit.data.schema import Schema
+from snugfit.data.schema import Schema, label_cells
 from snugfit.data.table import Cell, Row, Table, as_number, as_text
 from snugfit.errors import did_you_mean, listing
-from snugfit.tasks.labels import label_cells
 
 _ROW_ENDS = re.compile(r"[,;|\t]([^,;|\t\n]*)\n|\n([^,;|\t\n]*)[,;|\t]")
 _clean = lru_cache(maxsize=4096)(label_cells.clean)
@@ -19,6 +18,7 @@ class LabelReader:
         self.table = table
         self.schema = schema
         self.notes = notes
+        self.form = schema.spec.label_form
         self.texts = [table.require(column, "--text") for column in schema.text_columns]
         self.columns = [table.require(column, "--label") for column in schema.label_columns]
         places = {label: place for place, label in enumerate(schema.labels)}
@@ -28,7 +28,7 @@ class LabelReader:
         number, cells = row
         texts = tuple([as_text(cells[column]) for column in self.texts])
         target = self._target(cells, number)
-        if self.schema.task == "multi-label" and not any(target):
+        if self.form == "classes" and not any(target):
             self.notes.add(number, "no-label")
         if self.table.quoted and "\n" in (text := " ".join(texts)) and self._holds_rows(text):
             self.notes.add(number, "merged-rows")
@@ -39,15 +39,15 @@ class LabelReader:
         return any((end or start).strip() in self.places for end, start in _ROW_ENDS.findall(text))
 
     def _target(self, cells: dict[str, Cell], number: int) -> Any:
-        if self.schema.task == "classification":
+        if self.form == "class":
             return self._place(self._filled(cells, self.columns[0], number), number)
-        if self.schema.task == "multi-label" and len(self.columns) == 1:
+        if self.form == "classes" and len(self.columns) == 1:
             marked = [False] * len(self.schema.labels)
             for name in label_cells.split(cells[self.columns[0]], self.schema.separator):
                 marked[self._place(name, number)] = True
             return marked
         values = [self._filled(cells, column, number) for column in self.columns]
-        parse, kind = (as_number, "a number") if self.schema.task == "regression" else (label_cells.bit, "0 or 1")
+        parse, kind = (as_number, "a number") if self.form != "classes" else (label_cells.bit, "0 or 1")
         parsed = [parse(value) for value in values]
         if None in parsed:
             raise BadRow(

@@ -15,14 +15,15 @@ from snugfit.config import Recipe
 from snugfit.errors import DataError, SettingsError
 from snugfit.metrics import Array, Scorer
 from snugfit.metrics.assessment import Answers, Case
-from snugfit.tasks.labels.base import LabelTask, constant, rescale
+from snugfit.tasks.labels.problem import LabelProblem, constant, rescale
+from snugfit.tasks.labels.spec import RegressionSpec
 
 _POINTS, _CHARTS = 1500, 6
 
 
-class Regression(LabelTask):
+class Regression(LabelProblem):
     problem_type = "regression"
-    metric_names = ("rmse", "pearson", "spearman")
+    metric_names = tuple(RegressionSpec.metrics)
     _mean: Array = np.zeros(1)
     _deviation: Array = np.ones(1)
 

@@ -6,14 +6,11 @@ import numpy as np
 
 from snugfit.data.examples import Examples
 from snugfit.data.store.sequences import Encoded, Sequences
-from snugfit.models.source import Head
-from snugfit.tasks.language.base import LanguageTask, in_pieces
+from snugfit.tasks.language.problem import LanguageProblem, in_pieces
 from snugfit.tasks.language.reader import target_of
 
 
-class CausalLm(LanguageTask):
-    head = Head.CAUSAL
-
+class CausalLm(LanguageProblem):
     def encode(self, examples: Examples) -> Encoded:
         most = self.limits.max_length
         prompts = self._prompts([text for (text,) in examples.texts], examples.places)

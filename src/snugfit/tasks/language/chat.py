@@ -10,13 +10,12 @@ from snugfit.data.schema import Schema
 from snugfit.data.store.sequences import Encoded, Sequences
 from snugfit.data.store.tokens import portions
 from snugfit.errors import ModelError
-from snugfit.models.source import Head, Model, ModelSource
-from snugfit.tasks.language.base import LanguageTask, Limits
+from snugfit.models.source import Model, ModelSource
 from snugfit.tasks.language.chat_format import ChatFormat
+from snugfit.tasks.language.problem import LanguageProblem, Limits
 
 
-class Chat(LanguageTask):
-    head = Head.CAUSAL
+class Chat(LanguageProblem):
     usual_length = 1024
 
     def __init__(self, source: ModelSource, schema: Schema, limits: Limits) -> None:

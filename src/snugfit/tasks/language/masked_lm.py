@@ -7,18 +7,15 @@ from snugfit.data.examples import Examples
 from snugfit.data.store.sequences import NO_TARGET, Encoded, Sequences
 from snugfit.data.store.tokens import Tokens
 from snugfit.errors import ModelError
-from snugfit.models.source import Head
-from snugfit.tasks.language.base import LanguageTask, in_pieces
+from snugfit.tasks.language.problem import LanguageProblem, in_pieces
 from snugfit.utils import rng as keys
 
 # BERT's shares: of the chosen tokens, 80% are masked, 10% replaced at random, and 10% left.
 _MASKED, _REPLACED = 0.8, 0.9
 
 
-class MaskedLm(LanguageTask):
+class MaskedLm(LanguageProblem):
     """Encoded rows have a target at every token that may be chosen."""
-
-    head = Head.MASKED
 
     @property
     def mask(self) -> int:

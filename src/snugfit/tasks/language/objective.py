@@ -6,17 +6,18 @@ from torch import Tensor
 
 from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
 from snugfit.data.store.sequences import Sequences
+from snugfit.engine.objective import Objective
 from snugfit.runtime.device import upload
 from snugfit.runtime.program import Program
 from snugfit.speedups.bucketed import Bucketed
 from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.networks import Network
 from snugfit.speedups.vocabulary import Vocabulary
-from snugfit.tasks.language.base import LanguageTask
+from snugfit.tasks.language.problem import LanguageProblem
 from snugfit.utils.rng import RngKey
 
 
-class LanguageObjective:
+class LanguageObjective(Objective):
     """A row weighs as many as it has targets, so a step's loss is the mean over its tokens.
 
     A row's output is the number of targets that were the model's first choice. Only training smooths labels.
@@ -26,16 +27,16 @@ class LanguageObjective:
     shaped: Bucketed | Fixed | None = None
 
     def __init__(
-        self, vocabulary: Vocabulary, cost: Cost, task: LanguageTask, sequences: Sequences, smoothing: float = 0.0
+        self, vocabulary: Vocabulary, cost: Cost, problem: LanguageProblem, sequences: Sequences, smoothing: float = 0.0
     ) -> None:
         self.module = vocabulary.model
         self.vocabulary = vocabulary
         self.cost = cost
-        self.task = task
+        self.problem = problem
         self.sequences = sequences
         self.smoothing = smoothing
         self.lengths = sequences.lengths
-        self.weights = task.counts(sequences)
+        self.weights = problem.counts(sequences)
 
     @property
     def network(self) -> Network:
@@ -46,12 +47,12 @@ class LanguageObjective:
     ) -> tuple[Tensor, Tensor]:
         if rng_key and isinstance(self.network, Fixed):
             return self.network.results(self.program(rows, rng_key, options), rng_key)
-        return self.sums(self.task.batch(self.sequences.take(rows), rng_key), rng_key, options)
+        return self.sums(self.problem.batch(self.sequences.take(rows), rng_key), rng_key, options)
 
     def program(self, rows: Rows, rng_key: RngKey, options: ForwardOptions) -> Program | None:
         assert self.shaped
         return self.shaped.by_target(
-            self.task.batch(self.sequences.take(rows), rng_key), self.smoothing, rng_key, options
+            self.problem.batch(self.sequences.take(rows), rng_key), self.smoothing, rng_key, options
         )
 
     def use(self, network: Fixed) -> None:
@@ -61,7 +62,7 @@ class LanguageObjective:
         smoothing = self.smoothing if rng_key else 0.0
         if isinstance(self.network, Fixed):
             return self.network.results(self.network.by_target(batch, smoothing, rng_key, options), rng_key)
-        losses, hits = self.vocabulary.losses(batch, smoothing, rng_key, options)
+        losses, hits = self.vocabulary.losses(batch, smoothing, rng_key, options, summed=True)
         counts = batch.counts
         owners = upload(np.arange(len(counts)).repeat(counts), losses.device)
         sums = losses.new_zeros(len(counts), 2).index_add(0, owners, torch.stack([losses, hits.to(losses.dtype)], 1))

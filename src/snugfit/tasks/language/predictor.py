@@ -10,34 +10,36 @@ from snugfit.config import Execution, Generation
 from snugfit.data.conversations import Conversation, read_turns
 from snugfit.data.examples import Examples, chunks
 from snugfit.data.schema import Schema
-from snugfit.data.schema.matching import Columns, match_pairs, match_requests, plain_texts
+from snugfit.data.schema.matching import Columns, plain_texts
+from snugfit.data.schema.prompts import prompted_columns
 from snugfit.data.store.sequences import Sequences, probe_of
 from snugfit.data.store.tokens import tokenize
 from snugfit.data.table import CHUNK, Table
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
-from snugfit.generation.ctranslate import CTranslateGenerator
-from snugfit.generation.fixed_shapes import FixedShapeGenerator
-from snugfit.generation.generator import Prediction, TextGenerator, Watch
 from snugfit.inference.loading import PROBE, InferenceBudget, load
+from snugfit.inference.predictor import Predictor
 from snugfit.inference.runtimes import CTranslateModel
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
-from snugfit.models.source import ModelSource
+from snugfit.models.source import Head, ModelSource
 from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.tuning import choose_vocabulary
 from snugfit.speedups.vocabulary import Vocabulary
-from snugfit.tasks.kinds import LANGUAGE_TASKS
-from snugfit.tasks.language.base import Limits, report_cuts
+from snugfit.tasks.language.ctranslate import CTranslateGenerator
+from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
+from snugfit.tasks.language.generator import Prediction, TextGenerator, Watch
+from snugfit.tasks.language.problem import Limits, report_cuts
 from snugfit.tasks.language.reader import PairReader, request_of
-from snugfit.tasks.language.schema import prompted_columns
+from snugfit.tasks.language.schema import match_requests
+from snugfit.tasks.language.spec import problem_class
 
 # For a model that snugfit did not train.
 _LONGEST_ROW, _USUAL_NEW_TOKENS, _NEW_TOKENS_OF_AN_ANSWER = 4096, 256, 32
 
 
 @dataclass(frozen=True)
-class LanguagePredictor:
+class LanguagePredictor(Predictor):
     """A model that snugfit did not train has no columns in its schema, and takes its task from each table."""
 
     source: ModelSource
@@ -56,19 +58,17 @@ class LanguagePredictor:
         base: int | None,
         process_group: ProcessGroup,
     ) -> "LanguagePredictor":
-        task = (
+        problem = (
             "seq2seq" if source.config.is_encoder_decoder else "chat" if source.tokenizer.chat_template else "causal-lm"
         )
-        schema = Schema.from_json(stored["schema"]) if stored else Schema(task, (), (), ())
-        kind = LANGUAGE_TASKS[schema.task]
+        schema = Schema.from_json(stored["schema"]) if stored else Schema(problem, (), (), ())
+        head = Head(schema.spec.auto_class)
         known = {setting.name: stored[setting.name] for setting in fields(Limits) if setting.name in stored}
         limits = Limits(**{"max_length": source.max_length(None, _LONGEST_ROW), **known})
-        model, room = load(source, kind.head, stored, execution, base, process_group)
+        model, room = load(source, head, stored, execution, base, process_group)
         tokens = tokenize(source.tokenizer, PROBE, limits.max_length)[0]
         probe = probe_of(Sequences(tokens, tokens, tokens if schema.task == "seq2seq" else None))
-        vocabulary = choose_vocabulary(
-            model, kind.head, probe, room.memory.target, room.execution.speedups, training=False
-        )
+        vocabulary = choose_vocabulary(model, head, probe, room.memory.target, room.execution.speedups, training=False)
         if room.memory.shapes:
             vocabulary = replace(vocabulary, network=Fixed.of(model, room.memory.device, room.memory.cost))
         room = replace(room, memory=replace(room.memory.running(vocabulary.network), chunked=vocabulary.chunked))
@@ -111,9 +111,6 @@ class LanguagePredictor:
     ) -> Iterator[Prediction]:
         return self._predict(schema, (([text for (text,) in part.texts], part.places) for part in parts), how)
 
-    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
-        return match_pairs(table, self.schema, text, label, self.source.outline)
-
     def assess(
         self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
     ) -> tuple[Assessment, Answers | None]:
@@ -135,10 +132,10 @@ class LanguagePredictor:
 
     def _writer(self, schema: Schema) -> TextGenerator:
         usual = _NEW_TOKENS_OF_AN_ANSWER if schema.kind == "squad" else _USUAL_NEW_TOKENS
-        task = LANGUAGE_TASKS[schema.task](self.source, schema, self.limits)
+        problem = problem_class(schema)(self.source, schema, self.limits)
         kind = CTranslateGenerator if isinstance(self.vocabulary.model, CTranslateModel) else TextGenerator
         kind = FixedShapeGenerator if self.room.memory.shapes else kind
-        return kind(task, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
+        return kind(problem, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
 
     def _predict(
         self,

@@ -10,8 +10,6 @@ from snugfit.data.table import Cell, Nested, Row, Table, as_structure, as_text, 
 from snugfit.errors import DataError
 
 UNANSWERABLE = "unanswerable"
-# Columns that chat reads whenever they are there.
-CHAT_EXTRAS = ("system", "history", "tools", "functions")
 
 
 def references_in(cell: Cell) -> list[str] | None:

@@ -1,41 +1,31 @@
 """Whether a table is for a model that writes, and if so its task, its columns, its prompt and its kind."""
 
+import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from snugfit.config import Recipe
-from snugfit.config.settings import LABEL_TASKS
+from snugfit.data.checks.describe import describe_columns
 from snugfit.data.conversations import holds_turns
-from snugfit.data.schema import Schema, prompts
+from snugfit.data.schema import Schema, label_cells, prompts
 from snugfit.data.schema.columns import Cells, could_be_label, is_numeric, is_prose, text_columns
+from snugfit.data.schema.matching import Columns, counted, first_cells, present
 from snugfit.data.schema.names import CONVERSATION_NAMES, LABEL_NAMES, REQUEST_NAMES, SOURCE_NAMES, TARGET_NAMES
+from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.prompts import prompted_columns
 from snugfit.data.table import Cell, Nested, Table, as_text
-from snugfit.errors import DataError, SettingsError, listing
-from snugfit.tasks.labels import label_cells
+from snugfit.errors import DataError, listing
 from snugfit.tasks.language.reader import references_in
 
+log = logging.getLogger(__name__)
 _WORDS_IN_AN_ANSWER = 6
 # These are for writing even if they repeat or are numbers.
 _WRITTEN_NAMES = ("completion", "answers", "references", "summary", "translation")
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What the choice of task needs to know of the model. The defaults are for a model that the user left open."""
-
-    form: str | None = None
-    summary_prefix: str = "summarize: "
-
-    @property
-    def writes(self) -> bool:
-        return self.form in ("decoder", "encoder-decoder")
-
-
 def language_schema(table: Table, cells: Cells, recipe: Recipe, outline: Callable[[], Outline]) -> Schema | None:
     """None if the table is one of labels. The model is looked at only where the table leaves a doubt."""
-    if recipe.task in LABEL_TASKS:
-        return None
     texts = [table.require(column, "--text") for column in prompted_columns(recipe.prompt, recipe.text)]
     targets = [table.require(column, "--label") for column in recipe.label or ()]
     if both := set(texts) & set(targets):
@@ -67,18 +57,6 @@ def with_default_prompt(schema: Schema, outline: Callable[[], Outline]) -> Schem
         return replace(schema, prompt=prompts.naming(texts))
     prefix = outline().summary_prefix if schema.kind == "summaries" else ""
     return replace(schema, prompt=f"{prefix}{{{texts[0]}}}" if prefix else None)
-
-
-def prompted_columns(prompt: str | None, text: Sequence[str] | None) -> Sequence[str]:
-    """With a prompt, the text columns are those that it names, or stand for them in order."""
-    if prompt is None:
-        return text or ()
-    named = prompts.columns_in(prompt)
-    if not named:
-        raise SettingsError("--prompt names no column. Put one in braces, as in 'summarize: {text}'.")
-    if text and len(text) != len(named):
-        raise SettingsError(f"--prompt names {listing(named)} and --text {listing(text)}. Leave --text out.")
-    return text if text and set(text) != set(named) else named
 
 
 def source_columns(table: Table, cells: Cells) -> list[str]:
@@ -192,3 +170,39 @@ def _kind(cells: Cells, texts: Sequence[str], targets: Sequence[str]) -> str:
         spaceless = sum(map(len, written)) > 12 * sum(len(text.split()) for text in written)
         return "answers" if is_short and not spaceless else "summaries" if share < 0.25 else "free"
     return "translations"
+
+
+def match_pairs(table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
+    """The same for a language task. A model that snugfit did not train takes its task from the table."""
+    own_texts = present(table, schema.text_columns)
+    if own_texts and schema.kind and not (text or label) and all(map(table.column, schema.label_columns)):
+        return schema
+    cells = first_cells(table)
+    has_turns, task = any(holds_turns(values[0]) for values in cells.values()), schema.task
+    if outline.form == "decoder" and not schema.text_columns:
+        task = "chat" if has_turns or len(cells) > 1 else "causal-lm"
+    recipe = Recipe(task=task, text=tuple(text or own_texts or ()) or None, label=tuple(label or ()) or None)
+    found = language_schema(table, cells, recipe, lambda: outline)
+    assert found
+    if (found.text_columns, found.label_columns) != (recipe.text, recipe.label or ()):
+        log.info(f"{table.name}: {describe_columns(found)}.")
+    if not schema.text_columns or has_turns:
+        return found
+    texts = counted(table, schema, found.text_columns) if schema.prompt else found.text_columns
+    return replace(found, text_columns=texts, prompt=schema.prompt, kind=schema.kind or found.kind)
+
+
+def match_requests(table: Table, schema: Schema, text: Columns, outline: Outline) -> Schema:
+    """For a table that need have no targets."""
+    cells = first_cells(table)
+    talks = [name for name in text or cells if holds_turns(cells[table.require(name, "--text")][0])]
+    if talks and (schema.task == "chat" or (outline.form == "decoder" and not schema.text_columns)):
+        return replace(schema, task="chat", text_columns=(talks[0],), prompt=None)
+    given = text or present(table, schema.text_columns)
+    found = given or source_columns(
+        table, {name: cells[name] for name in cells if name not in schema.label_columns} or cells
+    )
+    if not given and len(table.columns) > len(found):
+        log.info(f"{table.name}: text from {listing(found)}.")
+    matched = replace(schema, text_columns=counted(table, schema, found) if schema.prompt else tuple(found))
+    return matched if schema.text_columns else with_default_prompt(matched, lambda: outline)

@@ -6,13 +6,11 @@ from snugfit.data.examples import Examples
 from snugfit.data.store.sequences import Encoded, Sequences
 from snugfit.data.store.tokens import Tokens, portions, tokenize
 from snugfit.metrics.text import TOKEN_NAMES
-from snugfit.models.source import Head
-from snugfit.tasks.language.base import LanguageTask
+from snugfit.tasks.language.problem import LanguageProblem
 from snugfit.tasks.language.reader import target_of
 
 
-class Seq2Seq(LanguageTask):
-    head = Head.SEQ2SEQ
+class Seq2Seq(LanguageProblem):
     usual_target_length = 256
 
     @property

@@ -6,10 +6,10 @@ from typing import Any
 
 from snugfit.data.checks.findings import BadRow, Notes
 from snugfit.data.schema import Schema
+from snugfit.data.schema.label_cells import bit
 from snugfit.data.schema.names import ANSWER_START_NAMES
 from snugfit.data.table import Cell, Row, Table, as_list, as_structure, as_text, as_whole, to_text
 from snugfit.data.words import nearest, trimmed
-from snugfit.tasks.labels.label_cells import bit
 
 Answer = tuple[int, str]
 """Where it starts in the passage, and its text."""

@@ -17,7 +17,7 @@ from snugfit.metrics import Array
 from snugfit.metrics.assessment import MOST_CASES
 from snugfit.models.source import Model
 from snugfit.speedups.networks import Network
-from snugfit.tasks.spans.base import Examined, Prediction, SpanObjective, SpanTask
+from snugfit.tasks.spans.problem import Examined, Prediction, SpanObjective, SpanProblem
 from snugfit.utils.messages import Counting
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SpanDecoder:
-    task: SpanTask
+    problem: SpanProblem
     model: Model
     network: Network
     cost: Cost
@@ -34,7 +34,7 @@ class SpanDecoder:
 
     def predict(self, parts: Iterable[Examples]) -> Iterator[Prediction]:
         for _, predictions, _ in self._read(parts):
-            yield from map(self.task.decide, predictions)
+            yield from map(self.problem.decide, predictions)
 
     def examine(self, parts: Iterable[Examples], *, keeps: bool = False) -> Examined:
         """With `keeps`, every row's target and prediction stay in memory."""
@@ -42,8 +42,8 @@ class SpanDecoder:
         targets: list[Any] = []
         totals, kept, first = np.zeros(2), dict[int, tuple[float, Prediction]](), 0
         for examples, predictions, sums in self._read(parts):
-            judged.append(self.task.judge(predictions, examples))
-            faults = self.task.faults(judged[-1]).tolist()
+            judged.append(self.problem.judge(predictions, examples))
+            faults = self.problem.faults(judged[-1]).tolist()
             kept |= dict(enumerate(zip(faults, predictions, strict=True), first))
             if keeps:
                 targets += examples.targets.tolist()
@@ -56,18 +56,18 @@ class SpanDecoder:
     def _read(self, parts: Iterable[Examples]) -> Iterator[tuple[Examples, list[Prediction], tuple[float, float]]]:
         counting, cut = Counting("Read"), 0
         for examples in parts:
-            windows = self.task.encode(examples)
-            objective = SpanObjective(self.model, self.network, self.cost, self.task, windows.sequences)
+            windows = self.problem.encode(examples)
+            objective = SpanObjective(self.model, self.network, self.cost, self.problem, windows.sequences)
             losses, logits = zip(*self._run(objective), strict=True)
             left = iter(logits)
             predictions = [
-                self.task.read(texts, target, row, list(islice(left, len(row))))
+                self.problem.read(texts, target, row, list(islice(left, len(row))))
                 for texts, target, row in zip(examples.texts, examples.targets, windows.rows, strict=True)
             ]
             yield examples, predictions, (sum(losses), objective.weights.sum())
             counting.add(len(predictions))
             cut += windows.cut
-        report_cut_questions(cut * self.warns, self.task.max_length)
+        report_cut_questions(cut * self.warns, self.problem.max_length)
 
     def _run(self, objective: SpanObjective) -> list[tuple[float, Array]]:
         counts = objective.sequences.counts

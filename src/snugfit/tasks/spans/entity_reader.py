@@ -6,11 +6,11 @@ from typing import Any
 from snugfit.data import tags
 from snugfit.data.checks.findings import BadRow, Notes
 from snugfit.data.schema import Schema
+from snugfit.data.schema.label_cells import clean
 from snugfit.data.table import Cell, Row, Table, as_list, as_structure, as_text, as_whole, to_text
 from snugfit.data.tags import Entity
 from snugfit.data.words import Span, is_inside_word, joined, nearest, trimmed
 from snugfit.errors import did_you_mean, listing
-from snugfit.tasks.labels.label_cells import clean
 
 Tagged = tuple[Sequence[Entity], Sequence[Span] | None]
 """A text's entities; and its words, if the table gave them."""

@@ -15,21 +15,20 @@ from snugfit.data.words import is_spaceless, trimmed
 from snugfit.metrics import Array, Scorer
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Case
-from snugfit.models.source import Head
 from snugfit.tasks.spans.answer_reader import Answer
-from snugfit.tasks.spans.base import Prediction, SpanTask, Whole, Window, Windows, on_device, tokens_in
+from snugfit.tasks.spans.problem import Prediction, SpanProblem, Whole, Window, Windows, on_device, tokens_in
+from snugfit.tasks.spans.spec import ExtractiveQaSpec
 
 # Every token has a target, which is a sum of these.
 START, END = 1, 2
 _USUAL_ANSWER_TOKENS = 30
 
 
-class ExtractiveQa(SpanTask):
+class ExtractiveQa(SpanProblem):
     """`fitted` has the `longest` answer in tokens, and a `threshold` if the model may give none."""
 
-    head = Head.ANSWERS
     usual_length = 384
-    metric_names = ("f1", "exact_match")
+    metric_names = tuple(ExtractiveQaSpec.metrics)
 
     def encode(self, examples: Examples) -> Windows:
         rows, cut = [], 0

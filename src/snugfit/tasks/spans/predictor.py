@@ -10,22 +10,24 @@ from typing import Any
 from snugfit.config import Execution, Generation
 from snugfit.data.examples import Examples, chunks, texts_of
 from snugfit.data.schema import Schema
-from snugfit.data.schema.matching import Columns, match_span_texts, match_spans, plain_texts
+from snugfit.data.schema.matching import Columns, plain_texts
 from snugfit.data.table import Table, in_chunks, to_cell
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.inference.loading import InferenceBudget, load, refuse_writing, tuned_network
+from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Answers, Assessment
-from snugfit.models.source import ModelSource
-from snugfit.tasks.kinds import SPAN_TASKS
-from snugfit.tasks.spans.base import Prediction
+from snugfit.models.source import Head, ModelSource
 from snugfit.tasks.spans.decoder import SpanDecoder
 from snugfit.tasks.spans.entity_reader import untagged
+from snugfit.tasks.spans.problem import Prediction
+from snugfit.tasks.spans.schema import match_span_texts
+from snugfit.tasks.spans.spec import problem_class
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class SpanPredictor:
+class SpanPredictor(Predictor):
     """`is_own` says that snugfit trained the model."""
 
     source: ModelSource
@@ -44,20 +46,16 @@ class SpanPredictor:
         process_group: ProcessGroup,
     ) -> "SpanPredictor":
         schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source)
-        kind = SPAN_TASKS[schema.task]
+        kind, head = problem_class(schema), Head(schema.spec.auto_class)
         max_length = stored.get("max_length") or source.max_length(None, kind.usual_length)
-        task = kind(source.tokenizer, schema.labels, max_length, stored.get("stride"), stored.get("fitted", {}))
-        model, room = load(source, kind.head, stored, execution, base, process_group)
-        network, room = tuned_network(source, model, kind.head, room, max_length)
+        problem = kind(source.tokenizer, schema.labels, max_length, stored.get("stride"), stored.get("fitted", {}))
+        model, room = load(source, head, stored, execution, base, process_group)
+        network, room = tuned_network(source, model, head, room, max_length)
         return cls(
-            source, schema, SpanDecoder(task, model, network, room.memory.cost, room.running), room, bool(stored)
+            source, schema, SpanDecoder(problem, model, network, room.memory.cost, room.running), room, bool(stored)
         )
 
-    def with_prompt(self, prompt: str | None) -> "SpanPredictor":
-        refuse_writing(self.schema.task, prompt)
-        return self
-
-    def predict_texts(self, inputs: Sequence[Any], how: Generation | None) -> Iterator[Prediction]:
+    def predict_texts(self, inputs: Sequence[Any], how: Generation | None, watch: Any = None) -> Iterator[Prediction]:
         """For a tagger, an input is a text or a list of words."""
         pairs: list[tuple[tuple[str, ...], Any]]
         if self.schema.task == "tagging":
@@ -79,22 +77,19 @@ class SpanPredictor:
     ) -> Iterator[Prediction]:
         return self._predict(parts, how)
 
-    def match(self, table: Table, text: Columns, label: Columns) -> Schema:
-        return match_spans(table, self.schema, text, label)
-
     def assess(
         self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
     ) -> tuple[Assessment, Answers | None]:
         refuse_writing(self.schema.task, how)
-        task, found = self.span_decoder.task, self.span_decoder.examine(parts, keeps=keeps)
-        if schema.task == "extractive-qa" and "threshold" not in task.fitted and not found.judged[:, 2].all():
+        problem, found = self.span_decoder.problem, self.span_decoder.examine(parts, keeps=keeps)
+        if schema.task == "extractive-qa" and "threshold" not in problem.fitted and not found.judged[:, 2].all():
             if self.is_own:
                 log.warning(f"{what} has unanswerable questions, and the model was trained to answer every one.")
             else:
                 log.info("The model has no tuned threshold, so it gives no answer where its margin is under 0.")
-                task = copy(task)
-                task.fitted = {"threshold": 0.0}
-        return task.assess(found, what), task.spelt(found) if keeps else None
+                problem = copy(problem)
+                problem.fitted = {"threshold": 0.0}
+        return problem.assess(found, what), problem.spelt(found) if keeps else None
 
     def _predict(self, parts: Iterable[Examples], how: Generation | None) -> Iterator[Prediction]:
         refuse_writing(self.schema.task, how)

@@ -8,6 +8,8 @@ from snugfit.data import tags
 from snugfit.data.checks.findings import BadRow, Notes
 from snugfit.data.schema import Schema
 from snugfit.data.schema.columns import Cells, is_prose, text_columns
+from snugfit.data.schema.label_cells import in_order, require_few
+from snugfit.data.schema.matching import Columns, first_cells, match_texts, present
 from snugfit.data.schema.names import (
     ANSWER_NAMES,
     ANSWER_START_NAMES,
@@ -18,7 +20,6 @@ from snugfit.data.schema.names import (
 )
 from snugfit.data.table import Cell, Table, as_list, as_text
 from snugfit.errors import DataError, listing
-from snugfit.tasks.labels.label_cells import in_order, require_few
 from snugfit.tasks.spans.answer_reader import answers_of
 from snugfit.tasks.spans.entity_reader import EntityReader, span_parts, spans_of, tags_of, words_of
 
@@ -157,3 +158,29 @@ def _is_tagged(cells: Cells, label: str, words: str | None) -> bool:
         if matches > 0.9 * len(rows):
             return True
     return _holds_spans(cells[label])
+
+
+def match_spans(table: Table, schema: Schema, text: Columns, label: Columns) -> Schema:
+    """The same for tagging and extractive-qa. A tagger trained on spans can be scored on words, and the reverse."""
+    cells, names = first_cells(table), tuple(schema.aliases.values()) or None
+    if schema.task == "extractive-qa" or (present(table, schema.text_columns) and present(table, schema.label_columns)):
+        text, label = text or present(table, schema.text_columns), label or present(table, schema.label_columns)
+    recipe = Recipe(
+        task=schema.task, text=tuple(text or ()) or None, label=tuple(label or ()) or None, label_names=names
+    )
+    found = tagging_schema(table, cells, recipe) or question_schema(table, cells, recipe)
+    assert found
+    return replace(found, labels=schema.labels)
+
+
+def match_span_texts(table: Table, schema: Schema, text: Columns) -> tuple[str, ...]:
+    given = text or present(table, schema.text_columns)
+    if schema.task == "tagging":
+        words = [name for name in table.columns if name.lower() in WORD_NAMES and not table.column("text")]
+        return match_texts(table, replace(schema, text_columns=("text",)), given or words[:1])
+    if found := question_columns(table, first_cells(table), given, guess=True):
+        return found
+    raise DataError(
+        f"The model reads a question and a passage, and {table.name} has {listing(table.columns, 20)}. "
+        "Name the two with --text QUESTION --text PASSAGE."
+    )

@@ -16,15 +16,14 @@ from snugfit.data.store.sequences import NO_TARGET, Sequences
 from snugfit.data.words import Span, words_in
 from snugfit.metrics import Array, Scorer
 from snugfit.metrics.assessment import Case
-from snugfit.models.source import Head
 from snugfit.speedups.fixed import summed_cross_entropy
-from snugfit.tasks.spans.base import Prediction, SpanTask, Whole, Window, Windows, on_device, tokens_in
 from snugfit.tasks.spans.entity_reader import Tagged
+from snugfit.tasks.spans.problem import Prediction, SpanProblem, Whole, Window, Windows, on_device, tokens_in
+from snugfit.tasks.spans.spec import TaggingSpec
 
 
-class Tagging(SpanTask):
-    head = Head.TAGS
-    metric_names = ("entity_f1", "entity_precision", "entity_recall")
+class Tagging(SpanProblem):
+    metric_names = tuple(TaggingSpec.metrics)
     first_fitted: ClassVar[dict[str, Any]] = {"iob2": True}
 
     @cached_property

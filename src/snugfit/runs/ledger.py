@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from snugfit.config.search_space import Space
 from snugfit.errors import FolderError
-from snugfit.metrics import LOWER_IS_BETTER
 from snugfit.runs.record import FORMAT, check_format
-from snugfit.sweeping.space import Space
+from snugfit.tasks.registry import direction_of
 from snugfit.utils import files
 
 NAME, BEST = "sweep.json", "best"
@@ -64,7 +64,7 @@ class Ledger:
 
     @property
     def sign(self) -> int:
-        return -1 if self.metric in LOWER_IS_BETTER else 1
+        return direction_of(self.metric)
 
     @property
     def best(self) -> Trial | None:

@@ -6,32 +6,35 @@ from typing import Any
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
+from snugfit.data.scan import Scan
+from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Arrays, blocks, gather
 from snugfit.data.store.tokens import Tokens, report_truncated, tokenize
 from snugfit.engine.loop import Evaluation, Result, on_outputs
 from snugfit.engine.objective import Objective
+from snugfit.inference.predictor import Predictor
 from snugfit.metrics import Array
 from snugfit.metrics.assessment import Answers, Assessment
-from snugfit.models.source import Head, Model, ModelSource, output_layer
+from snugfit.models.source import Model, ModelSource, output_layer
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
 from snugfit.speedups.networks import Packed
-from snugfit.tasks.kinds import TASKS
 from snugfit.tasks.labels.objective import LabelObjective
-from snugfit.tasks.task import PreparedTask, Scores
-from snugfit.training.splits import DatasetSplits
+from snugfit.tasks.labels.predictor import LabelPredictor
+from snugfit.tasks.labels.preview import LabelPreview
+from snugfit.tasks.labels.spec import problem_of
+from snugfit.tasks.preview import Preview
+from snugfit.tasks.task import Scores, Task
 
 
-class PreparedLabels(PreparedTask):
-    head = Head.LABELS
+class LabelTask(Task):
     _knows_labels = False
 
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
-        super().__init__(splits, source)
+        super().__init__(splits, source, recipe)
         max_length = source.max_length(recipe.max_length)
         self.recipe = replace(recipe, max_length=max_length)
-        self.task = TASKS[splits.schema.task](splits.schema.labels)
-        self.metric_names = (*self.task.metric_names, "loss")
+        self.problem = problem_of(splits.schema)
 
         def encode(examples: Examples) -> tuple[Arrays, dict[str, int]]:
             tokens, truncated = tokenize(source.tokenizer, examples.texts, max_length, recipe.keep)
@@ -40,20 +43,28 @@ class PreparedLabels(PreparedTask):
         stored = self._stored([max_length, recipe.keep], encode)
         self.tokens, self.targets = Tokens.from_arrays(stored.arrays), stored.arrays["targets"]
         self.lengths, self.train_rows = self.tokens.lengths[:, None], splits.train_rows
-        self.task.prepare(blocks(self.targets, self.train_rows), recipe)
+        self.problem.prepare(blocks(self.targets, self.train_rows), recipe)
         report_truncated(stored.facts["truncated"], len(self.lengths), max_length)
 
+    @staticmethod
+    def predictor_class() -> type[Predictor]:
+        return LabelPredictor
+
+    @staticmethod
+    def preview(scan: Scan, source: ModelSource, recipe: Recipe) -> Preview:
+        return LabelPreview(scan, source, recipe)
+
     def read_model(self) -> tuple[Model, set[str]]:
-        task = self.task
-        model, new, self._knows_labels = self.source.load_classifier(task.labels, task.problem_type, self.storage)
+        problem = self.problem
+        model, new, self._knows_labels = self.source.load_classifier(problem.labels, problem.problem_type, self.storage)
         return model, new
 
     def take_over(self, model: Model, trained: bool) -> None:
-        self.task.take_over(output_layer(model), trained or self._knows_labels)
+        self.problem.take_over(output_layer(model), trained or self._knows_labels)
 
     def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
         network = self._network(model, memory)
-        objective = LabelObjective(model, network, memory.cost, self.task, self.tokens, self.targets)
+        objective = LabelObjective(model, network, memory.cost, self.problem, self.tokens, self.targets)
         return objective, ["packing"] * isinstance(network, Packed)
 
     def trial(self, objective: LabelObjective, rows: Rows, limits: Rows) -> Objective:
@@ -61,7 +72,7 @@ class PreparedLabels(PreparedTask):
             objective.module,
             objective.network,
             objective.cost,
-            self.task,
+            self.problem,
             self.tokens.take(rows, limits),
             self.targets[rows],
         )
@@ -69,24 +80,24 @@ class PreparedLabels(PreparedTask):
     def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:
         def score(logits: Array) -> Scores:
             targets = gather(self.targets, rows)
-            self.task.tune(logits, targets)
-            return self.task.quick_scores(logits, targets)
+            self.problem.tune(logits, targets)
+            return self.problem.quick_scores(logits, targets)
 
         return on_outputs(rows, score)
 
     def assess(self, result: Result) -> Assessment:
         targets = gather(self.targets, self.eval_rows)
-        self.task.tune(result.outputs, targets)
-        self.task.calibrate(result.outputs, targets, self.recipe.calibrate)
-        return self.task.assess(result.outputs, targets, "the evaluation data")
+        self.problem.tune(result.outputs, targets)
+        self.problem.calibrate(result.outputs, targets, self.recipe.calibrate)
+        return self.problem.assess(result.outputs, targets, "the evaluation data")
 
     def answers(self, result: Result, rows: Rows) -> Answers:
-        return self.task.spelt(result.outputs, gather(self.targets, rows))
+        return self.problem.spelt(result.outputs, gather(self.targets, rows))
 
     def hand_back(self, model: Model) -> None:
-        self.task.hand_back(output_layer(model))
+        self.problem.hand_back(output_layer(model))
 
     def finish(self, model: Model) -> dict[str, Any]:
         model.float()  # Half precision would coarsen a regression's outputs.
         self.source.tokenizer.model_max_length = self.recipe.max_length
-        return {"max_length": self.recipe.max_length, "keep": self.recipe.keep, "fitted": self.task.fitted}
+        return {"max_length": self.recipe.max_length, "keep": self.recipe.keep, "fitted": self.problem.fitted}

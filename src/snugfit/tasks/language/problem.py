@@ -17,7 +17,7 @@ from snugfit.data.store.sequences import Encoded, Sequences
 from snugfit.data.store.tokens import Tokens, portions
 from snugfit.errors import ModelError
 from snugfit.metrics import text as text_metrics
-from snugfit.models.source import Head, Model, ModelSource
+from snugfit.models.source import Model, ModelSource
 from snugfit.utils.rng import RngKey
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,7 @@ class Limits:
     keep: str = "head"
 
 
-class LanguageTask(ABC):
-    head: ClassVar[Head]
+class LanguageProblem(ABC):
     usual_length: ClassVar[int] = 512
     usual_target_length: ClassVar[int] = 0
     """Where the target has a limit of its own."""
@@ -46,7 +45,7 @@ class LanguageTask(ABC):
         self.limits = limits
 
     @classmethod
-    def for_training(cls, source: ModelSource, schema: Schema, recipe: Recipe) -> "LanguageTask":
+    def for_training(cls, source: ModelSource, schema: Schema, recipe: Recipe) -> "LanguageProblem":
         most, usual = None, cls.usual_target_length
         if usual:
             most = source.max_length(recipe.max_target_length, usual, "--max-target-length")

@@ -19,18 +19,17 @@ from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import DataError
 from snugfit.generation import search
-from snugfit.generation.filling import fill_masks
-from snugfit.generation.results import GenerationResults
 from snugfit.generation.steps import DecoderSteps, Seq2SeqSteps, Steps
 from snugfit.inference.loading import Running
 from snugfit.metrics import Array
 from snugfit.planning.memory import ModelMemory
 from snugfit.speedups.networks import in_rows
 from snugfit.speedups.vocabulary import Vocabulary
-from snugfit.tasks.kinds import LanguageTask
-from snugfit.tasks.language.base import report_cuts
+from snugfit.tasks.language.filling import fill_masks
 from snugfit.tasks.language.masked_lm import MaskedLm
 from snugfit.tasks.language.objective import LanguageObjective
+from snugfit.tasks.language.problem import LanguageProblem, report_cuts
+from snugfit.tasks.language.results import GenerationResults
 from snugfit.tasks.language.seq2seq import Seq2Seq
 from snugfit.utils.messages import Counting
 
@@ -56,7 +55,7 @@ Watch = Callable[[int, Partial], bool]
 class TextGenerator:
     """`most` is the number of tokens to write where a Generation names none."""
 
-    task: LanguageTask
+    problem: LanguageProblem
     vocabulary: Vocabulary
     memory: ModelMemory
     running: Running
@@ -67,11 +66,11 @@ class TextGenerator:
         """With no `how`, nothing is written."""
         findings, counts = GenerationResults(), np.zeros(4, int)
         for examples in parts:
-            encoded, rows = self.task.encode(examples), len(examples.texts)
+            encoded, rows = self.problem.encode(examples), len(examples.texts)
             self._add_findings(findings, examples, encoded.sequences, how, counts[0])
             counts += (rows, encoded.cut, 0, (encoded.sequences.counts[:rows] == 0).sum())
         if warns:
-            report_cuts(self.task.limits, *counts.tolist())
+            report_cuts(self.problem.limits, *counts.tolist())
         if not sum(map(len, findings.tokens)):
             raise DataError("No row has a target token left to score. Train with a higher --max-length.")
         return findings
@@ -82,7 +81,7 @@ class TextGenerator:
         """`sequences` are the examples' own. A seq2seq model reads each source once, for its loss and its writing."""
         is_shared = bool(how and sequences.source)
         if how:
-            prompts = sequences.source or self.task.prompts([text for (text,) in examples.texts], examples.places)[0]
+            prompts = sequences.source or self.problem.prompts([text for (text,) in examples.texts], examples.places)[0]
             written, sums = zip(*self._write(prompts, how, first, sequences if is_shared else None), strict=True)
             findings.outputs += [prediction["text"] for prediction in written]
             findings.references += examples.targets.tolist()
@@ -94,9 +93,9 @@ class TextGenerator:
         self, texts: Sequence[str], places: Sequence[str], how: Generation, first: int = 0
     ) -> tuple[list[Prediction], int]:
         """A prediction for each text, in order, and how many were truncated. `first` is the first one's number."""
-        if isinstance(self.task, MaskedLm):
-            return fill_masks(self.task, self._job, self.running, texts)
-        prompts, truncated = self.task.prompts(texts, places)
+        if isinstance(self.problem, MaskedLm):
+            return fill_masks(self.problem, self._job, self.running, texts)
+        prompts, truncated = self.problem.prompts(texts, places)
         return [prediction for prediction, _ in self._write(prompts, how, first, None)], truncated
 
     def _write(
@@ -104,7 +103,7 @@ class TextGenerator:
     ) -> list[tuple[Prediction, Any]]:
         """With `measured`, each row also gets its loss, hits and targets."""
         model, objective = self.vocabulary.model, self._job(Sequences(prompts, prompts))
-        stops, most = self.task.stops(model), how.max_new_tokens or self.most
+        stops, most = self.problem.stops(model), how.max_new_tokens or self.most
         costs = self.memory.writing(prompts.lengths, most, how.beams)[:, None]
         tally = Counting("Written for", rows=first)
 
@@ -129,16 +128,16 @@ class TextGenerator:
         """One batch's tokens, and its sums if it is measured."""
         model, (steps, sums) = self.vocabulary.model, self._begin(prompts, measured, microbatch)
         if how.beams > 1:
-            return search.beam_search(steps, asked, self.task.stops(model), how.beams, model.generation_config), sums
-        return search.one_by_one(steps, asked, self.task.stops(model), how), sums
+            return search.beam_search(steps, asked, self.problem.stops(model), how.beams, model.generation_config), sums
+        return search.one_by_one(steps, asked, self.problem.stops(model), how), sums
 
     def _begin(self, prompts: Tokens, measured: Sequences | None, microbatch: MicrobatchConfig) -> tuple[Steps, Array]:
         model, sums = self.vocabulary.model, np.empty((len(prompts.lengths), 0))
-        if not isinstance(self.task, Seq2Seq):
+        if not isinstance(self.problem, Seq2Seq):
             return DecoderSteps(model, prompts, self.memory.device.torch), sums
         states = self._encode(prompts, microbatch)
         sums = self._measure_read(replace(measured, read=states), microbatch) if measured else sums
-        return Seq2SeqSteps(model, in_rows(states, prompts)[0], prompts.padded(0)[1], self.task.first), sums
+        return Seq2SeqSteps(model, in_rows(states, prompts)[0], prompts.padded(0)[1], self.problem.first), sums
 
     def _encode(self, prompts: Tokens, microbatch: MicrobatchConfig) -> Tensor:
         rows: dict[int, Tensor] = {}
@@ -158,7 +157,7 @@ class TextGenerator:
         return sums
 
     def _job(self, sequences: Sequences) -> LanguageObjective:
-        return LanguageObjective(self.vocabulary, self.memory.cost, self.task, sequences)
+        return LanguageObjective(self.vocabulary, self.memory.cost, self.problem, sequences)
 
     def _measure(self, sequences: Sequences) -> Array:
         objective = self._job(sequences)
@@ -172,8 +171,8 @@ class TextGenerator:
         return np.stack([*step_runner.outputs(rows), objective.weights[rows]], axis=1)
 
     def _request(self, prompt: Array, most: int, number: int, stops: list[int]) -> search.Request:
-        context = [self.task.first] if isinstance(self.task, Seq2Seq) else prompt.tolist()
-        most = min(most, (self.task.source.positions or 2**31) - len(context))
+        context = [self.problem.first] if isinstance(self.problem, Seq2Seq) else prompt.tolist()
+        most = min(most, (self.problem.source.positions or 2**31) - len(context))
         config, device = self.vocabulary.model.generation_config, self.memory.device.torch
         device = torch.device("cpu") if self.memory.shapes else device
         watch = self.watch and partial(self._tell, int(number), len(prompt), stops)
@@ -186,7 +185,7 @@ class TextGenerator:
         return self.watch(number, Partial(self._text(stops, ids), read, len(ids)))
 
     def _text(self, stops: list[int], ids: list[int]) -> str:
-        return self.task.decode(ids[:-1] if ids[-1] in stops else ids)
+        return self.problem.decode(ids[:-1] if ids[-1] in stops else ids)
 
     def _prediction(self, stops: list[int], ids: list[int], request: search.Request) -> Prediction:
         is_forced = len(ids) == request.most and self.vocabulary.model.generation_config.forced_eos_token_id is not None

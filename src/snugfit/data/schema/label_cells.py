@@ -6,12 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from snugfit.data.checks import limits
-from snugfit.data.schema.names import CLASS_NAMES
 from snugfit.data.table import Cell, as_list, as_number, as_text
 from snugfit.errors import DataError
 
 _BITS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
-_MOST_NUMBERED_CLASSES = 20
 
 
 def clean(label: str) -> str:
@@ -68,39 +66,6 @@ def are_joined_by_spaces(cells: Iterable[Cell]) -> bool:
 
 def looks_multiple(cells: Sequence[Cell]) -> bool:
     return any(as_list(cell) is not None for cell in cells) or find_separator(cells) is not None
-
-
-def infer_task(columns: dict[str, Sequence[Cell]]) -> str:
-    if len(columns) > 1:
-        flags = all(bit(cell) is not None or cell == "" for cells in columns.values() for cell in cells)
-        return "multi-label" if flags else "regression"
-    [(name, cells)] = columns.items()
-    if looks_multiple(cells) and not _has_decimal_commas(cells):
-        return "multi-label"
-    distinct = {clean(as_text(cell)) for cell in cells} - {""}
-    numbers = [number for label in distinct if (number := as_number(label)) is not None]
-    if len(numbers) < 0.8 * len(distinct) or len(distinct) <= 2:
-        return "classification"
-    if not all(number.is_integer() for number in numbers):
-        return "regression"
-    numbered_in_turn = min(numbers) in (0, 1) and max(numbers) < len(numbers) + 1 and len(cells) >= 3 * len(numbers)
-    named_as_class = name.lower() in CLASS_NAMES and len(cells) >= 3 * len(numbers)
-    anonymous = name.isdecimal() or name.lower() in ("target", "y")
-    few = len(numbers) <= _MOST_NUMBERED_CLASSES
-    return "classification" if few or named_as_class or (anonymous and numbered_in_turn) else "regression"
-
-
-def _has_decimal_commas(cells: Sequence[Cell]) -> bool:
-    """Whether cells such as 3,5 are numbers. As two labels, what follows the comma would also stand before one."""
-    if not all(isinstance(cell, str) and re.fullmatch(r"(-?\d+(,\d+)?)?", cell.strip()) for cell in cells):
-        return False
-    pairs = [as_text(cell).strip().split(",") for cell in cells]
-    before = {pair[0] for pair in pairs}
-    after = [pair[1] for pair in pairs if len(pair) > 1]
-    return (
-        any(pair[0] == pair[-1] for pair in pairs if len(pair) > 1)
-        or sum(part not in before for part in after) > len(after) / 4
-    )
 
 
 def in_order(labels: Iterable[str]) -> list[str]:

@@ -1,19 +1,16 @@
-"""`snugfit.load`, and the Run that it and `train` return."""
+"""The Run that `snugfit.load` and `snugfit.train` return."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from snugfit.api.push import push
 from snugfit.config import Execution, Generation, Recipe
 from snugfit.config.given import generation_of, named_metric
-from snugfit.config.settings import LABEL_TASKS, parsed
-from snugfit.config.values import columns, share
+from snugfit.config.values import columns
 from snugfit.data.conversations import holds_turns
 from snugfit.data.formats.sources import Source, label_file
 from snugfit.data.schema import Schema
@@ -21,12 +18,12 @@ from snugfit.data.schema.matching import open_table
 from snugfit.data.table import Table, as_given
 from snugfit.distributed.startup import launched, started
 from snugfit.errors import FolderError, SettingsError
-from snugfit.inference.predictor import Predictor, assess, open_predictor, predict, shared_predictor
-from snugfit.metrics.extra import NAMES, ExtraMetric, extra_metric
+from snugfit.inference.predictor import Predictor
+from snugfit.inference.running import assess, open_predictor, predict, shared_predictor
+from snugfit.metrics.extra import ExtraMetric, extra_metric
+from snugfit.runs import ledger
 from snugfit.runs.folder import RunFolder
-from snugfit.sweeping import ledger
-from snugfit.tasks.labels.classification import Classification
-from snugfit.tasks.labels.predictor import LabelPredictor
+from snugfit.runs.push import push
 from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
@@ -129,7 +126,7 @@ class Run:
     def _beside_rows(
         self, predictor: Predictor, table: Table, text: tuple[str, ...] | None, how: Generation | None
     ) -> Iterator[dict[str, Any]]:
-        is_plain = predictor.schema.task in LABEL_TASKS
+        is_plain = predictor.schema.spec.has_array_targets
         for prediction, (_, cells) in zip(predict(predictor, table, text, how), table.scan(), strict=True):
             given = {name: cells[name] if is_plain else as_given(cells[name]) for name in table.columns}
             yield {**prediction, "input": given}
@@ -165,7 +162,7 @@ class Run:
             return extra_metric(record.recipe.metric, None, schema) if record else None
         name, own = named_metric(given)
         if not (extra := extra_metric(name, own, schema, record.recipe if record else None)):
-            known = ", ".join([*NAMES.get(schema.task, ()), "FILE.py:FUNCTION"])
+            known = ", ".join([*schema.spec.extra_metrics, "FILE.py:FUNCTION"])
             raise SettingsError(f"--metric adds a score to the usual ones. For {schema.task}, give one of: {known}.")
         return extra
 
@@ -184,18 +181,12 @@ class Run:
 
     def _for(self, predictor: Predictor, prompt: str | None, min_precision: float | None) -> Predictor:
         predictor = predictor.with_prompt(prompt)
-        if min_precision is None:
-            return predictor
-        if not (isinstance(predictor, LabelPredictor) and predictor.schema.task == "classification"):
-            raise SettingsError(f"--min-precision is for classification, not {predictor.schema.task}. Leave it out.")
-        wanted = parsed("min_precision", share, min_precision)
-        assert isinstance(predictor.task, Classification)
-        return replace(predictor, task=predictor.task.abstaining(wanted))
+        return predictor if min_precision is None else predictor.abstaining(min_precision)
 
     def _is_one(self, inputs: Any) -> bool:
         """Whether this is one row or one conversation."""
         if isinstance(inputs, Mapping):
-            words = inputs.get("tokens") if self.task == "tagging" else None
+            words = inputs.get("tokens") if self._predictor.schema.spec.reads_words else None
             has_words = isinstance(words, list) and all(isinstance(word, str) for word in words)
             return has_words or any(isinstance(value, str) or self._is_conversation(value) for value in inputs.values())
         return self._is_conversation(inputs)
@@ -219,23 +210,6 @@ class Run:
         elif self._folder.record() and not model.is_dir():
             raise FolderError(f"The run in {self.path} has no model/. Of a sweep's trials, only the best keeps it.")
         return str(model) if model.is_dir() else self.path.as_posix()
-
-
-def load(
-    run: str | PathLike[str],
-    *,
-    device: str | None = None,
-    memory: int | str | None = None,
-    processes: int | None = None,
-) -> Run:
-    """Open a run folder, a Hugging Face model folder or a hub name. `memory` is a ceiling, such as "2GiB".
-
-    So many `processes` share the rows of each table.
-    """
-    opened = Run(run, device, memory, processes)
-    with showing_messages(quiet=False):
-        opened._predictor  # noqa: B018  A wrong name should fail here, not at the first prediction.
-    return opened
 
 
 def _encoding(given: str | None) -> str | None:

@@ -19,7 +19,7 @@ from snugfit.metrics.assessment import Answers, Assessment, Case, worst_rows
 log = logging.getLogger(__name__)
 
 
-class LabelTask(ABC):
+class LabelProblem(ABC):
     """`fitted` is what the task learnt besides the weights. It is saved with the model."""
 
     problem_type: ClassVar[str]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
+from snugfit.engine.objective import Objective
 from snugfit.errors import SettingsError
 from snugfit.speedups.dropout import KeyedDropout, Masks
 from snugfit.utils.rng import RngKey
@@ -17,7 +18,7 @@ Loss = Callable[[Any, Any], Tensor]
 Collate = Callable[[list[Any]], Any]
 
 
-class ModuleObjective:
+class ModuleObjective(Objective):
     """Every row costs one token, so a micro-batch's size is a count of rows."""
 
     cost = Cost()
@@ -26,7 +27,7 @@ class ModuleObjective:
     def __init__(self, module: nn.Module, rows: Any, loss: Loss, collate: Collate, device: torch.device) -> None:
         self.module = module
         self.rows = rows
-        self.loss = loss
+        self.module_loss = loss
         self.collate = collate
         self.device = device
         self.lengths = np.broadcast_to(np.int64(1), (len(rows), 1))
@@ -38,7 +39,7 @@ class ModuleObjective:
         batch = self._place(self.collate([self.rows[row] for row in rows.tolist()]))
         masks = Masks(rng_key, self.device) if rng_key else None
         with KeyedDropout(masks, masks.rows) if masks else nullcontext():
-            losses = self.loss(self.module, batch)
+            losses = self.module_loss(self.module, batch)
         if not isinstance(losses, Tensor) or losses.shape not in ((), (len(rows),), (len(rows), 1)):
             found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
             raise SettingsError(

@@ -14,10 +14,11 @@ from snugfit.config import Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.store.sequences import Sequences
 from snugfit.data.store.tokens import Tokens, portions
+from snugfit.engine.objective import Objective
 from snugfit.errors import ModelError, SettingsError
 from snugfit.metrics import Array, Scorer
 from snugfit.metrics.assessment import Answers, Assessment, Case, worst_rows
-from snugfit.models.source import Head, Model, ModelSource
+from snugfit.models.source import Model, ModelSource
 from snugfit.runtime.device import upload
 from snugfit.runtime.program import Program
 from snugfit.speedups.bucketed import Bucketed
@@ -80,10 +81,9 @@ class Examined:
     targets: list[Any]
 
 
-class SpanTask(ABC):
+class SpanProblem(ABC):
     """`fitted` is what the task learnt besides the weights. It is saved with the model."""
 
-    head: ClassVar[Head]
     usual_length: ClassVar[int] = 512
     metric_names: ClassVar[tuple[str, ...]]
     first_fitted: ClassVar[dict[str, Any]] = {}
@@ -102,7 +102,7 @@ class SpanTask(ABC):
             raise SettingsError(f"--stride is what windows share, so it must be under --max-length, {max_length}.")
 
     @classmethod
-    def for_training(cls, source: ModelSource, labels: Sequence[str], recipe: Recipe) -> "SpanTask":
+    def for_training(cls, source: ModelSource, labels: Sequence[str], recipe: Recipe) -> "SpanProblem":
         max_length = source.max_length(recipe.max_length, cls.usual_length)
         return cls(source.tokenizer, labels, max_length, recipe.stride, dict(cls.first_fitted))
 
@@ -189,23 +189,29 @@ class SpanTask(ABC):
         return [(at, min(at + room, count)) for at in range(0, max(1, count - shared), room - shared)]
 
 
-class SpanObjective:
+class SpanObjective(Objective):
     """Windows, as the engine sees them. The output is the logits of all the tokens that have a target."""
 
     uses_every_weight = True
     shaped: Bucketed | Fixed | None = None
 
     def __init__(
-        self, module: Model, network: Network, cost: Cost, task: SpanTask, sequences: Sequences, smoothing: float = 0.0
+        self,
+        module: Model,
+        network: Network,
+        cost: Cost,
+        problem: SpanProblem,
+        sequences: Sequences,
+        smoothing: float = 0.0,
     ) -> None:
         self.module = module
         self.network = network
         self.cost = cost
-        self.task = task
+        self.problem = problem
         self.sequences = sequences
         self.smoothing = smoothing
         self.lengths = sequences.lengths
-        self.weights = task.weights(sequences)
+        self.weights = problem.weights(sequences)
 
     def forward(
         self, rows: Rows, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
@@ -214,7 +220,7 @@ class SpanObjective:
             return self.network.results(self.program(rows, rng_key, options), rng_key)
         batch = self.sequences.take(rows)
         logits = self.network.marks(batch, rng_key, options.recompute).float()
-        return self.task.losses(logits, batch, self.smoothing if rng_key else 0.0), logits
+        return self.problem.losses(logits, batch, self.smoothing if rng_key else 0.0), logits
 
     def program(self, rows: Rows, rng_key: RngKey, options: ForwardOptions) -> Program | None:
         assert self.shaped
@@ -224,7 +230,7 @@ class SpanObjective:
         self.network = self.shaped = network
 
     def _reduce(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        losses = self.task.grid_losses(logits, targets, self.smoothing)
+        losses = self.problem.grid_losses(logits, targets, self.smoothing)
         return losses, losses.detach()
 
 

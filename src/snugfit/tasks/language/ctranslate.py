@@ -12,9 +12,9 @@ from snugfit.data.store.sequences import NO_TARGET, Sequences
 from snugfit.data.store.tokens import Tokens
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.engine.step_runner import StepRunner
-from snugfit.generation.generator import TextGenerator
 from snugfit.generation.search import Request
 from snugfit.metrics import Array
+from snugfit.tasks.language.generator import TextGenerator
 from snugfit.tasks.language.objective import LanguageObjective
 
 
@@ -28,7 +28,7 @@ class CTranslateGenerator(TextGenerator):
         microbatch: MicrobatchConfig,
     ) -> tuple[list[list[int]], Array]:
         model, rows = self.vocabulary.model, prompts.rows()
-        stops, config = self.task.stops(model), model.generation_config
+        stops, config = self.problem.stops(model), model.generation_config
         # A callback ends each row at its own limit. A beam search has none.
         most = (min if how.beams > 1 else max)(request.most for request in asked)
         with _callback(asked, stops, how) as callback:

@@ -17,17 +17,19 @@ _SUGGESTIONS = 5
 
 
 def fill_masks(
-    task: MaskedLm, job_for: Callable[[Sequences], LanguageObjective], running: Running, texts: Sequence[str]
+    problem: MaskedLm, objective_for: Callable[[Sequences], LanguageObjective], running: Running, texts: Sequence[str]
 ) -> tuple[list[dict[str, Any]], int]:
     """A prediction for each text, and how many were truncated."""
-    tokens, truncated = tokenize(task.tokenizer, [(text,) for text in texts], task.limits.max_length)
-    objective = job_for(Sequences(tokens, tokens).with_ids(tokens.ids, np.where(tokens.ids == task.mask, 0, NO_TARGET)))
+    tokens, truncated = tokenize(problem.tokenizer, [(text,) for text in texts], problem.limits.max_length)
+    objective = objective_for(
+        Sequences(tokens, tokens).with_ids(tokens.ids, np.where(tokens.ids == problem.mask, 0, NO_TARGET))
+    )
 
     def work(rows: Rows, microbatch: MicrobatchConfig) -> list[list[Any]]:
         batch = objective.sequences.take(rows)
         chances, ids = objective.vocabulary.logits(batch).float().softmax(1).topk(_SUGGESTIONS)
         found = [
-            [{"token": task.decode([token]), "score": score} for score, token in zip(*mask, strict=True)]
+            [{"token": problem.decode([token]), "score": score} for score, token in zip(*mask, strict=True)]
             for mask in zip(chances.tolist(), ids.tolist(), strict=True)
         ]
         return [found[end - count : end] for count, end in zip(batch.counts, batch.counts.cumsum(), strict=True)]
@@ -37,6 +39,6 @@ def fill_masks(
     predictions = []
     for text, masks in zip(texts, suggestions, strict=True):
         for best, *_ in masks:
-            text = text.replace(task.tokenizer.mask_token, best["token"], 1)
+            text = text.replace(problem.tokenizer.mask_token, best["token"], 1)
         predictions.append({"text": text, "masks": masks})
     return predictions, truncated

@@ -9,10 +9,10 @@ from snugfit.batching import PLAIN, cut
 from snugfit.data.store.sequences import Sequences
 from snugfit.data.store.tokens import Tokens
 from snugfit.engine.fallback import MicrobatchConfig
-from snugfit.generation.generator import TextGenerator
 from snugfit.generation.steps import Steps
 from snugfit.metrics import Array
 from snugfit.speedups.fixed import Fixed
+from snugfit.tasks.language.generator import TextGenerator
 from snugfit.tasks.language.seq2seq import Seq2Seq
 
 
@@ -24,8 +24,8 @@ class FixedShapeGenerator(TextGenerator):
             assert measured
             found = self._job(rows := measured.take(part)).sums(rows, None, PLAIN)
             sums[part] = np.stack([*(column.numpy() for column in found), rows.counts], axis=1)
-        if isinstance(self.task, Seq2Seq):
-            return _Rereading(network, [np.array([self.task.first])] * len(sums), prompts), sums
+        if isinstance(self.problem, Seq2Seq):
+            return _Rereading(network, [np.array([self.problem.first])] * len(sums), prompts), sums
         return _Rereading(network, prompts.rows(), None), sums
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from snugfit.batching import Rows
 from snugfit.config import Generation, Recipe
 from snugfit.data.examples import Examples
+from snugfit.data.scan import Scan
+from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Array, Arrays
 from snugfit.data.store.sequences import Sequences, probe_of
 from snugfit.engine.fallback import OomFallback
@@ -17,8 +19,7 @@ from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import DataError
-from snugfit.generation.fixed_shapes import FixedShapeGenerator
-from snugfit.generation.generator import TextGenerator
+from snugfit.inference.predictor import Predictor
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models import quantized
@@ -28,11 +29,15 @@ from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan, halvings
 from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary, probe_places
-from snugfit.tasks.kinds import LANGUAGE_TASKS
-from snugfit.tasks.language.base import report_cuts
+from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
+from snugfit.tasks.language.generator import TextGenerator
 from snugfit.tasks.language.objective import LanguageObjective
-from snugfit.tasks.task import PreparedTask, Scores
-from snugfit.training.splits import DatasetSplits
+from snugfit.tasks.language.predictor import LanguagePredictor
+from snugfit.tasks.language.preview import LanguagePreview
+from snugfit.tasks.language.problem import report_cuts
+from snugfit.tasks.language.spec import problem_class
+from snugfit.tasks.preview import Preview
+from snugfit.tasks.task import Scores, Task
 
 log = logging.getLogger(__name__)
 _FEWEST_NEW_TOKENS = 32
@@ -40,17 +45,19 @@ _FEWEST_NEW_TOKENS = 32
 _WRITING_TIME = 5
 
 
-class PreparedLanguage(PreparedTask):
+class LanguageTask(Task):
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
-        super().__init__(splits, source)
+        super().__init__(splits, source, recipe)
         schema = splits.schema
-        self.task = LANGUAGE_TASKS[schema.task].for_training(source, schema, recipe)
-        self.recipe = replace(recipe, prompt=schema.prompt, **asdict(self.task.limits))
-        self.head, self.metric_names = self.task.head, self.task.metric_names
-        stored = self._stored([asdict(schema), asdict(self.task.limits), source.config.to_json_string()], self._encode)
+        self.problem = problem_class(schema).for_training(source, schema, recipe)
+        self.recipe = replace(recipe, prompt=schema.prompt, **asdict(self.problem.limits))
+        self.metric_names = self.problem.metric_names
+        stored = self._stored(
+            [asdict(schema), asdict(self.problem.limits), source.config.to_json_string()], self._encode
+        )
         self.sequences, self.owners = Sequences.from_arrays(stored.arrays), stored.arrays["owners"]
         self.tokens, self.lengths = self.sequences.inputs, self.sequences.lengths
-        self.counts = self.task.counts(self.sequences)
+        self.counts = self.problem.counts(self.sequences)
         trained, further = self._owned_by(splits.train_rows) & (self.counts > 0), stored.arrays["further"]
         # Stored runs shuffle the rows in this order.
         self.train_rows = np.concatenate([np.flatnonzero(trained & ~further), np.flatnonzero(trained & further)])
@@ -62,7 +69,7 @@ class PreparedLanguage(PreparedTask):
             text_metrics.load_libraries(str(schema.kind))
 
     def _encode(self, examples: Examples) -> tuple[Arrays, dict[str, int]]:
-        encoded, rows = self.task.encode(examples), len(examples.texts)
+        encoded, rows = self.problem.encode(examples), len(examples.texts)
         arrays = {"owners": encoded.owners, "further": np.arange(len(encoded.owners)) >= rows}
         idle = int((encoded.sequences.counts[:rows] == 0).sum())
         return encoded.sequences.to_arrays() | arrays, {
@@ -82,7 +89,7 @@ class PreparedLanguage(PreparedTask):
 
     def _report(self, counts: dict[str, int]) -> None:
         rows = self.splits.size
-        report_cuts(self.task.limits, rows, counts["cut"], counts["targets"], counts["idle"])
+        report_cuts(self.problem.limits, rows, counts["cut"], counts["targets"], counts["idle"])
         if not len(self.train_rows):
             raise DataError(
                 f"No training row has a target within its first {self.recipe.max_length} tokens. "
@@ -111,17 +118,25 @@ class PreparedLanguage(PreparedTask):
         usual = max(_FEWEST_NEW_TOKENS, int(1.5 * self.counts[self.train_rows].max()))
         return min(usual, self.recipe.max_target_length or self.recipe.max_length or usual)
 
+    @staticmethod
+    def predictor_class() -> type[Predictor]:
+        return LanguagePredictor
+
+    @staticmethod
+    def preview(scan: Scan, source: ModelSource, recipe: Recipe) -> Preview:
+        return LanguagePreview(scan, source, recipe)
+
     def read_model(self) -> tuple[Model, set[str]]:
         return self.source.load_language_model(self.head, self.storage)
 
     def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
         probe = probe_of(self.sequences.take(*probe_places(self.lengths[:, 0])))
         way = choose_vocabulary(model, self.head, probe, memory.target, memory.chunked, training=True)
-        objective = LanguageObjective(way, memory.cost, self.task, self.sequences, self.recipe.label_smoothing)
+        objective = LanguageObjective(way, memory.cost, self.problem, self.sequences, self.recipe.label_smoothing)
         return objective, ["packing"] * isinstance(way.network, Packed) + ["chunked loss"] * way.chunked
 
     def trial(self, objective: LanguageObjective, rows: Rows, limits: Rows) -> Objective:
-        return LanguageObjective(objective.vocabulary, objective.cost, self.task, self.sequences.take(rows, limits))
+        return LanguageObjective(objective.vocabulary, objective.cost, self.problem, self.sequences.take(rows, limits))
 
     def writing_cost(self, memory: ModelMemory) -> float:
         longest = self.lengths[:, :1].max(0, keepdims=True)
@@ -166,7 +181,7 @@ class PreparedLanguage(PreparedTask):
 
         assert isinstance(step_runner.objective, LanguageObjective)
         return (FixedShapeGenerator if memory.shapes else TextGenerator)(
-            self.task, step_runner.objective.vocabulary, memory, running, self.most
+            self.problem, step_runner.objective.vocabulary, memory, running, self.most
         )
 
     @property
@@ -183,5 +198,5 @@ class PreparedLanguage(PreparedTask):
         storage = {"4bit": "bf16"}.get(self.storage, self.storage)
         model.to(quantized.DTYPES[storage])
         if self.splits.schema.task != "masked-lm":
-            set_generation(model, self.task.stops(model), self.most)
-        return {**asdict(self.task.limits), "max_new_tokens": self.most, "storage": storage}
+            set_generation(model, self.problem.stops(model), self.most)
+        return {**asdict(self.problem.limits), "max_new_tokens": self.most, "storage": storage}

@@ -1,0 +1,56 @@
+"""A run's data, and which rows of it train and which validate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from snugfit.config import Recipe
+from snugfit.data.examples import Examples
+from snugfit.data.load import LoadedData
+from snugfit.data.schema import Schema
+from snugfit.data.store import Array
+from snugfit.utils import rng as keys
+
+
+@dataclass(frozen=True)
+class DatasetSplits:
+    """Rows are numbered through the training file, then through the evaluation file if there is one.
+
+    `scored` has a key for each split. The test's changes with its content, since a resume may bring another.
+    """
+
+    data: LoadedData
+    train_rows: Array
+    eval_rows: Array
+    fingerprints: dict[str, Any]
+    scored: dict[str, str]
+
+    @property
+    def schema(self) -> Schema:
+        return self.data.training.schema
+
+    @property
+    def size(self) -> int:
+        return self.data.training.size + (self.data.evaluation.size if self.data.evaluation else 0)
+
+    @property
+    def test_size(self) -> int:
+        return self.data.test.size if self.data.test else 0
+
+    def examples(self, rows: Array | None = None) -> Iterator[Examples]:
+        """All, or these, which are in order."""
+        training, evaluation = self.data.training, self.data.evaluation
+        border = 0 if rows is None else int(rows.searchsorted(training.size))
+        yield from training.examples(None if rows is None else rows[:border])
+        if evaluation:
+            yield from evaluation.examples(None if rows is None else rows[border:] - training.size)
+
+    def watched_rows(self, recipe: Recipe) -> Array:
+        """Those that are evaluated during training."""
+        if not 0 < recipe.eval_cap < len(self.eval_rows):
+            return self.eval_rows
+        return self.eval_rows[keys.sample(len(self.eval_rows), recipe.eval_cap, recipe.data_seed, keys.WATCHED)]
+
+    def in_file(self, rows: Array) -> Array:
+        """The places of training rows before any --sample."""
+        return self.data.training.arrays["picked"][rows] if "picked" in self.data.training.arrays else rows

@@ -1,0 +1,101 @@
+"""Open a saved model as the kind that it is, and run it on a table. Other processes may share the rows."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snugfit.config import Execution, Generation
+from snugfit.data.examples import Examples, stream_examples
+from snugfit.data.schema import Schema
+from snugfit.data.schema.matching import Columns
+from snugfit.data.table import Origin, Table
+from snugfit.distributed.process_group import ProcessGroup
+from snugfit.errors import UserError
+from snugfit.inference.predictor import Predictor
+from snugfit.metrics.assessment import Assessment
+from snugfit.metrics.extra import ExtraMetric
+from snugfit.models.source import ModelSource
+from snugfit.runs import manifest
+from snugfit.tasks.registry import all_specs, spec_of
+
+
+def open_predictor(
+    name: str, execution: Execution, base: int | None = None, process_group: ProcessGroup | None = None
+) -> Predictor:
+    """`base` is the memory that the process held before any model, if that was measured earlier."""
+    source = ModelSource.open(name)
+    stored = manifest.read(source.folder) or {}
+    if "schema" in stored:
+        spec = spec_of(stored["schema"]["task"])
+    else:  # What is clearly nothing else is a classifier.
+        spec = next((spec for spec in all_specs() if spec.opens(source)), all_specs()[0])
+    return spec.task_class().predictor_class().load(source, stored, execution, base, process_group or ProcessGroup())
+
+
+@contextmanager
+def shared_predictor(
+    process_group: ProcessGroup, name: str, execution: Execution, base: int | None = None
+) -> Iterator[Predictor]:
+    """The other processes help with each table, if all can see the model and have room for it."""
+    with process_group.summoned(_stand_by, name, execution):
+        if predictor := _opened_by_all(process_group, name, execution, base):
+            yield predictor
+            process_group.dismiss()
+    if not predictor:
+        yield open_predictor(name, execution, base)
+
+
+def _opened_by_all(process_group: ProcessGroup, name: str, execution: Execution, base: int | None) -> Predictor | None:
+    """Another machine may have no such folder, or an older one."""
+    folder = Path(name)
+    seen = [(path.stat().st_size, int(path.stat().st_mtime)) for path in sorted(folder.rglob("model*.*"))]
+    if process_group.size == 1 or len(set(process_group.gather((folder.exists(), *seen)))) > 1:
+        return None
+    try:
+        return process_group.each(lambda: open_predictor(name, execution, base, process_group))
+    except UserError:
+        return None
+
+
+def _stand_by(process_group: ProcessGroup, name: str, execution: Execution) -> None:
+    if predictor := _opened_by_all(process_group, name, execution, None):
+        process_group.obey(predictor)
+
+
+def predict(predictor: Predictor, table: Table, text: Columns, how: Generation | None) -> Iterator[dict[str, Any]]:
+    schema, parts = predictor.requests(table, text)
+    with predictor.room.process_group.summoned(_help_to_predict, schema, how):
+        yield from predictor.predict_examples(schema, _relayed(predictor, parts), how)
+
+
+def _help_to_predict(predictor: Predictor, schema: Schema, how: Generation | None) -> None:
+    deque(predictor.predict_examples(schema, _relayed(predictor), how), maxlen=0)
+
+
+def assess(
+    predictor: Predictor, table: Table, schema: Schema, how: Generation | None, extra: ExtraMetric | None = None
+) -> Assessment:
+    """`schema` is the table's, from the predictor's `match`."""
+    with predictor.room.process_group.summoned(_help_to_assess, schema, how, bool(extra)):
+        parts = _relayed(predictor, stream_examples(table, schema))
+        found, answers = predictor.assess(schema, parts, table.name, how, keeps=bool(extra))
+    if extra and answers:
+        extra.add_to(found, answers)
+    return found
+
+
+def _help_to_assess(predictor: Predictor, schema: Schema, how: Generation | None, keeps: bool) -> None:
+    predictor.assess(schema, _relayed(predictor), "", how, keeps=keeps)
+
+
+def _relayed(predictor: Predictor, parts: Iterable[Examples] = ()) -> Iterator[Examples]:
+    """A table cannot be pickled, but what names its rows can."""
+
+    def portable(examples: Examples) -> Examples:
+        table = examples.origin
+        return replace(examples, origin=table and Origin(table.name, unit=table.unit, parts=table.parts))
+
+    return predictor.room.process_group.relay(map(portable, parts))

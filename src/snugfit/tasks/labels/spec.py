@@ -1,0 +1,174 @@
+"""Classification, multi-label classification and regression."""
+
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from snugfit.config import Recipe
+from snugfit.data.checks.faults import finding_at
+from snugfit.data.checks.findings import Finding, Notes
+from snugfit.data.scan import Scan
+from snugfit.data.schema import Schema, label_cells
+from snugfit.data.schema.matching import Columns
+from snugfit.data.schema.names import LABEL_NAMES
+from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.sample import Sample
+from snugfit.data.store import blocks
+from snugfit.data.table import Table
+from snugfit.errors import listing
+from snugfit.tasks.labels.reader import LabelReader
+from snugfit.tasks.labels.schema import infer_schema, match_schema
+from snugfit.tasks.registry import MAXIMISE, MINIMISE
+from snugfit.tasks.spec import Reader, TaskSpec
+
+if TYPE_CHECKING:
+    from snugfit.tasks.labels.problem import LabelProblem
+    from snugfit.tasks.task import Task
+
+# Two values agree within this share of the values' spread.
+_NEAR = 0.05
+
+
+class LabelSpec(TaskSpec):
+    """A model gives each row a few logits. A task of this kind needs only its own `LabelProblem`."""
+
+    auto_class = "AutoModelForSequenceClassification"
+    pipeline = "text-classification"
+    settings = frozenset(["class_weights", "label_names", "head_factor", "keep"])
+    problem: ClassVar[str]
+    """Where its `LabelProblem` is, as MODULE:CLASS."""
+
+    def task_class(self) -> "type[Task]":
+        return resolve_name("snugfit.tasks.labels.task:LabelTask")
+
+    def problem_class(self) -> "type[LabelProblem]":
+        return resolve_name(self.problem)
+
+    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
+        return infer_schema(table, recipe, sample) if recipe.task else None
+
+    def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader:
+        return LabelReader(table, schema, notes).read
+
+    def match(self, table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
+        return match_schema(table, schema, text, label)
+
+    def class_names(self, schema: Schema) -> Sequence[str]:
+        return () if self.label_form == "numbers" else schema.labels
+
+    def assumptions(self, scan: Scan, recipe: Recipe) -> Iterator[Finding]:
+        if not scan.size:
+            return
+        schema, name, notes = scan.schema, scan.origin.name, []
+        column, used = schema.label_columns[0], (*schema.label_columns, *schema.text_columns, recipe.split_by)
+        if not recipe.label and (others := [c for c in scan.columns if c.lower() in LABEL_NAMES and c not in used]):
+            notes.append(f"the label is taken from {column!r}. If it is {listing(others)}, name it with --label")
+        notes += self._other_readings(scan, recipe, column)
+        yield from (Finding("assumption", "note", f"{name}: {note}.", name) for note in notes)
+
+    def _other_readings(self, scan: Scan, recipe: Recipe, column: str) -> Iterator[str]:
+        yield from ()
+
+    def show_row(self, schema: Schema, texts: Sequence[str], target: Any) -> dict[str, Any]:
+        return {"texts": texts, "expected": ", ".join(self.target_names(schema, target))}
+
+    def target_names(self, schema: Schema, target: Any) -> list[str]:
+        return [f"{value:g}" for value in target]
+
+
+class ClassificationSpec(LabelSpec):
+    name = "classification"
+    label_form = "class"
+    problem = "snugfit.tasks.labels.classification:Classification"
+    metrics = dict.fromkeys(["macro_f1", "accuracy", "mcc"], MAXIMISE)
+    extra_metrics = ("auc", "kappa")
+
+    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
+        """As the last resort, this also tells the other two tasks of labels."""
+        return infer_schema(table, recipe, sample)
+
+    def _other_readings(self, scan: Scan, recipe: Recipe, column: str) -> Iterator[str]:
+        labels = scan.schema.labels
+        if not recipe.task and _are_numbers(labels) and len(labels) > 2:
+            yield f"the whole numbers in {column!r} are taken as classes. If they are scores, give --task regression"
+        if not recipe.task and label_cells.are_joined_by_spaces(labels):
+            yield f"each cell of {column!r} is taken as one label. If spaces join several, give --task multi-label"
+
+    def target_names(self, schema: Schema, target: Any) -> list[str]:
+        return [schema.labels[target]]
+
+    def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
+        return _ranked(prediction, top_k)
+
+
+class MultiLabelSpec(LabelSpec):
+    name = "multi-label"
+    label_form = "classes"
+    problem = "snugfit.tasks.labels.multi_label:MultiLabel"
+    metrics = dict.fromkeys(["micro_f1", "macro_f1"], MAXIMISE)
+    extra_metrics = ("auc",)
+
+    def _other_readings(self, scan: Scan, recipe: Recipe, column: str) -> Iterator[str]:
+        if _are_numbers(scan.schema.labels) and len(scan.schema.label_columns) == 1:
+            yield f"the numbers in {column!r} are taken as lists of labels. --label-names FILE would name them"
+
+    def target_names(self, schema: Schema, target: Any) -> list[str]:
+        return list(compress(schema.labels, target))
+
+    def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
+        return [one | {"chosen": one["label"] in prediction["labels"]} for one in _ranked(prediction, top_k)]
+
+
+class RegressionSpec(LabelSpec):
+    name = "regression"
+    label_form = "numbers"
+    problem = "snugfit.tasks.labels.regression:Regression"
+    metrics: ClassVar = {"rmse": MINIMISE, "pearson": MAXIMISE, "spearman": MAXIMISE}
+    extra_metrics = ("kappa",)
+
+    def _other_readings(self, scan: Scan, recipe: Recipe, column: str) -> Iterator[str]:
+        if not recipe.task and not any((block % 1).any() for block in blocks(scan.arrays["classes"])):
+            advice = "If they are classes, give --task classification"
+            yield f"the whole numbers in {column!r} are taken as scores. {advice}"
+
+    def faults(self, scan: Scan) -> Iterator[Finding]:
+        if scan.size <= 10:
+            return
+        for label, column in zip(scan.schema.labels, scan.arrays["classes"].T, strict=True):
+            second, first = np.partition(column, -2)[-2:]
+            if first - second > 3 * (second - column.min()):
+                text = f"one value of {label!r}, {first:g}, is far above all others. If it is a total, remove it"
+                yield finding_at(scan, "outlier", "warning", text, column.argmax(keepdims=True))
+
+    def describe_targets(self, scan: Scan) -> str | None:
+        values = scan.arrays["classes"]
+        return f"from {values.min():g} to {values.max():g}, mean {values.mean():.4g}"
+
+    def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
+        values = prediction.get("values") or {schema.labels[0]: prediction["value"]}
+        return [{"label": label, "score": value} for label, value in values.items()]
+
+    def agreement(self, own: list[dict[str, Any]], others: list[dict[str, Any]]) -> float:
+        first, second = ([*map(self.answer, predictions)] for predictions in (own, others))
+        return float(np.isclose(second, first, 1e-4, _NEAR * np.std(first, axis=0)).all(1).mean())
+
+    def answer(self, prediction: dict[str, Any]) -> Any:
+        return list(prediction["values"].values()) if "values" in prediction else [prediction["value"]]
+
+
+def problem_of(schema: Schema, fitted: dict[str, Any] | None = None) -> "LabelProblem":
+    spec = schema.spec
+    assert isinstance(spec, LabelSpec)
+    return spec.problem_class()(schema.labels, fitted)
+
+
+def _are_numbers(labels: Sequence[str]) -> bool:
+    return all(label.lstrip("-").isdecimal() for label in labels)
+
+
+def _ranked(prediction: dict[str, Any], top_k: int | None) -> list[dict[str, Any]]:
+    ranked = sorted(prediction["probabilities"].items(), key=lambda item: -item[1])[:top_k]
+    return [{"label": label, "score": score} for label, score in ranked]

@@ -1,0 +1,141 @@
+"""Tagging and extractive question answering."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from snugfit.config import Recipe
+from snugfit.data import tags
+from snugfit.data.checks.findings import Notes
+from snugfit.data.examples import Examples
+from snugfit.data.scan import normalised
+from snugfit.data.schema import Schema
+from snugfit.data.schema.matching import Columns
+from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.sample import Sample
+from snugfit.data.table import Row, Table
+from snugfit.metrics import Array
+from snugfit.tasks.registry import MAXIMISE
+from snugfit.tasks.spans.answer_reader import AnswerReader
+from snugfit.tasks.spans.entity_reader import EntityReader
+from snugfit.tasks.spans.schema import match_spans, question_schema, tagging_schema, with_types
+from snugfit.tasks.spec import QUESTION_KINDS, Reader, TaskSpec
+
+if TYPE_CHECKING:
+    from snugfit.models.source import ModelSource
+    from snugfit.tasks.spans.problem import SpanProblem
+    from snugfit.tasks.task import Task
+
+
+class SpanSpec(TaskSpec):
+    """A model gives each token a few logits, and reads a long text in windows."""
+
+    settings = frozenset(["head_factor", "stride"])
+    batch_size = 16
+    problem: ClassVar[str]
+    """Where its `SpanProblem` is, as MODULE:CLASS."""
+
+    def task_class(self) -> "type[Task]":
+        return resolve_name("snugfit.tasks.spans.task:SpanTask")
+
+    def problem_class(self) -> "type[SpanProblem]":
+        return resolve_name(self.problem)
+
+    def match(self, table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
+        return match_spans(table, schema, text, label)
+
+    def opens(self, source: "ModelSource") -> bool:
+        return source.was_saved_as(self.auto_class.removeprefix("AutoModelFor"))
+
+
+class TaggingSpec(SpanSpec):
+    name = "tagging"
+    problem = "snugfit.tasks.spans.tagging:Tagging"
+    auto_class = "AutoModelForTokenClassification"
+    pipeline = "token-classification"
+    metrics = dict.fromkeys(["entity_f1", "entity_precision", "entity_recall"], MAXIMISE)
+    settings = SpanSpec.settings | {"label_names"}
+    reads_words = True
+
+    def recognise(self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema | None:
+        schema = tagging_schema(table, sample.cells, recipe)
+        return with_types(table, schema) if schema and (recipe.task or not outline().writes) else None
+
+    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
+        schema = tagging_schema(table, sample.cells, recipe)
+        return with_types(table, schema) if schema else None
+
+    def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader:
+        return EntityReader(table, schema, notes).read
+
+    def class_names(self, schema: Schema) -> Sequence[str]:
+        return tags.types_of(schema.labels)
+
+    def classes(self, schema: Schema, examples: Examples, counts: Counter[str]) -> Array:
+        """Which types occur in each row."""
+        kinds, names = [[kind for _, _, kind in entities] for entities, _ in examples.targets], self.class_names(schema)
+        counts.update(kind for row in kinds for kind in row)
+        return np.array([[name in present for name in names] for present in map(set, kinds)])
+
+    def show_row(self, schema: Schema, texts: Sequence[str], target: Any) -> dict[str, Any]:
+        named = ", ".join(f"{texts[0][start:end]} ({kind})" for start, end, kind in target[0])
+        return {"texts": texts, "expected": named, "spans": target[0]}
+
+    def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
+        names = {"label": "entity_group", "text": "word"}
+        return [{names.get(name, name): value for name, value in entity.items()} for entity in prediction["entities"]]
+
+    def stand_ins(self, schema: Schema, lines: Sequence[str]) -> Examples:
+        return Examples.of([((line,), ((), None)) for line in lines])
+
+    def answer(self, prediction: dict[str, Any]) -> Any:
+        return [(entity["start"], entity["end"], entity["label"]) for entity in prediction["entities"]]
+
+
+class ExtractiveQaSpec(SpanSpec):
+    name = "extractive-qa"
+    problem = "snugfit.tasks.spans.extractive_qa:ExtractiveQa"
+    auto_class = "AutoModelForQuestionAnswering"
+    pipeline = "question-answering"
+    metrics = dict.fromkeys(["f1", "exact_match"], MAXIMISE)
+    needs_targets = True
+    target_noun = "answers"
+
+    def recognise(self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema | None:
+        """Answers that only happen to stand in their passages may be for a generative model."""
+        schema = self.guess(table, sample, recipe)
+        if not schema or recipe.task or outline().form == "encoder":
+            return schema
+        return None if outline().writes else question_schema(table, sample.cells, recipe, needs_offsets=True)
+
+    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
+        return question_schema(table, sample.cells, recipe)
+
+    def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader:
+        return AnswerReader(table, schema, notes).read
+
+    def class_names(self, schema: Schema) -> Sequence[str]:
+        return QUESTION_KINDS
+
+    def groups(self, schema: Schema, rows: Sequence[Row], examples: Examples) -> Sequence[str] | None:
+        return [normalised(passage) for _, passage in examples.texts]
+
+    def show_row(self, schema: Schema, texts: Sequence[str], target: Any) -> dict[str, Any]:
+        spans = [[start, start + len(text), ""] for start, text in target[:1]]
+        return {"texts": texts, "expected": " | ".join(dict.fromkeys(text for _, text in target)), "spans": spans}
+
+    def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
+        ends = {name: prediction[name] or 0 for name in ("start", "end")}
+        return {"answer": prediction["answer"], "score": prediction["score"], **ends}
+
+    def answer(self, prediction: dict[str, Any]) -> Any:
+        return prediction["answer"]
+
+
+def problem_class(schema: Schema) -> "type[SpanProblem]":
+    spec = schema.spec
+    assert isinstance(spec, SpanSpec)
+    return spec.problem_class()

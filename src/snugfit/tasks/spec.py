@@ -1,0 +1,165 @@
+"""What snugfit knows of a task without torch. `Task` is the part that needs a model."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+from snugfit.config import Recipe
+from snugfit.data.checks.findings import Finding, Notes
+from snugfit.data.examples import Examples
+from snugfit.data.scan import Scan, normalised
+from snugfit.data.schema import Schema
+from snugfit.data.schema.matching import Columns
+from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.sample import Sample
+from snugfit.data.table import Row, Table, as_text
+from snugfit.errors import SettingsError
+from snugfit.metrics import Array
+
+if TYPE_CHECKING:
+    from snugfit.models.source import ModelSource
+    from snugfit.tasks.task import Task
+
+QUESTION_KINDS = ("unanswerable", "answerable")
+Reader = Callable[[Row], tuple[tuple[str, ...], Any]]
+"""From a row to its texts and its target. It raises `DataError` for a bad one."""
+
+
+class TaskSpec(ABC):
+    """One instance stands for a task. The defaults suit an encoder with a new head, which reads texts from columns."""
+
+    name: ClassVar[str]
+    auto_class: ClassVar[str]
+    """The transformers class that loads its model."""
+    pipeline: ClassVar[str]
+    """Its pipeline on the Hub."""
+    metrics: ClassVar[Mapping[str, int]]
+    """Each with MAXIMISE or MINIMISE. The first is the default, and every task also has `loss`."""
+    extra_metrics: ClassVar[tuple[str, ...]] = ()
+    """Those of `metrics.extra` that --metric may name."""
+    settings: ClassVar[frozenset[str]] = frozenset()
+    """Which it takes of the settings that only some tasks do: see `training.validation`."""
+
+    models: ClassVar[tuple[str, str]] = ("distilbert/distilbert-base-uncased", "FacebookAI/roberta-base")
+    """The defaults for a CPU, and for an accelerator."""
+    fast_model: ClassVar[str | None] = "sentence-transformers/all-MiniLM-L6-v2"
+    batch_size: ClassVar[int] = 32
+    has_new_head: ClassVar[bool] = True
+
+    label_form: ClassVar[Literal["class", "classes", "numbers"] | None] = None
+    """What a row's target is, if all are arrays of one shape: a class's number, a boolean for each, or numbers."""
+    needs_targets: ClassVar[bool] = False
+    """Whether scoring needs a column of them even for a model that snugfit did not train."""
+    reads_plain_text: ClassVar[bool] = False
+    reads_words: ClassVar[bool] = False
+    """Whether a row is one text, or a list of its words; a file may then have a word a line."""
+    target_noun: ClassVar[str] = "targets"
+    extra_columns: ClassVar[tuple[str, ...]] = ()
+    """Those that it reads whenever they are there."""
+
+    generates: ClassVar[bool] = False
+    takes_conversations: ClassVar[bool] = False
+
+    @property
+    def has_array_targets(self) -> bool:
+        return self.label_form is not None
+
+    @abstractmethod
+    def task_class(self) -> "type[Task]":
+        """This may import torch."""
+
+    def check_recipe(self, recipe: Recipe) -> None:  # noqa: B027
+        """Raise `SettingsError` for what else the task cannot take."""
+
+    # Reading a table.
+
+    def recognise(self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema | None:
+        """The schema if the table is clearly for this task, or for another that shares this method.
+
+        Without --task, all tasks are asked in the registry's order. With it, this or `guess` must give a schema.
+        """
+        return None
+
+    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
+        """The same where no task was sure. They are asked in reverse order."""
+        return None
+
+    @abstractmethod
+    def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader: ...
+
+    @abstractmethod
+    def match(self, table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
+        """A trained model's schema, with another table's names for the columns."""
+
+    def needs_every_text(self, schema: Schema) -> bool:
+        """Whether one text cannot stand for all the text columns."""
+        return True
+
+    def class_names(self, schema: Schema) -> Sequence[str]:
+        """What `classes` counts."""
+        return schema.labels
+
+    def classes(self, schema: Schema, examples: Examples, counts: Counter[str]) -> Array:
+        """What the split keeps even: a number or a row of them for each row. It also adds them to the counts."""
+        targets, names = examples.targets, self.class_names(schema)
+        classes = targets if self.has_array_targets else np.array([bool(target) for target in targets], np.int8)
+        if names:
+            found = classes.sum(0) if classes.ndim > 1 else np.bincount(classes)
+            counts.update({names[place]: int(found[place]) for place in np.flatnonzero(found).tolist()})
+        return classes
+
+    def groups(self, schema: Schema, rows: Sequence[Row], examples: Examples) -> Sequence[str] | None:
+        """For each row, a text that it shares with the rows that the split must keep it with. None for its own."""
+        passage = next((name for name in schema.text_columns if name.lower() in ("context", "passage")), "")
+        if len(schema.text_columns) < 2 or passage not in rows[0][1]:
+            return None
+        given = zip(rows, examples.texts, strict=True)
+        return [normalised(as_text(cells[passage])) or "".join(texts) for (_, cells), texts in given]
+
+    def assumptions(self, scan: Scan, recipe: Recipe) -> Iterator[Finding]:
+        """Where another reading of the training data is likely too."""
+        yield from ()
+
+    def faults(self, scan: Scan) -> Iterator[Finding]:
+        """What else is wrong across the rows of any file."""
+        yield from ()
+
+    # Showing and using.
+
+    def describe_targets(self, scan: Scan) -> str | None:
+        """In place of the counts of classes."""
+        return None
+
+    @abstractmethod
+    def show_row(self, schema: Schema, texts: Sequence[str], target: Any) -> dict[str, Any]:
+        """A row for the report: its `texts`, its target as `expected`, and any `spans` in its last text."""
+
+    def opens(self, source: "ModelSource") -> bool:
+        """Whether a model that snugfit did not train is clearly for this task, or for one that shares its predictor."""
+        return False
+
+    def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
+        """A prediction as the server gives it."""
+        return prediction
+
+    def chat_input(self, schema: Schema, messages: list[dict[str, Any]]) -> Any:
+        """What the model is given for a request to the server's chat route."""
+        raise SettingsError(f"This is a {self.name} model, which writes no text. Use POST /predict.")
+
+    def stand_ins(self, schema: Schema, lines: Sequence[str]) -> Examples:
+        """Rows with no targets, to try an export on where there is no data."""
+        return Examples.of([((line,) * max(1, len(schema.text_columns)), ()) for line in lines])
+
+    def export_sample(self, examples: Examples, tokenizer: Any) -> tuple[Examples, Examples]:
+        """The rows on which an export is scored, and those on which its predictions are compared."""
+        return examples, examples
+
+    def agreement(self, own: list[dict[str, Any]], others: list[dict[str, Any]]) -> float:
+        """The share of predictions with the same answer, however sure of it each is."""
+        return float(np.mean([self.answer(one) == self.answer(other) for one, other in zip(own, others, strict=True)]))
+
+    def answer(self, prediction: dict[str, Any]) -> Any:
+        return [prediction[key] for key in ("label", "labels", "text") if key in prediction]
