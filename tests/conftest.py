@@ -23,6 +23,16 @@ torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 @pytest.fixture(autouse=True)
 def quick_garbage_collection():
     """Every run collects garbage a few times. This spares it the libraries' million objects."""

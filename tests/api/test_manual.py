@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import shlex
 import shutil
 import sys
@@ -33,6 +34,28 @@ def shortening(words):
     runs = repeats or ["--trials", 1] if words[0] == "sweep" else []
     steps = [] if words[0] == "train" and "--time" in words else ["--max-steps", 2]
     return [*runs, *steps, *["--overwrite"] * (not {"--resume", "--resume-from"} & set(words))]
+
+
+def has_result(words, out, written):
+    """Whether a command printed or wrote what it is for."""
+    named = {path.name: path for path in written}
+    if words[0] in ("train", "sweep", "demo") and "metrics.json" in named:
+        run = snugfit.load(
+            next(path.parent for path in written if path.name == "snugfit.json" and path.parent.name == "model")
+        )
+        scores = json.loads(named["metrics.json"].read_text())
+        return run.task and all(math.isfinite(found["loss"]) for found in scores.values())
+    if words[0] in ("train", "sweep"):  # A finished run that is resumed shows its scores.
+        return "loss" in out
+    if words[0] == "predict":
+        lines = written[0].read_text().splitlines() if "--out" in words else out.splitlines()
+        return lines and ("--out" in words or len(words) == 2 or all("input" in json.loads(line) for line in lines))
+    if words[0] == "export":
+        return "give the same answer" in out and named.keys() & {"model.onnx", "model.bin"}
+    if words[0] == "report":
+        return "<h1" in written[0].read_text()
+    shown, key = {"check": ("Task:", "task"), "plan": ("Memory:", "peak_bytes"), "evaluate": ("loss", "loss")}[words[0]]
+    return json.loads(out)[key] if "--json" in words else shown in out
 
 
 @pytest.fixture(scope="module")
@@ -73,5 +96,10 @@ def test_the_commands_of_a_page_run(path, desk, cli, tmp_path, monkeypatch):
     if not any(words[0] == "train" for words in commands):
         shutil.copytree("runs/small", "runs/tweets")
     for words in commands:
-        code, _, err = cli(*words, *shortening(words))
+        before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
+        code, out, err = cli(*words, *shortening(words))
         assert code == 0, f"{shlex.join(words)}\n{err}"
+        written = [
+            path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_mtime_ns != before.get(path)
+        ]
+        assert has_result(words, out, written), f"{shlex.join(words)}\n{out}"

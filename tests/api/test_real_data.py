@@ -7,7 +7,7 @@ import snugfit
 from snugfit import metrics
 from snugfit.data import tags
 from snugfit.data.formats.readers import read_table
-from tests import tiny_language
+from tests import tiny, tiny_language
 
 COUNTS = [
     ("tweeteval-emotion/train.csv", "classification", 3257, 4),
@@ -87,4 +87,10 @@ def test_each_data_set_trains_as_it_is(shared, name, train, tmp_path):
     )
     run = train(shared / name, max_steps=1, sample=24, **settings)
     assert run.task == snugfit.check(shared / name, sample=2).task
-    assert run.metrics["eval"]
+    losses, record = tiny.log_of(run.path), tiny.record_of(run.path)
+    assert (record["data"]["training"]["rows"], len(losses)) == (min(24, snugfit.check(shared / name).rows), 1)
+    assert run.metrics["eval"]["loss"] == pytest.approx(losses[0]["eval"]["loss"], rel=1e-4)
+    # An untrained model spreads its chances evenly, so its loss is the logarithm of the number of outputs.
+    outputs = {"classification": len(run.labels), "tagging": len(run.labels), "multi-label": 2}.get(run.task)
+    if outputs:
+        assert losses[0]["loss"] == pytest.approx(np.log(outputs), rel=0.35)

@@ -18,14 +18,14 @@ from snugfit.batching import Cost, share
 from snugfit.distributed import startup
 from snugfit.utils import launchers
 from tests import tiny
-from tests.distributed import cases
+from tests.distributed import scenarios
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    cases.make_models(tmp_path)
+    scenarios.make_models(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -44,7 +44,7 @@ def torchrun(folder, *cases, processes=2, port=None, flags=()):
         *meeting,
         *flags,
         "-m",
-        "tests.distributed.cases",
+        "tests.distributed.scenarios",
         folder,
         *cases,
     ]
@@ -61,38 +61,77 @@ def finished(launch, seconds=300):
     return said
 
 
-def test_three_processes_and_a_resume_on_two_and_on_one(folder):
-    cases = ["data_parallel", "stream", "out_of_memory", "exact_evaluation", "mistakes", "stopped"]
-    assert finished(torchrun(folder, *cases, processes=3)).count("passed") == 3 * len(cases)
-    given = cases.objective("bert") | {
-        "optimizer": "adamw",
-        "lr": 1e-3,
-        "epochs": 2,
-        "keep_best": True,
-        "eval_every": 2,
-    }
+def three_processes(folder, names):
+    return [torchrun(folder, *names, processes=3)]
+
+
+def two_nodes(folder, names):
+    port = free_port()
+    return [torchrun(folder, *names, processes=1, port=port, flags=["--nnodes=2", f"--node-rank={n}"]) for n in (0, 1)]
+
+
+def failures(launch, processes, folder, names):
+    """The output of each scenario that fails. They share a launch, and a failure starts another for those after it."""
+    launches = launch(folder, names)
+    try:
+        said = "".join(one.communicate(timeout=600)[0] for one in launches)
+    finally:
+        for one in launches:
+            one.terminate()
+    left = [name for name in names if said.count(f"passed {name}.") < processes]
+    return {left[0]: said} | (failures(launch, processes, folder, left[1:]) if left[1:] else {}) if left else {}
+
+
+ON_THREE = ["data_parallel", "stream", "out_of_memory", "exact_evaluation", "mistakes", "coupled_rows", "stopped"]
+ON_TWO_NODES = ["data_parallel", "other_tasks", "fsdp", "tensor", "planned_sharding", "own_disks", "trainer_script"]
+ON_TWO_NODES.append("coupled_rows")
+
+
+@pytest.fixture(scope="module")
+def on_three(tmp_path_factory):
+    scenarios.make_models(folder := tmp_path_factory.mktemp("three"))
+    return folder, failures(three_processes, 3, folder, ON_THREE)
+
+
+@pytest.fixture(scope="module")
+def on_two_nodes(tmp_path_factory):
+    scenarios.make_models(folder := tmp_path_factory.mktemp("nodes"))
+    return failures(two_nodes, 2, folder, ON_TWO_NODES)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("three processes")
+@pytest.mark.parametrize("scenario", ON_THREE)
+def test_three_processes(on_three, scenario):
+    assert scenario not in on_three[1], on_three[1][scenario]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("three processes")
+@pytest.mark.parametrize("processes", [2, 1])
+def test_a_run_of_three_processes_resumes_on_fewer(on_three, monkeypatch, processes):
+    monkeypatch.chdir(on_three[0])
+    given = scenarios.job("bert") | {"optimizer": "adamw", "lr": 1e-3, "epochs": 2, "keep_best": True, "eval_every": 2}
     del given["overwrite"]
-    for processes in (2, 1):
-        run = cases.resumed(shutil.copytree("stopped", f"on-{processes}"), given, processes=processes)
-        assert tiny.record_of(run.path)["level"] == "equivalent"
+    run = scenarios.resumed(shutil.copytree("stopped", f"on-{processes}"), given, processes=processes)
+    assert tiny.record_of(run.path)["level"] == "equivalent"
     assert not [child for child in psutil.Process().children() if "snugfit.training.worker" in child.cmdline()]
 
 
-def test_two_nodes_train_together_whole_and_sharded(folder):
-    port, cases = free_port(), ["data_parallel", "other_tasks", "fsdp", "tensor", "planned_sharding", "own_disks"]
-    cases.append("trainer_script")
-    nodes = [torchrun(folder, *cases, processes=1, port=port, flags=["--nnodes=2", f"--node-rank={n}"]) for n in (0, 1)]
-    try:
-        assert [finished(node).count("passed") for node in nodes] == [len(cases)] * 2
-    finally:
-        nodes[1].terminate()
+@pytest.mark.slow
+@pytest.mark.xdist_group("two nodes")
+@pytest.mark.parametrize("scenario", ON_TWO_NODES)
+def test_two_nodes(on_two_nodes, scenario):
+    assert scenario not in on_two_nodes, on_two_nodes[scenario]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
 def test_each_stage_of_zero(folder):
     assert "passed zero" in finished(torchrun(folder, "zero"), 900)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_that_lost_a_process(folder):
     finished(torchrun(folder, "killed", flags=["--max-restarts=1"]))
     assert json.loads((folder / "steps.json").read_text()) in (4, 5)
@@ -143,7 +182,7 @@ def test_sagemakers_folders_serve_as_data_and_output(model, data, tmp_path, monk
 
 def test_the_plan_knows_the_ways_to_shard(folder):
     given = {"model": "llama", "device": "cuda", "memory": "1GiB", "estimate": True, "precision": "fp32"}
-    rows = cases.objective("llama")["data"]
+    rows = scenarios.objective("llama")["data"]
     whole = snugfit.plan(rows, **given)
     one, two, three, fsdp = (
         snugfit.plan(rows, processes=8, shard=w, **given) for w in ("zero1", "zero2", "zero3", "fsdp")

@@ -54,7 +54,13 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr("snugfit.engine.fallback._PAUSES", (0,) * 5)
 
 
-@pytest.mark.parametrize("family", ["distilbert", "deberta-v3", "modernbert-mean", "electra"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "distilbert",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("deberta-v3", "modernbert-mean", "electra")),
+    ],
+)
 def test_fifty_injected_failures_leave_gradients_and_outputs_as_they_were(family, device):
     model, where = tiny.classifier(family).to(device), Device(device)
     network = Packed(family_of(model), where.torch) if family in tiny.TUNED else Padded(model, where.torch)

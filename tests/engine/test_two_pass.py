@@ -66,7 +66,8 @@ def assert_gives_the_whole_batchs_gradient(objective, sizes, process_group=None,
     losses, _ = runner.gradient(ROWS, SEED, STEP, updater, LossScale())
     assert losses == pytest.approx(expected.detach().numpy(), rel=1e-4)
     assert tiny.distance(tiny.gradient(objective.module), tiny.gradient(whole.module)) < 1e-4
-    assert objective.module["temperature"][0].grad == pytest.approx(whole.module["temperature"][0].grad, rel=1e-3)
+    found, wanted = (float(one.module["temperature"][0].grad) for one in (objective, whole))
+    assert found == pytest.approx(wanted, rel=1e-3)
     assert objective.prepared == [(ROWS.tolist(), STEP)]
 
 
@@ -78,4 +79,4 @@ def test_any_split_gives_the_same_gradient_and_a_whole_step_takes_one_pass(token
 
 
 def test_running_out_of_memory_in_either_form_is_a_retry():
-    assert_gives_the_whole_batchs_gradient(InBatchNegatives(most_rows=2), [999, 80, 40, 20])
+    assert_gives_the_whole_batchs_gradient(InBatchNegatives(most_rows=2), [999, 80, 40, 1])

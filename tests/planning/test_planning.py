@@ -142,6 +142,7 @@ def test_a_refusal_comes_before_the_weights_and_prices_recipe_changes(giant, tmp
         snugfit.train(tiny.rows(), model=giant, out=tmp_path / "run", device="cpu", offload=False)
 
 
+@pytest.mark.slow
 def test_the_least_budget_named_in_a_refusal_holds_when_measured_from_outside(tmp_path):
     sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 4, "max_position_embeddings": 512}
     model = tiny.save_model(tmp_path / "model", **sizes)

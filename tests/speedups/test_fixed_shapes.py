@@ -9,7 +9,7 @@ from snugfit.batching import Cost, Shapes, buckets, cut
 from snugfit.runs.folder import RunFolder
 from snugfit.runtime.program import Program
 from tests import tiny, tiny_language
-from tests.distributed import cases
+from tests.distributed import scenarios
 from tests.distributed.test_processes import finished, torchrun
 
 PLAIN = {"optimizer": "sgd", "lr": 0.05, "precision": "fp32", "epochs": 1, "warmup": 0, "keep_best": False}
@@ -99,7 +99,7 @@ def test_xla_compiles_little_and_reads_nothing_back_in_a_pass(train, device, tmp
 def test_two_processes_on_xla(device, tmp_path):
     if device != "xla":
         pytest.skip("this needs XLA: scripts/test-xla")
-    cases.make_models(tmp_path)
+    scenarios.make_models(tmp_path)
     assert "passed on_xla" in finished(torchrun(tmp_path, "on_xla"))
 
 

@@ -74,6 +74,17 @@ def step(way, rows, parts, smoothing=0.0, recompute=False):
     return total, tiny.gradient(way.model)
 
 
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_the_chunked_loss_follows_whatever_gradient_reaches_it(family, device):
+    model, rows, gradients = build(family, False, device).eval(), rows_for(family), []
+    for way in ways(model, family, device):
+        clear(model)
+        losses = way.losses(rows, options=ForwardOptions(chunk=5, factor=1.0))[0]
+        torch.nn.functional.logsigmoid(losses[::2].mean() - losses[1::2].square().mean() / 9).backward()
+        gradients.append(tiny.gradient(model))
+    assert max(tiny.distance(found, gradients[0]) for found in gradients[1:]) < 1e-5
+
+
 def each_row_alone(model, rows, smoothing, device):
     """No padding and no neighbour, through the model's own forward."""
     clear(model)

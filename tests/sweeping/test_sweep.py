@@ -144,7 +144,7 @@ def test_a_space_is_read_from_flags_or_python():
         ("--folds 1", "from 2"),
         ("--folds 99", "no more folds"),
         ("--folds 2 --eval colours.csv", "Leave out --eval"),
-        ("--eval-size 0", "evaluation rows"),
+        ("--eval-size 0", "validation rows"),
         ("--metric kappa", "--label-names"),
         ("--metric absent.py:score", "Cannot load the metric"),
         ("--time soon", "such as 90s"),

@@ -1,4 +1,4 @@
-"""What tables mean to a model that writes, and the token cache."""
+"""What tables mean to a generative model, and the token cache."""
 
 import json
 

@@ -24,6 +24,7 @@ def train(model, out, started):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs a fork server")
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(model, tmp_path):
     # A fork server pays for the imports once, so the kills land in the run and not in them.
     context = multiprocessing.get_context("forkserver")

@@ -147,7 +147,7 @@ def test_a_resume_starts_lower_only_after_a_kill_for_memory(train, tmp_path, mon
         ({"text": "label", "label": "text"}, "--text was 'text'"),
         ({"rows": tiny.rows(47)}, r"training data has changed \(48 rows then, 47 rows now"),
         ({"rows": tiny.rows(seed=1)}, "still 48 rows, with other texts or labels"),
-        ({"eval": tiny.rows(6)}, r"evaluation data has changed \(no file then"),
+        ({"eval": tiny.rows(6)}, r"validation data has changed \(no file then"),
     ],
 )
 def test_a_changed_recipe_or_file_is_refused_by_name(train, stopped, change, message):

@@ -30,7 +30,7 @@ from snugfit.utils import files
 from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
-# Rounding turns a rare near-tie, and a writer then goes its own way. More than that is a fault of the conversion.
+# Rounding turns a rare near-tie, and a generated text then goes its own way. More is a fault of the conversion.
 _LEAST_FP32_AGREEMENT, _LOSS_TOLERANCE = 0.9, 0.01
 _NOTABLE_FALL = 0.01
 

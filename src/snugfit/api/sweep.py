@@ -176,7 +176,7 @@ def _checked(ledger: Ledger, given: UserSettings, sources: dict[str, Source]) ->
                 process_group=ProcessGroup(size=start.execution.processes or 1),
             )
     if not len(splits.eval_rows) or (folds and ledger.recipe.get("eval_size") == 0):
-        raise SettingsError("A sweep compares runs on evaluation rows. Give --eval, or raise --eval-size.")
+        raise SettingsError("A sweep compares runs on validation rows. Give --eval, or raise --eval-size.")
     if ledger.data not in ({}, splits.fingerprints):
         raise FolderError("Cannot resume: the data has changed. Give the same data, or another --out.")
     ledger.data = splits.fingerprints

@@ -29,7 +29,7 @@ def grammar() -> tuple[argparse.ArgumentParser, Any]:
         ("check", _check, "Show what a file holds and what is wrong with it."),
         ("plan", _plan, "Show the memory and time of a run before it starts."),
         ("evaluate", _evaluate, "Score a model on a labelled file."),
-        ("predict", _predict, "Predict for a file or a text; with neither, chat with a model that writes."),
+        ("predict", _predict, "Predict for a file or a text; with neither, chat with a generative model."),
         ("report", _report, "Write a run's report, also while it goes on; or compare several runs."),
         ("serve", _serve, "Answer over HTTP, in Hugging Face's and OpenAI's formats."),
         ("export", _export, "Write a model for ONNX Runtime or CTranslate2, and check it against the original."),

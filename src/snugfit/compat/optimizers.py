@@ -108,7 +108,7 @@ class ScriptUpdater(Updater):
         self._tell("on_optimizer_step")
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer's own, with what is on the shelf."""
+        """The optimizer's own, with what is offloaded."""
         stored = self._optimizer.state_dict()
         for number, weight in enumerate(weight for group in self._optimizer.param_groups for weight in group["params"]):
             if shelved := {

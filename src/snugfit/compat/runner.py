@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Loaded(BatchSampler):
-    """A step is whatever the job holds."""
+    """A step is whatever the objective holds."""
 
     objective: Any = None
 

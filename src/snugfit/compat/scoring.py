@@ -29,7 +29,7 @@ def score(
         if shows:
             trainer.tell("on_prediction_step")
     if not results:
-        raise DataError("The data set gave no rows to evaluate. Give at least one.")
+        raise DataError("The data set gave no rows to validate. Give at least one.")
     predictions, labels, inputs = (_gathered([found[at] for found in results], args) for at in (1, 2, 3))
     losses = np.array([found.loss for found in results if found.loss is not None for _ in range(found.rows)])
     if trainer.compute_metrics and predictions is not None and labels is not None:

@@ -70,7 +70,7 @@ class Recipe(_Settings):
         None, values.label_names, "FILE", "Names for numbered labels, one a line."
     )
     prompt: str | None = _setting(
-        None, values.text, "TEMPLATE", "What a model that writes is given, such as 'summarize: {dialogue}'."
+        None, values.text, "TEMPLATE", "What a generative model is given, such as 'summarize: {dialogue}'."
     )
     header: bool | None = _switch(None, "Whether a delimited file's first row names its columns. Default: inferred.")
     encoding: str | None = _setting(
@@ -168,7 +168,7 @@ class Recipe(_Settings):
         "The score that picks the best weights: one of the task's, auc, kappa or FILE.py:FUNCTION. Default: its first.",
     )
     keep_best: bool = _switch(True, "Keep the weights of the best evaluation, not the last ones.")
-    calibrate: bool = _switch(True, "Rescale a classifier's probabilities to fit 100 or more evaluation rows.")
+    calibrate: bool = _switch(True, "Rescale a classifier's probabilities to fit 100 or more validation rows.")
     patience: int | None = _setting(None, values.whole(1), "N", "Stop after this many evaluations with no gain.")
 
     @property
@@ -193,7 +193,7 @@ class Execution(_Settings):
         None, values.shard, "WAY", "Cut the model among them: fsdp, zero1 to zero3, tensor or none. Default: planned."
     )
     micro_tokens: int | None = _setting(None, values.whole(1), "N", "Tokens in a micro-batch. Default: planned.")
-    recompute: bool | None = _switch(None, "Activation checkpointing. Default: planned.")
+    recompute: bool | None = _switch(None, "Gradient checkpointing. Default: planned.")
     offload: bool | None = _switch(None, "Keep optimizer state on the host, or on disk on a CPU. Default: planned.")
     speedups: bool = _switch(True, "Use the tuned path where the model has one.")
     fixed_shapes: bool | None = _switch(

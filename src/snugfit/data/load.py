@@ -58,7 +58,7 @@ def load_data(
         table, scan = (None, None) if source is None else _other(source, training.schema, recipe)
         if scan:
             findings += [*scan.findings, *faults.faults_within(scan)]
-            for use, earlier in zip(("training", "evaluation"), (training, *scans), strict=False):
+            for use, earlier in zip(("training", "validation"), (training, *scans), strict=False):
                 findings += faults.faults_between(earlier, scan, use) if earlier else ()
         scans.append(scan)
     drawn = most if isinstance(data, Spool) and not data.ended else None
@@ -66,7 +66,7 @@ def load_data(
 
 
 def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> Scan:
-    """Only a large file's survey is kept."""
+    """Only a large file's scan is kept."""
     content = identity(data, label_file(data, recipe.label))
     settings, asked = (json.dumps([getattr(recipe, name) for name in names]) for names in (_READING, _INFERRING))
     key = [content, settings, recipe.sample and recipe.data_seed] if content else None

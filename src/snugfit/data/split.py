@@ -1,4 +1,4 @@
-"""The split of one file into training and evaluation rows."""
+"""The split of one file into training and validation rows."""
 
 import heapq
 from itertools import pairwise

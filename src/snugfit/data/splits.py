@@ -14,7 +14,7 @@ from snugfit.utils import rng as keys
 
 @dataclass(frozen=True)
 class DatasetSplits:
-    """Rows are numbered through the training file, then through the evaluation file if there is one.
+    """Rows are numbered through the training file, then through the validation file if there is one.
 
     `scored` has a key for each split. The test's changes with its content, since a resume may bring another.
     """

@@ -1,4 +1,4 @@
-"""Making a team: from a launcher's processes, or by starting more of this one's kind."""
+"""Making a process group: from a launcher's processes, or by starting more of this one's kind."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ _SECONDS_TO_EXIT = 2
 
 @contextmanager
 def launched(processes: int | None) -> Iterator[ProcessGroup]:
-    """The team that a launcher started, if any; `processes` of 1 stays out of it.
+    """The process group that a launcher started, if any; `processes` of 1 stays out of it.
 
     All but the leader have done their part by the time that they enter.
     """
@@ -48,7 +48,7 @@ def launched(processes: int | None) -> Iterator[ProcessGroup]:
 
 @cache
 def joined() -> ProcessGroup:
-    """A launcher's processes, where each runs the whole script. The team lasts as long as they do."""
+    """A launcher's processes, where each runs the whole script. The process group lasts as long as they do."""
     return _join(place) if (place := _place()) else ProcessGroup()
 
 

@@ -41,7 +41,7 @@ class Found:
 
 
 class Checkpoints:
-    """The leader reads them as whole tensors, one at a time. So any team can read any other's."""
+    """The leader reads them as whole tensors, one at a time. So any process group can read any other's."""
 
     def __init__(self, folder: Path, process_group: ProcessGroup | None = None) -> None:
         self.folder = folder

@@ -36,12 +36,12 @@ class MicrobatchConfig:
         return ForwardOptions(self.recompute, self.chunk, factor, self.tokens)
 
     def __str__(self) -> str:
-        extras = [", activation checkpointing"] * self.recompute + [", optimizer state offloaded"] * self.offload
+        extras = [", gradient checkpointing"] * self.recompute + [", optimizer state offloaded"] * self.offload
         return f"micro-batches of {self.tokens:,} tokens" + "".join(extras) + ", as CUDA graphs" * self.graphs
 
 
 class OomFallback:
-    """Starts on the first rung, steps down when memory runs out, and climbs back after enough clean work."""
+    """Starts on the first configuration, steps down when memory runs out, and climbs back after enough clean work."""
 
     def __init__(self, microbatches: Sequence[MicrobatchConfig], device: Device) -> None:
         self.microbatches = microbatches

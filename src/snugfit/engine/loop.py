@@ -35,7 +35,7 @@ Evaluation = Callable[[StepRunner], Result]
 
 
 def on_outputs(rows: Rows, score: Callable[[Array], dict[str, float]]) -> Evaluation:
-    """The evaluation that scores the job's own outputs for these rows."""
+    """The evaluation that scores the objective's own outputs for these rows."""
 
     def evaluate(step_runner: StepRunner) -> Result:
         losses, outputs = step_runner.outputs(rows)
@@ -55,7 +55,7 @@ class Loop:
     evaluation: Evaluation | None
     checkpoints: Checkpoints
     state: State
-    # On all the evaluation rows, where `evaluation` sees only some.
+    # On all the validation rows, where `evaluation` sees only some.
     whole_evaluation: Evaluation | None = None
     # 1 if a higher score on the recipe's metric is better, and -1 if a lower one is.
     direction: int = 1
@@ -94,7 +94,7 @@ class Loop:
             log.info(f"Keeping the weights of step {step}, which had the best {self.recipe.metric}.")
             self.checkpoints.restore_best(self.step_runner.objective.module, self.updater, step)
         if self.whole_evaluation:
-            log.info("Scoring all the evaluation rows ...")
+            log.info("Scoring all the validation rows ...")
             return self.whole_evaluation(self.step_runner)
         return (self._results.get(step) or self._evaluate()) if self.evaluation else None
 
@@ -141,7 +141,7 @@ class Loop:
         assert self.evaluation
         result = self.evaluation(self.step_runner)
         if not math.isfinite(result.scores["loss"]):
-            raise Diverged(f"The evaluation loss is NaN or infinite. Try a lower --lr than {self.schedule.peak:g}.")
+            raise Diverged(f"The validation loss is NaN or infinite. Try a lower --lr than {self.schedule.peak:g}.")
         return result
 
     def _beats_best(self, scores: dict[str, float]) -> bool:

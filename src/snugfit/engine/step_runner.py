@@ -121,7 +121,7 @@ class StepRunner:
             self.replay.release()
 
     def prepare(self, updater: Updater, microbatch: MicrobatchConfig) -> None:
-        """Get ready for backward passes on this rung."""
+        """Get ready for backward passes on this configuration."""
         updater.offload(microbatch.offload)
         if self.replay and microbatch.graphs:
             self.replay.prepare(updater, microbatch.options(0.0))

@@ -21,7 +21,7 @@ _MOST_ROWS = 2000
 
 
 def to_json(scan: Scan, rows: Rows | None) -> dict[str, Any]:
-    """`rows` are those of the survey that were held out, if not all."""
+    """`rows` are those of the scan that were held out, if not all."""
     examples = _sample(scan, rows)
     return {"schema": asdict(scan.schema), "texts": examples.texts, "targets": examples.targets.tolist()}
 

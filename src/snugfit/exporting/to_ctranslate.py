@@ -1,4 +1,4 @@
-"""A model that writes, in CTranslate2's format."""
+"""A generative model, in CTranslate2's format."""
 
 from pathlib import Path
 from typing import Any

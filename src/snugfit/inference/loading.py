@@ -33,7 +33,7 @@ from snugfit.speedups.networks import Network, Padded
 from snugfit.speedups.tuning import choose_network
 
 Running = Callable[[Objective, float, bool], AbstractContextManager[StepRunner]]
-"""Takes a job, the cost of its largest row, and whether the work is writing. Inside, the budget holds."""
+"""Takes an objective, the cost of its largest row, and whether the work is writing. Inside, the budget holds."""
 # Writing reads every weight for each token, so it pays to have many rows at once. A decoder's answers are the longer.
 _SEQ2SEQ_STRETCH, _DECODER_STRETCH = 8, 32
 _MOST_FIXED_ROWS = 64

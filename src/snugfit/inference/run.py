@@ -80,7 +80,7 @@ class Run:
 
     @property
     def prompt(self) -> str | None:
-        """The template that a model which writes was trained with, if any."""
+        """The template that a generative model was trained with, if any."""
         return self._predictor.schema.prompt
 
     def predict(

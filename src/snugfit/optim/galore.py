@@ -16,7 +16,7 @@ def state_size(rows: int, columns: int, rank: int) -> int:
 
 
 class GaLore(torch.optim.Optimizer):
-    """Weights that are not in `projected` get plain AdamW. All state is tensors, so it can be shelved and saved."""
+    """Weights that are not in `projected` get plain AdamW. All state is tensors, so it can be offloaded and saved."""
 
     def __init__(
         self, groups: list[dict[str, Any]], projected: set[Tensor], rank: int, every: int, scale: float = SCALE

@@ -1,4 +1,4 @@
-"""From a step's gradient to new weights, with the optimizer's state on the device or on a shelf."""
+"""From a step's gradient to new weights, with the optimizer's state on the device or offloaded."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -144,7 +144,7 @@ class Updater:
         target.detach().copy_(tensor)
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
-        """One tensor at a time, so that shelved state is never in memory all at once. Some may be cut."""
+        """One tensor at a time, so that offloaded state is never in memory all at once. Some may be cut."""
         for name, weight in self.parameters.items():
             for key, value in self._optimizer.state[weight].items():
                 yield f"{name}/{key}", torch.as_tensor(value)

@@ -118,7 +118,7 @@ class ModelMemory:
 
     @property
     def gains_from_size(self) -> bool:
-        """Only a model that writes does, and only where long rows attend one at a time, with no padding."""
+        """Only a generative model does, and only where long rows attend one at a time, with no padding."""
         is_unpadded = self.precision == "fp32" and not self.shapes
         is_apt = self.family and self.family.gains_from_size and len(self.family.layers) <= _SHALLOW
         return bool(is_apt and self.shape.vocabulary and is_unpadded)

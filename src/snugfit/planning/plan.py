@@ -75,7 +75,7 @@ class Plan:
     def __str__(self) -> str:
         names = ("weights", "gradients", "optimizer", "activations", "other")
         parts = ", ".join(f"{name} {show_size(getattr(self, f'{name}_bytes'))}" for name in names)
-        extras = ", activation checkpointing" * self.recompute + ", optimizer state offloaded" * self.offload
+        extras = ", gradient checkpointing" * self.recompute + ", optimizer state offloaded" * self.offload
         extras += ", as CUDA graphs" * self.graphs
         extras += f", in each of {self.processes} processes" * (self.processes > 1)
         extras += f", sharded by {self.shard}" * bool(self.shard)

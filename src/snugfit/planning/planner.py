@@ -1,4 +1,4 @@
-"""Choose the fastest rung that fits the budget, and the rungs to fall back on."""
+"""Choose the fastest configuration that fits the budget, and the configurations to fall back on."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ _CPU_WRITER = _Pace(4096, 50, 300)
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The planned rung comes first in `microbatches`. If nothing fits the budget, it is the one that needs least."""
+    """The first of the `microbatches` is the planned one. If nothing fits the budget, it needs the least."""
 
     microbatches: list[MicrobatchConfig]
     footprint: MemoryFootprint
@@ -84,7 +84,7 @@ class MemoryPlan:
 class Planner:
     """`step_cost` is that of the largest step, uncut. A step that cannot be split is never cut.
 
-    A job whose cost is not in tokens is a module of the user's, with no layers that snugfit could checkpoint.
+    An objective whose cost is not in tokens is a module of the user's, with no layers that snugfit could checkpoint.
     A model that `gains_from_size` takes larger micro-batches on a CPU.
     Micro-batches of `graphs_up_to` so many tokens are replayed as CUDA graphs, if there is room for their pool.
     """
@@ -99,7 +99,7 @@ class Planner:
     graphs_up_to: float = 0
 
     def memory_plan(self, execution: Execution) -> MemoryPlan:
-        """What `execution` sets is kept for the planned rung. The rungs under it may use anything."""
+        """What `execution` sets is kept for the planned configuration. Those under it may use anything."""
         candidates = sorted(self._candidates(execution.micro_tokens), key=self._time)
         allowed = [
             microbatch
@@ -123,7 +123,7 @@ class Planner:
         return MemoryPlan(microbatches, self.footprint(microbatches[0]), self.budget, self.device)
 
     def resume(self, execution: Execution, lower: bool) -> MemoryPlan | None:
-        """The stored rung, or the one under it. None if this machine has no room for it."""
+        """The stored configuration, or the one under it. None if this machine has no room for it."""
         microbatches = self.memory_plan(execution).microbatches
         microbatches = (microbatches[1 + microbatches[0].graphs :] or microbatches) if lower else microbatches
         memory_plan = MemoryPlan(

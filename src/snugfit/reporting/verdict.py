@@ -8,7 +8,7 @@ import numpy as np
 from snugfit.reporting.stored import StoredRun
 from snugfit.tasks.registry import MINIMISE, direction_of
 
-# The evaluation loss may rise this far above its lowest before that counts as overfitting.
+# The validation loss may rise this far above its lowest before that counts as overfitting.
 _OVERFIT = 1.15
 # A report is for passing on, so it leaves out the folders of an absolute path.
 _FOLDERS = re.compile(r"(?<![^\s(])(?:[A-Z]:)?(?:[/\\][^/\\\s]+)+[/\\]")
@@ -24,7 +24,7 @@ def warnings_of(run: StoredRun) -> list[str]:
     steps, losses = run.evaluations("loss")
     if len(losses) > 1 and losses[-1] > _OVERFIT * losses.min() + 0.01:
         found.append(
-            f"Overfitting: the evaluation loss rose from {losses.min():.3g} at step {steps[losses.argmin()]:,.0f} to "
+            f"Overfitting: the validation loss rose from {losses.min():.3g} at step {steps[losses.argmin()]:,.0f} to "
             f"{losses[-1]:.3g} at step {steps[-1]:,.0f}. Fewer epochs or more rows may do as well or better."
         )
     return [*found, *map(without_folders, run.record.warnings)]

@@ -34,7 +34,7 @@ class Masks:
     """The dropout of one forward pass. `site` counts the calls so far."""
 
     def __init__(self, rng_key: keys.RngKey | Tensor, device: torch.device) -> None:
-        """A tensor holds the draw's keys."""
+        """A tensor holds an RngKey's keys."""
         known = rng_key if isinstance(rng_key, Tensor) else upload(keys_of(rng_key), device)
         self.rows, self.shared = known[:-1], known[-1:]
         self.site = 0

@@ -61,7 +61,7 @@ class Fixed(Padded):
         return self.by_token(batch, reduce, rng_key, options)
 
     def results(self, program: Program | None, rng_key: RngKey | None = None) -> tuple[Tensor, Tensor]:
-        """Without a draw they come to the host. With one they stay, filler rows and all."""
+        """Without an `rng_key` they come to the host. With one they stay, filler rows and all."""
         assert program
         losses, outputs = program.run(self.device)
         if rng_key:

@@ -1,4 +1,4 @@
-"""Row slicing: train only the embedding rows that occur in the data, and leave the others on a shelf."""
+"""Row slicing: train only the embedding rows that occur in the data, and leave the others offloaded."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ class SlicedEmbedding(nn.Module):
     """Stands in for a model's embedding, under the same name and for the same ids.
 
     A row that no token uses gets no gradient, so an element-wise optimizer only decays it. The last row of `weight`
-    is such a row, made of ones: whatever it has become is the factor for all the rows on the shelf.
+    is such a row, made of ones: whatever it has become is the factor for all the rows offloaded.
     """
 
     places: Tensor

@@ -34,10 +34,10 @@ Scores = dict[str, float]
 
 
 class Task(ABC):
-    """A corpus in one model's tokens. `recipe` has its lengths settled.
+    """The data in one model's tokens. `recipe` has its lengths settled.
 
     `lengths` and `train_rows` are of its jobs' rows, of which a long text makes several. `owners` then has the
-    corpus's row for each.
+    data's row for each.
     """
 
     metric_names: tuple[str, ...]
@@ -73,11 +73,11 @@ class Task(ABC):
         return self.recipe.base_precision or "fp32"
 
     def row_ids(self, rows: Rows) -> Rows:
-        """A job's rows as the training data numbers them."""
+        """An objective's rows as the training data numbers them."""
         return self.splits.in_file(rows if self.owners is None else self.owners[rows])
 
     def _stored(self, settings: object, encode: Callable[[Examples], tuple[Arrays, dict[str, int]]]) -> Stored:
-        """The corpus as `encode` turns it into arrays, with the sums of its counts. `settings` are all that it uses."""
+        """The data as `encode` turns it into arrays, with the sums of its counts. `settings` are all that it uses."""
 
         def make(writer: StoreWriter) -> dict[str, Any]:
             counting, totals = Counting("Tokenized", self.splits.size), Counter[str]()
@@ -101,7 +101,7 @@ class Task(ABC):
         return Padded(model, memory.device.torch)
 
     def _owned_by(self, rows: Rows) -> Array:
-        """Which of a job's rows come from these rows of the corpus."""
+        """Which of an objective's rows come from these rows of the data."""
         assert self.owners is not None
         wanted = np.zeros(self.splits.size, bool)
         wanted[rows] = True
@@ -118,11 +118,11 @@ class Task(ABC):
 
     @abstractmethod
     def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
-        """The job, and the speed-ups in it, each checked against the stock model."""
+        """The objective, and the speed-ups in it, each checked against the stock model."""
 
     @abstractmethod
     def trial(self, objective: Any, rows: Rows, limits: Rows) -> Objective:
-        """The same job on the first tokens of a few rows."""
+        """The same objective on the first tokens of a few rows."""
 
     def writing_cost(self, memory: ModelMemory) -> float:
         """Of the largest row, if scoring makes the model write."""
@@ -139,7 +139,7 @@ class Task(ABC):
 
     @abstractmethod
     def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:
-        """On these rows of the corpus."""
+        """On these rows of the data."""
 
     def scores_before(self, step_runner: StepRunner, memory: ModelMemory, memory_plan: MemoryPlan) -> dict[str, Scores]:
         """Those of the untrained model, by `DatasetSplits.scored`'s keys. A new head has none worth showing."""
@@ -147,7 +147,7 @@ class Task(ABC):
 
     @abstractmethod
     def assess(self, result: Result) -> Assessment:
-        """From the evaluation of all the evaluation rows."""
+        """From the evaluation of all the validation rows."""
 
     @abstractmethod
     def answers(self, result: Result, rows: Rows) -> Answers:

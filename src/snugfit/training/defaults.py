@@ -30,7 +30,7 @@ def model_for(spec: TaskSpec, device: Device, preset: str = "balanced") -> str:
 
 
 def frozen_layers(recipe: Recipe, spec: TaskSpec, layers: int) -> int | None:
-    """They need no backward pass. A model that writes has an output layer that is tied to its embeddings."""
+    """They need no backward pass. A generative model has an output layer that is tied to its embeddings."""
     freezes = recipe.preset == "fast" and recipe.freeze is None and not recipe.lora and spec.has_new_head
     return layers // 3 if freezes else recipe.freeze
 

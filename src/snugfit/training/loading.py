@@ -86,7 +86,7 @@ def planned(run_spec: RunSpec, loaded_model: LoadedModel) -> tuple[RunSpec, Plan
 def loaded(
     run_spec: RunSpec, folder: Path | None, timing_seconds: float, process_group: ProcessGroup | None = None
 ) -> Iterator[LoadedModel]:
-    """Inside, the budget holds. `folder` is the run's, where shelved tensors go."""
+    """Inside, the budget holds. `folder` is the run's, where offloaded tensors go."""
     process_group = process_group or ProcessGroup()
     process_group.each(run_spec.require_memory_plan)
     with (
@@ -224,7 +224,7 @@ def _updater(
 def stock_model(
     run_spec: RunSpec, loaded_model: LoadedModel, folder: RunFolder, step: int
 ) -> tuple[Model, Adapter | None]:
-    """The trained model, whole. A sharded one is read again, with the weights that the team left as the best."""
+    """The trained model, whole. A sharded one is read again, with the weights that were saved as the best."""
     if not run_spec.shard:
         return loaded_model.objective.module, loaded_model.adapter
     (model, adapter, _), offload_store = _read_weights(run_spec, folder.path), HostOffloadStore()

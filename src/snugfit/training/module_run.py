@@ -48,7 +48,7 @@ def module_runner(
     recipe = replace(recipe, galore_rank=defaults.galore_rank(recipe, max((min(w.shape) for w in linear), default=0)))
     held = np.arange(size, len(objective.lengths))
     if not len(held) and (recipe.patience or recipe.eval_every):
-        raise SettingsError("patience and eval_every need evaluation rows. Give them with eval=.")
+        raise SettingsError("patience and eval_every need validation rows. Give them with eval=.")
     data = {"training": {"rows": 0 if is_stream else size}, "evaluation": {"rows": len(held)} if len(held) else None}
     start.require_same_data(data)
     sampler = (SequentialSampler if is_stream else BatchSampler)(np.arange(size), recipe.batch_size or 0, recipe.seed)

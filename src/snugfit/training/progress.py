@@ -47,7 +47,7 @@ class Progress:
                 log.info(status)
         if step.eval:
             scores = ", ".join(f"{name} {value:.4f}" for name, value in step.eval.items())
-            log.info(f"Evaluation at step {step.step} (epoch {step.epoch:.3g}): {scores}")
+            log.info(f"Validation at step {step.step} (epoch {step.epoch:.3g}): {scores}")
 
     def close(self) -> None:
         self._bar.close()

@@ -44,7 +44,7 @@ def write(
 
 
 def split_details(assessment: Assessment, scan: Scan, rows: Rows | None) -> dict[str, Any]:
-    """`rows` are those of the survey that were scored, if not all. The `key` is the same only for the same rows."""
+    """`rows` are those of the scan that were scored, if not all. The `key` is the same only for the same rows."""
     key = sha256(scan.fingerprint["sha256"].encode() + (b"" if rows is None else rows.tobytes())).hexdigest()
     places = np.array([case["row"] for case in assessment.cases], np.int64)
     given = _shown(scan, places if rows is None else rows[places])

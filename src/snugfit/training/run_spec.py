@@ -346,7 +346,7 @@ def _metric(recipe: Recipe, task: Task, extra: ExtraMetric | None) -> str:
         )
     if not len(task.eval_rows):
         if recipe.patience or recipe.eval_every:
-            raise SettingsError("--patience and --eval-every need evaluation rows. Give --eval, or raise --eval-size.")
+            raise SettingsError("--patience and --eval-every need validation rows. Give --eval, or raise --eval-size.")
         if recipe.eval_size:
             log.warning("There are too few rows to hold any out, so the model is not evaluated.")
     return recipe.metric or known[0]

@@ -93,7 +93,7 @@ def _arithmetic(record: Record) -> tuple[object, ...]:
 
 @dataclass
 class Runner:
-    """A session that is not `durable` works in a folder that nobody will resume, and saves no checkpoint."""
+    """A runner that is not `durable` works in a folder that nobody will resume, and saves no checkpoint."""
 
     folder: RunFolder
     start: RunStart

@@ -1,4 +1,4 @@
-"""The leader's corpus, sent to the other processes. They read no data, so all have the very same rows."""
+"""The leader's data, sent to the other processes. They read no data, so all have the very same rows."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -92,7 +92,7 @@ def _held_out(scan: Scan, recipe: Recipe, share: float) -> Rows:
     if not len(rows) and len(rows := split.hold_out(strata, share, recipe.data_seed)[1]):
         log.warning(
             f"{scan.origin.name} has too few different texts to keep each on one side of the split, so the "
-            "evaluation overlaps with the training data. For true scores, give --eval a file of other texts."
+            "validation overlaps with the training data. For true scores, give --eval a file of other texts."
         )
     return rows
 
@@ -125,7 +125,7 @@ def _require_same_columns(start: RunStart, schema: Schema) -> None:
 
 def _show(splits: DatasetSplits, recipe: Recipe) -> None:
     training = splits.data.training
-    sizes = {"train": len(splits.train_rows), "evaluate": len(splits.eval_rows), "test": splits.test_size}
+    sizes = {"train": len(splits.train_rows), "validate": len(splits.eval_rows), "test": splits.test_size}
     uses = ", ".join(f"{size:,} rows to {use}" for use, size in sizes.items() if size)
     log.info(f"Data:    {training.origin.name}; {uses}")
     if splits.data.drawn:

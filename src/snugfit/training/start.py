@@ -68,7 +68,7 @@ class RunStart:
                 )
 
     def choose_memory_plan(self, planner: Planner) -> MemoryPlan:
-        """A resume keeps its rung, and so its bits, unless the kernel killed it or this machine has no room."""
+        """A resume keeps its micro-batch, and so its bits, unless the kernel killed it or this machine has no room."""
         if self.previous and self.keeps_microbatch:
             killed = self.previous.status == "running" and host.killed_since(self.previous.oom_kills)
             stored = {name: getattr(self.previous.execution, name) for name in _MICROBATCH}

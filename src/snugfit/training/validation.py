@@ -16,7 +16,7 @@ _TASK_SETTINGS = {
     "head_factor": "a task with labels or spans, not {task}",
     "stride": "a task that reads in windows, not {task}",
     "keep": "a task with labels or seq2seq, not {task}",
-    "prompt": "a model that writes, not {task}",
+    "prompt": "a generative model, not {task}",
     "max_target_length": "--task seq2seq; elsewhere --max-length covers the whole row",
     "mask_share": "--task masked-lm",
 }

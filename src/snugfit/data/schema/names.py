@@ -12,7 +12,7 @@ LABEL_NAMES = (
 )
 CLASS_NAMES = ("label", "class", "category", "intent", "topic")
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
-# For a model that writes: what it is given, in the order in which it reads them, and what it should write.
+# For a generative model: what it is given, in the order in which it reads them, and what it should write.
 REQUEST_NAMES = ("prompt", "instruction", "question", "query", "problem")
 SOURCE_NAMES = (
     *(*REQUEST_NAMES, "source", "source_text", "src", "input", "input_text", "context", "dialogue", "article"),

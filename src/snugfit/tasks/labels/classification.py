@@ -74,7 +74,7 @@ class Classification(LabelProblem):
             raise SettingsError("--min-precision needs a run that kept its evaluation's confidences. Train it again.")
         if not (reached := [point for point in curve if point[1] >= precision]):
             raise SettingsError(
-                f"No threshold reached a precision of {precision:g} on the evaluation rows. "
+                f"No threshold reached a precision of {precision:g} on the validation rows. "
                 f"Give --min-precision {math.floor(100 * max(found for _, found, _ in curve)) / 100:g} or less."
             )
         threshold, found, share = reached[0]

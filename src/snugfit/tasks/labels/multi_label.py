@@ -1,4 +1,4 @@
-"""Any number of labels for each row, each with a threshold tuned on the evaluation rows."""
+"""Any number of labels for each row, each with a threshold tuned on the validation rows."""
 
 from collections.abc import Iterable
 from itertools import compress
@@ -16,7 +16,7 @@ from snugfit.metrics.assessment import Answers, Case
 from snugfit.tasks.labels.problem import LabelProblem, by_label, constant
 from snugfit.tasks.labels.spec import MultiLabelSpec
 
-# With fewer evaluation rows than this, a label's own threshold would be noise, so it takes the common one.
+# With fewer validation rows than this, a label's own threshold would be noise, so it takes the common one.
 _ROWS_FOR_OWN_THRESHOLD = 30
 
 

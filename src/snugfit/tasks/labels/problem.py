@@ -41,7 +41,7 @@ class LabelProblem(ABC):
         """One for each row."""
 
     def tune(self, logits: Array, targets: Array) -> None:  # noqa: B027
-        """Learn from the evaluation rows how to turn logits into answers."""
+        """Learn from the validation rows how to turn logits into answers."""
 
     def calibrate(self, logits: Array, targets: Array, rescales: bool) -> None:  # noqa: B027
         """Learn from the final evaluation how sure to be. The logits become those that `hand_back` makes it give."""

@@ -89,7 +89,7 @@ class LabelTask(Task):
         targets = gather(self.targets, self.eval_rows)
         self.problem.tune(result.outputs, targets)
         self.problem.calibrate(result.outputs, targets, self.recipe.calibrate)
-        return self.problem.assess(result.outputs, targets, "the evaluation data")
+        return self.problem.assess(result.outputs, targets, "the validation data")
 
     def answers(self, result: Result, rows: Rows) -> Answers:
         return self.problem.spelt(result.outputs, gather(self.targets, rows))

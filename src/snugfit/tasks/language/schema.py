@@ -1,4 +1,4 @@
-"""Whether a table is for a model that writes, and if so its task, its columns, its prompt and its kind."""
+"""Whether a table is for a generative model, and if so its task, its columns, its prompt and its kind."""
 
 import logging
 import re

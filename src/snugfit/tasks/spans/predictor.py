@@ -97,7 +97,7 @@ class SpanPredictor(Predictor):
 
 
 def _as_pair(given: Any) -> Any:
-    """One text may hold both, as the prompt of a model that writes its answers does."""
+    """One text may hold both, as the prompt of a generative model its answers does."""
     match = isinstance(given, str) and re.fullmatch(r"(?s)question: (.*?) context: (.*)", given)
     return match.groups() if match else given
 

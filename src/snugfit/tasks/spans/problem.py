@@ -136,7 +136,7 @@ class SpanProblem(ABC):
         """Learn from the training rows what a prediction may be."""
 
     def tune(self, judged: Array) -> None:  # noqa: B027
-        """Learn a threshold from the evaluation rows."""
+        """Learn a threshold from the validation rows."""
 
     @abstractmethod
     def scorer(self, judged: Array, *, trivial: bool = False) -> Scorer:

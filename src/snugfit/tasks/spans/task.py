@@ -104,7 +104,7 @@ class SpanTask(Task):
 
     def assess(self, result: Result) -> Assessment:
         self.problem.tune(result.outputs.judged)
-        return self.problem.assess(result.outputs, "the evaluation data")
+        return self.problem.assess(result.outputs, "the validation data")
 
     def answers(self, result: Result, rows: Rows) -> Answers:
         return self.problem.spelt(result.outputs)

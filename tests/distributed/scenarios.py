@@ -1,4 +1,4 @@
-"""What every process of a launcher runs: python -m tests.distributed.cases FOLDER CASE...
+"""What every process of a launcher runs: python -m tests.distributed.scenarios FOLDER CASE...
 
 Starting processes takes far longer than a tiny run, so one launch goes through many cases. The leader compares each
 with a run of its own.
@@ -20,11 +20,13 @@ from safetensors.torch import load_file
 
 import snugfit
 from snugfit.distributed.process_group import ProcessGroup
+from snugfit.distributed.startup import joined
 from snugfit.engine.step_runner import StepRunner
 from snugfit.optim.updater import Updater
 from snugfit.planning.memory import ModelMemory
 from tests import tiny, tiny_language
 from tests.engine.test_recovery import Allocator
+from tests.engine.test_two_pass import InBatchNegatives, assert_gives_the_whole_batchs_gradient
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 # The last step has one row, so some processes get none.
@@ -199,8 +201,8 @@ def exact_evaluation():
         (classifier, tiny.rows(1001, seed=2), {}),
         ("t5", tiny_language.pairs(41), {"max_new_tokens": 6, "temperature": 1.0}),
     ):
-        process_group = snugfit.load(model, device="cpu", processes=SIZE)
-        found, scores = list(process_group.predict_rows(rows, **options)), process_group.evaluate(rows, **options)
+        shared = snugfit.load(model, device="cpu", processes=SIZE)
+        found, scores = list(shared.predict_rows(rows, **options)), shared.evaluate(rows, **options)
         if not RANK:
             alone = snugfit.load(model, device="cpu")
             for own, other in zip(found, alone.predict_rows(rows, **options), strict=True):
@@ -208,6 +210,11 @@ def exact_evaluation():
                 assert own.pop("score", 0) == pytest.approx(other.pop("score", 0), abs=1e-6)
                 assert own == other
             assert scores == pytest.approx(alone.evaluate(rows, **options), rel=1e-5)
+
+
+def coupled_rows():
+    for tokens in (999, 30):
+        assert_gives_the_whole_batchs_gradient(InBatchNegatives(), [tokens], joined())
 
 
 def own_disks():
@@ -290,4 +297,4 @@ if __name__ == "__main__":
     gc.callbacks.append(lambda phase, pass_: phase == "stop" and pass_["generation"] == 2 and gc.freeze())
     for case in sys.argv[2:]:
         globals()[case]()
-        print(f"passed {case}", flush=True)
+        print(f"passed {case}.", flush=True)
