@@ -1,6 +1,7 @@
 """The command line's grammar. The flags for settings come from Recipe and Execution."""
 
 import argparse
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -47,7 +48,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     parser, commands = grammar()
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
-        known = commands[given.command]._option_string_actions
+        known = ["--help", *re.findall(r"--[\w-]+", commands[given.command].format_usage())]
         hint = did_you_mean(unknown[0].partition("=")[0], known)
         raise SettingsError(f"Unknown option {unknown[0]!r}.{hint} See: snugfit {given.command} --help")
     return vars(given)

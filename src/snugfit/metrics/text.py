@@ -5,8 +5,7 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import psutil
@@ -52,16 +51,16 @@ def tokens(losses: Array, hits: Array, counts: Array) -> Scorer:
 def written(kind: str, outputs: Sequence[str], references: References) -> Scorer:
     """A row with no references is a question with no answer, for which the right output is empty."""
     spaceless = is_spaceless("".join(texts[0] for texts in references if texts))
-    columns, splits = answer_scores(outputs, references, [spaceless] * len(outputs)), {}
+    columns, corpus = answer_scores(outputs, references, [spaceless] * len(outputs)), {}
     if kind != "squad":
         references = [texts or [""] for texts in references]
         columns |= _rouge(outputs, references)
-        splits = _corpus_statistics(outputs, references)
+        corpus = {"bleu": _bleu(outputs, references), "chrf": _chrf(outputs, references)}
 
     def score(weights: Array) -> dict[str, float]:
         scores = {name: float(np.average(column, weights=weights)) for name, column in columns.items()}
-        for name, (metric, statistics) in splits.items():
-            scores[name] = min(1.0, metric._compute_score_from_stats((weights @ statistics).tolist()).score / 100)
+        for name, corpus_score in corpus.items():
+            scores[name] = min(1.0, corpus_score(weights))
         return {name: scores[name] for name in NAMES[kind]}
 
     return score
@@ -119,18 +118,42 @@ def _in_lines(text: str) -> str:
     return re.sub(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", "\n", text)
 
 
-def _corpus_statistics(outputs: Sequence[str], references: References) -> dict[str, tuple[Any, Array]]:
-    """Each row's n-gram counts, which is how sacrebleu's own bootstrap works."""
-    from sacrebleu.metrics import BLEU, CHRF
+def _bleu(outputs: Sequence[str], references: References) -> Callable[[Array], float]:
+    """A resample sums each row's n-gram counts, which is how sacrebleu's own bootstrap works."""
+    from sacrebleu.metrics import BLEU
 
-    streams: Any = [
-        [(*texts, None)[min(n, len(texts))] for texts in references] for n in range(max(map(len, references)))
-    ]
-    bleu = BLEU(tokenize="char" if _share(f"[{SPACELESS}]", references) > 0.2 else "13a", force=True)
-    return {
-        name: (metric, np.array(metric._extract_corpus_statistics(outputs, streams)))
-        for name, metric in zip(_BLEU, (bleu, CHRF()), strict=True)
-    }
+    bleu = BLEU(tokenize="char" if _share(f"[{SPACELESS}]", references) > 0.2 else "13a", effective_order=True)
+    rows = map(bleu.sentence_score, outputs, references)
+    counts = np.array([[row.sys_len, row.ref_len, *row.counts, *row.totals] for row in rows])
+
+    def score(weights: Array) -> float:
+        sums = (weights @ counts).tolist()
+        return BLEU.compute_bleu(sums[2:6], sums[6:], int(sums[0]), int(sums[1]), smooth_method="exp").score / 100
+
+    return score
+
+
+def _chrf(outputs: Sequence[str], references: References) -> Callable[[Array], float]:
+    """sacrebleu's chrF, whose counts it does not give out. Each row is counted against its best reference."""
+    rows = []
+    for output, texts in zip(outputs, references, strict=True):
+        rows.append(max((_chrf_counts(output, text) for text in texts), key=_chrf_score))
+    counts = np.array(rows)
+    return lambda weights: _chrf_score(np.tensordot(weights, counts, 1).tolist())
+
+
+def _chrf_counts(output: str, reference: str) -> list[list[int]]:
+    """For character n-grams of each order up to 6: how many are in the output, in the reference, and in both."""
+    from sacrebleu.metrics.helpers import extract_all_char_ngrams
+
+    orders = zip(extract_all_char_ngrams(output, 6), extract_all_char_ngrams(reference, 6), strict=True)
+    return [[found.total() if wanted else 0, wanted.total(), (found & wanted).total()] for found, wanted in orders]
+
+
+def _chrf_score(counts: list[list[int]]) -> float:
+    orders = [(both / found, both / wanted) for found, wanted, both in counts if found and wanted]
+    precision, recall = (sum(order[side] for order in orders) / max(1, len(orders)) for side in (0, 1))
+    return 5 * precision * recall / (4 * precision + recall) if recall else 0.0
 
 
 def _share(pattern: str, references: References) -> float:
