@@ -132,6 +132,24 @@ def test_legacy_encodings_are_found_or_given(tmp_path, encoding, text):
     assert labelled(saved(tmp_path, "b.csv", CLEAN), encoding=encoding) == ROWS
 
 
+@pytest.mark.parametrize("separator", "\x01\x1f")
+def test_control_characters_do_not_make_ascii_binary(tmp_path, separator):
+    assert labelled(saved(tmp_path, "a.txt", as_csv([TABLE[0], *ROWS[1:]], delimiter=separator))) == ROWS[1:]
+
+
+@pytest.mark.parametrize(("encoding", "given"), [("utf-8", None), ("utf-8", "cp1251"), ("cp1252", None)])
+def test_the_first_accent_may_come_late(tmp_path, encoding, given):
+    text = as_csv([TABLE[0], *[("plain " * 500, "bad")] * 1000, ROWS[0]])
+    table = read_table(saved(tmp_path, "a.csv", text.encode(encoding)), encoding=given)
+    assert list(table.scan())[-1][1] == DICTS[0]
+
+
+def test_a_late_line_that_is_not_utf8_is_named(tmp_path):
+    start = as_csv([TABLE[0], *[("café " * 500, "bad")] * 1000]).encode()
+    with pytest.raises(DataError, match="line 1002, is not UTF-8"):
+        scan(saved(tmp_path, "a.csv", start + b"caf\xe9,good\n"))
+
+
 def test_decimal_commas_between_semicolons_are_numbers(tmp_path):
     schema, rows = rows_in(saved(tmp_path, "a.csv", "Sehr gut so;4,5\nNicht so gut;1,25\nGanz in Ordnung;3,0\n"))
     assert (schema.task, [target[0] for _, target in rows]) == ("regression", [4.5, 1.25, 3])

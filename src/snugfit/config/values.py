@@ -135,9 +135,13 @@ def encoding(value: Any) -> str:
 
 def label_names(value: Any) -> tuple[str, ...]:
     if isinstance(value, str | os.PathLike):
+        import chardet
+
         try:
             raw = Path(value).expanduser().read_bytes()
-            value = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").rstrip().splitlines()
+            # A few names are too little to guess a legacy encoding from.
+            found = chardet.detect(raw, include_encodings=("utf-8", "utf-8-sig", "utf-16"), no_match_encoding="utf-8")
+            value = raw.decode(found["encoding"] or "utf-8").rstrip().splitlines()
         except (OSError, UnicodeError) as error:
             raise ValueError(f"a UTF-8 file with one name a line ({error})") from None
     names = tuple(str(item).strip() for item in value) if isinstance(value, list | tuple) else ()

@@ -1,7 +1,6 @@
 """Text files in the encodings that editors and spreadsheets save, plain or compressed."""
 
 import bz2
-import codecs
 import gzip
 import io
 import logging
@@ -9,7 +8,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,23 +20,16 @@ from snugfit.errors import DataError
 
 log = logging.getLogger(__name__)
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _PACKINGS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ": lzma.open}
-_LEGACY = (
+# Without cp850, for which chardet takes much English that is in Windows-1252.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "iso8859-2", "koi8-r"),
-    *("mac-roman", "cp850", "cp866", "cp932", "euc-jp", "gb18030", "big5", "cp949"),
+    *("mac-roman", "cp866", "cp932", "euc-jp", "gb18030", "big5", "cp949"),
 )
-# What another encoding's letters look like in Windows-1252: a sign or a capital within a word, or several in a row.
-_ODD = re.compile(
-    r"[a-z][À-ÞŠŒŽŸ]|[a-zA-Z][¡-³µ¶¸-¿×÷†‡‰ˆ˜ƒ„‚‹›][a-z]|[^\x00-\x7f\xa0“”‘’«»–—…]{3}"  # noqa: RUF001
-)
-_HEAD, _DETECTED_FROM = 2**18, 2**16
-_ASCII = bytes(range(128))
+# Separators, the end mark of DOS and terminal colours, any of which chardet takes for a sign of a binary file.
+_NO_CONTROLS = bytes.maketrans(b"\x01\x1f\x1a\x1b", b"    ")
+_HEAD, _BLOCK, _SAMPLE = 2**18, 2**12, 2**20
 
 
 @dataclass(frozen=True)
@@ -48,8 +40,7 @@ class TextFile:
     @classmethod
     def at(cls, file: File, encoding: str | None = None) -> "TextFile":
         """`encoding` is for a file that is not Unicode, so one setting serves files of both kinds."""
-        with _open(file.path) as raw:
-            return cls(file, _encoding(raw, file.name, encoding))
+        return cls(file, _encoding(file, encoding))
 
     @property
     def name(self) -> str:
@@ -79,6 +70,8 @@ class TextFile:
             with io.TextIOWrapper(_open(self.file.path), self.encoding) as text:
                 yield text
         except UnicodeError as error:
+            if self.encoding in ("utf-8", "utf-8-sig"):
+                raise _not_utf8(self.file) from None
             raise DataError(
                 f"{self.name} is not readable text ({error}). Save it as UTF-8, or name its encoding with --encoding."
             ) from None
@@ -95,79 +88,53 @@ def _open(path: Path) -> IO[bytes]:
     return unpack(path) if unpack else path.open("rb")
 
 
-def _encoding(file: IO[bytes], name: str, given: str | None) -> str:
-    head = file.read(4096)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if given and "\n".encode(given) != b"\n":
-        return given
-    if b"\n\0" in head or b"\0\n" in head or head.count(0) > len(head) / 4:
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > 4 * min(even, odd) + 1:
-            return "utf-16-le" if odd > even else "utf-16-be"
-    if len(re.findall(rb"[\0\2-\x08\x0e-\x1a]", head)) > max(2, len(head) / 50):
-        raise DataError(
-            f"{name} is neither text nor a table that snugfit reads. Save it as CSV (UTF-8), and give that."
-        )
-    file.seek(0)
-    return "utf-8-sig" if _is_utf8(file, name) else given or _legacy_encoding(file, name)
+def _sample(path: Path) -> bytes:
+    """The start of the file, and what follows its first byte that is not ASCII, which may come late."""
+    with _open(path) as file:
+        start = file.read(_BLOCK)
+        for block in iter(partial(file.read, _BLOCK), b""):
+            if not (start.isascii() and block.isascii()):
+                return start + block + file.read(_SAMPLE)
+    return start
 
 
-def _is_utf8(file: IO[bytes], name: str) -> bool:
-    decoder, run = codecs.getincrementaldecoder("utf-8")(), 0
-    try:
-        while block := file.read(2**20):
-            decoder.decode(block)
-            run = 0 if b"\n" in block or b"\r" in block or b"}" in block else run + len(block)
-            if run > 4 * limits.ROW:
-                raise limits.too_long(name, "line")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _legacy_encoding(file: IO[bytes], name: str) -> str:
-    file.seek(0)
-    sample, first_bad, bad, good = bytearray(), 0, 0, 0
-    lines = (line for part in iter(partial(file.readline, limits.ROW), b"") for line in part.splitlines(keepends=True))
-    for number, line in enumerate(lines, 1):
-        try:
-            good += not line.decode().isascii()
-        except UnicodeDecodeError:
-            first_bad, bad = first_bad or number, bad + 1
-            if len(sample) < _DETECTED_FROM:
-                # From a little before its first byte that is not ASCII.
-                sample += line[max(0, len(line) - len(line.lstrip(_ASCII)) - 200) :][:2000]
-    # A line of a legacy encoding is seldom valid UTF-8 by chance.
-    if good > bad / 20:
-        raise DataError(
-            f"{name}, line {first_bad}, is not UTF-8 like the rest of the file. Retype or remove it; "
-            "or, if the whole file has another encoding, name that with --encoding."
-        )
-    encoding = "cp1252" if _is_western(bytes(sample)) else _detected(bytes(sample), name)
-    words = re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", sample.decode(encoding, "ignore"))
-    log.warning(
-        f"{name} is not UTF-8, so it is read as {encoding.replace('cp125', 'Windows-125')}, with words such as "
-        f"{', '.join(map(repr, list(dict.fromkeys(words))[:4]))}. "
-        "If those are wrong, name its encoding with --encoding."
-    )
-    return encoding
-
-
-def _is_western(sample: bytes) -> bool:
-    """Detectors often miss the commonest case, English with a few accents or signs."""
-    with suppress(UnicodeDecodeError):
-        text = sample.decode("cp1252")
-        return len(_ODD.findall(text)) <= 0.15 * len(re.findall(r"[^\x00-\x7f]+", text))
-    return False
-
-
-def _detected(sample: bytes, name: str) -> str:
+def _encoding(file: File, given: str | None) -> str:
     import chardet
 
-    found = chardet.detect(sample, include_encodings=(*_LEGACY, "utf-8"))["encoding"]
-    if not found or found == "utf-8":
-        raise DataError(f"Cannot tell the encoding of {name}. Save it as UTF-8, or name its encoding with --encoding.")
-    return codecs.lookup(found).name
+    sample = _sample(file.path)
+    shown = sample if b"\0" in sample else sample.translate(_NO_CONTROLS)
+    found = chardet.detect(shown, max_bytes=2 * _SAMPLE, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if found and found.startswith("utf"):
+        return found
+    if given:
+        return given
+    if not found:
+        raise DataError(
+            f"{file.name} is neither text nor a table that snugfit reads. Save it as CSV (UTF-8), and give that; "
+            "or, if it is text, name its encoding with --encoding."
+        )
+    _show_guess(file, found, sample)
+    return found
+
+
+def _show_guess(file: File, encoding: str, sample: bytes) -> None:
+    """Refuses a file that starts as UTF-8: the guess would garble all of it for the sake of one line."""
+    first = next((line for line in sample.splitlines() if not line.isascii()), None)
+    if first and first.decode(errors="ignore").encode() == first:
+        raise _not_utf8(file)
+    if words := re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", sample[: 2**16].decode(encoding, "ignore")):
+        log.warning(
+            f"{file.name} is not UTF-8, so it is read as {encoding.replace('cp125', 'Windows-125')}, with words such "
+            f"as {', '.join(map(repr, list(dict.fromkeys(words))[:4]))}. "
+            "If those are wrong, name its encoding with --encoding."
+        )
+
+
+def _not_utf8(file: File) -> DataError:
+    with io.TextIOWrapper(_open(file.path), "utf-8", "surrogateescape") as text:
+        lines = enumerate(iter(partial(text.readline, limits.ROW), ""), 1)
+        number = next((number for number, line in lines if re.search("[\udc80-\udcff]", line)), 1)
+    return DataError(
+        f"{file.name}, line {number}, is not UTF-8 like the rest of the file. Retype or remove it; "
+        "or, if the whole file has another encoding, name that with --encoding."
+    )

@@ -6,17 +6,24 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 
+from dateutil import parser
+
 from snugfit.data.table import as_number
 from snugfit.errors import DataError
 
 Clock = Callable[[str], float | None]
-_NUMERIC = re.compile(
-    r"(\d{1,4})([./-])(\d{1,2})\2(\d{1,4})(?:[, T]+(\d{1,2}):(\d\d)(?::(\d\d))?[\d.]*\s*([ap]m)?)?", re.I
-)
-_WORDED = (
-    *(form.replace("%b", month) for form in ("%d %b %Y", "%b %d, %Y", "%b %d %Y", "%b %Y") for month in ("%b", "%B")),
-    *("%d-%b-%Y", "%d-%b-%y", "%Y-%m", "%a %b %d %H:%M:%S %z %Y", "%a, %d %b %Y %H:%M:%S %z"),
-)
+_YEAR_LAST = re.compile(r"(\d{1,3})([./-])(\d{1,2})\2\d{1,4}(?:[, T]+\d+:.*)?")
+# dateutil also finds a date in ids such as 45-3, 7-1001 or 100203.
+_LIKE_A_DATE = re.compile(r"\d[./-]\w+[./-]\d|^\d{4}-\d|[a-zA-Z]{3}.*\d{4}")
+
+
+class _Calendar(parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """dateutil's own century moves with today's date, and a split must not."""
+        return year if year > 99 else year + (2000 if year < 69 else 1900)
+
+
+_PARSER = parser.parser(_Calendar())
 
 
 def clock_for(column: str, cells: Sequence[str], name: str) -> Clock | None:
@@ -24,7 +31,7 @@ def clock_for(column: str, cells: Sequence[str], name: str) -> Clock | None:
     filled = [cell.strip() for cell in cells if cell.strip()]
     if all(as_number(cell) is not None for cell in filled):
         return as_number if filled and re.search(r"date|time|year|created|_at$|utc", column.lower()) else None
-    matches = [match for cell in filled if (match := _NUMERIC.fullmatch(cell)) and len(match[1]) < 4]
+    matches = [match for cell in filled if (match := _YEAR_LAST.fullmatch(cell))]
     day_first = any(int(match[1]) > 12 or match[2] == "." for match in matches)
     clock = lru_cache(maxsize=4096)(partial(_moment, day_first=day_first))
     spread = filled[:: max(1, len(filled) // 100)]
@@ -41,27 +48,25 @@ def clock_for(column: str, cells: Sequence[str], name: str) -> Clock | None:
 def _moment(text: str, day_first: bool) -> float | None:
     """A time with no zone is in UTC."""
     text = text.strip()
-    readers: list[Callable[[str], datetime]] = [
-        datetime.fromisoformat,
-        partial(_numeric, day_first=day_first),
-        *(partial(_worded, f) for f in _WORDED),
-    ]
-    for read in readers:
-        with suppress(ValueError, OverflowError):
+    for read in (datetime.fromisoformat, partial(_parse, day_first=day_first)):
+        with suppress(ValueError, ArithmeticError):
             found = read(text)
-            return (found if found.tzinfo else found.replace(tzinfo=UTC)).timestamp()
+            return found.replace(tzinfo=found.tzinfo or UTC).timestamp()
     return None
 
 
-def _worded(form: str, text: str) -> datetime:
-    return datetime.strptime(text, form)
-
-
-def _numeric(text: str, day_first: bool) -> datetime:
-    if not (match := _NUMERIC.fullmatch(text)):
+def _parse(text: str, day_first: bool) -> datetime:
+    """dateutil fills in a missing year or month, and swaps a day and a month that do not fit. Neither is a date."""
+    match = _YEAR_LAST.fullmatch(text)
+    parse = partial(_PARSER.parse, text, dayfirst=bool(match and day_first), tzinfos=_offset)
+    found = parse(default=datetime(1, 1, 1))
+    is_swapped = match and found.day != int(match[1 if day_first else 3])
+    if is_swapped or not _LIKE_A_DATE.search(text) or found != parse(default=datetime(2, 3, 1)):
         raise ValueError(text)
-    first, second, third, hour, minute, seconds = (int(match[group] or 0) for group in (1, 3, 4, 5, 6, 7))
-    day, month = (first, second) if day_first else (second, first)
-    year = third if third > 99 else third + (2000 if third < 69 else 1900)
-    hour = hour % 12 + 12 * (match[8].lower() == "pm") if match[8] else hour
-    return datetime(*((first, second, third) if len(match[1]) == 4 else (year, month, day)), hour, minute, seconds)
+    return found
+
+
+def _offset(zone: str | None, seconds: int | None) -> int:
+    if zone and seconds is None:
+        raise ValueError(f"{zone} may stand for several time zones")
+    return seconds or 0
