@@ -21,11 +21,11 @@ from snugfit.errors import DataError
 log = logging.getLogger(__name__)
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _PACKINGS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ": lzma.open}
-# Without cp850, for which chardet takes much English that is in Windows-1252.
+# Without iso8859-1, which is read as Windows-1252, chardet takes much English for cp850.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "iso8859-2", "koi8-r"),
-    *("mac-roman", "cp866", "cp932", "euc-jp", "gb18030", "big5", "cp949"),
+    *("iso8859-1", "mac-roman", "cp850", "cp866", "cp932", "euc-jp", "gb18030", "big5", "cp949"),
 )
 # Separators, the end mark of DOS and terminal colours, any of which chardet takes for a sign of a binary file.
 _NO_CONTROLS = bytes.maketrans(b"\x01\x1f\x1a\x1b", b"    ")
@@ -103,7 +103,9 @@ def _encoding(file: File, given: str | None) -> str:
 
     sample = _sample(file.path)
     shown = sample if b"\0" in sample else sample.translate(_NO_CONTROLS)
-    found = chardet.detect(shown, max_bytes=2 * _SAMPLE, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    found = chardet.detect(
+        shown, max_bytes=2 * _SAMPLE, include_encodings=_ENCODINGS, prefer_superset=True, compat_names=False
+    )["encoding"]
     if found and found.startswith("utf"):
         return found
     if given:
