@@ -115,21 +115,17 @@ def _encoding(file: File, given: str | None) -> str:
             f"{file.name} is neither text nor a table that snugfit reads. Save it as CSV (UTF-8), and give that; "
             "or, if it is text, name its encoding with --encoding."
         )
-    _show_guess(file, found, sample)
-    return found
-
-
-def _show_guess(file: File, encoding: str, sample: bytes) -> None:
-    """Refuses a file that starts as UTF-8: the guess would garble all of it for the sake of one line."""
+    # If the file starts as UTF-8, the guess would garble all of it for the sake of one line.
     first = next((line for line in sample.splitlines() if not line.isascii()), None)
     if first and first.decode(errors="ignore").encode() == first:
         raise _not_utf8(file)
-    if words := re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", sample[: 2**16].decode(encoding, "ignore")):
+    if words := re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", sample[: 2**16].decode(found, "ignore")):
         log.warning(
-            f"{file.name} is not UTF-8, so it is read as {encoding.replace('cp125', 'Windows-125')}, with words such "
+            f"{file.name} is not UTF-8, so it is read as {found.replace('cp125', 'Windows-125')}, with words such "
             f"as {', '.join(map(repr, list(dict.fromkeys(words))[:4]))}. "
             "If those are wrong, name its encoding with --encoding."
         )
+    return found
 
 
 def _not_utf8(file: File) -> DataError:
