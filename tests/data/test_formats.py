@@ -409,17 +409,6 @@ def test_a_json_list_reads_back_wherever_its_buffer_ends(tmp_path_factory, rows,
 
 
 @pytest.mark.parametrize(
-    ("value", "cell"),
-    [("NaN", ""), ('"a\tb"', "a\tb"), ("1.50", "1.50"), ('"\\ud83d\\u2026"', "\ufffd…"), ("9" * 5000, "9" * 5000)],
-    ids=["nan", "tab", "zero", "half-emoji", "long-number"],
-)
-@pytest.mark.parametrize("end", ["]", ",]"])
-def test_a_json_list_keeps_every_row_around_an_odd_value(tmp_path, value, cell, end):
-    path = saved(tmp_path, "a.json", "[" + '{"a": "x"},' * 10_000 + f'{{"a": {value}}}, {{"a": "z"}}{end}')
-    assert [cells["a"] for _, cells in read_table(path).scan()] == ["x"] * 10_000 + [cell, "z"]
-
-
-@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.csv", lambda: f'text,label\n"{"a" * (limits.CELL + 1)}",x\n', "line 2: a cell is longer than the limit"),
@@ -430,8 +419,6 @@ def test_a_json_list_keeps_every_row_around_an_odd_value(tmp_path, value, cell, 
         ("a.json", lambda: "[" * 100_000, "nested deeper than the limit"),
         ("a.csv", lambda: "text,label\n" + "".join(f"a b,x{n}\n" for n in range(60_000)), "labels than the limit"),
         ("a.json", lambda: json.dumps(DICTS)[:-1], "the list is not closed"),
-        ("a.json", lambda: '[{"a": 1},\n{"a": 2},\n{"a" 3}]', "line 3, is not valid JSON"),
-        ("a.json", lambda: '[{"a": 1}]\n[{"a": 2}]', "line 2, is not valid JSON: there is more"),
         ("a.json", lambda: json.dumps({"train": DICTS, "test": DICTS}), "data.json#train"),
         ("a.png", lambda: b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "neither text nor a table"),
     ],

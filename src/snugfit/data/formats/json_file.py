@@ -4,10 +4,8 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from itertools import islice
-from typing import Any
-
-import ijson  # type: ignore[import-untyped]
+from itertools import count
+from typing import IO, Any
 
 from snugfit.data.checks import limits
 from snugfit.data.formats import layouts
@@ -19,10 +17,7 @@ from snugfit.errors import DataError
 
 # Numbers stay as they were written, like every other cell.
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
-# ijson's C backend garbles half of an emoji, and crashes the process on a number of over 4,300 digits.
-_IJSON = ijson.get_backend("python")
-_NESTS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-_SIGN = re.compile(r"[^\s,]")
+_BETWEEN = re.compile(r"[\s,]*")
 _LINES = {".jsonl", ".ndjson"}
 _FIX = "Give one list of objects, or one object a line."
 
@@ -82,56 +77,63 @@ def _lines(file: TextFile) -> Iterator[tuple[int, Any]]:
 
 def _values(file: TextFile, *, in_list: bool) -> Iterator[tuple[int, Any]]:
     """The items of the file's one list, or the values that follow one another in it."""
-    number = 0
-    try:
-        for number, value in _streamed(file, in_list):
-            yield number, value
-    except (ijson.JSONError, ValueError):
-        # ijson takes no NaN, stray comma or tab in a string, and its errors name no line.
-        yield from islice(enumerate(_read_whole(file, in_list, number + 1), 1), number, None)
+    with file.reading() as text:
+        buffer = _Buffer(text, file.name, limits.ROW if in_list else limits.DOCUMENT)
+        if in_list and buffer.next_sign():
+            buffer.at += 1
+        for number in count(1):
+            if (sign := buffer.next_sign()) in ("", "]"):
+                break
+            yield number, buffer.value()
+        buffer.at += len(sign)
+        if sign != "]" * in_list or buffer.next_sign():
+            raise buffer.error("the list is not closed" if not sign else "there is more after the list", buffer.at)
 
 
-def _streamed(file: TextFile, in_list: bool) -> Iterator[tuple[int, Any]]:
-    """Built from events, because `ijson.items` has no bound on the size or the depth of an item."""
-    most = limits.ROW if in_list else limits.DOCUMENT
-    builder, number, depth, size = ijson.ObjectBuilder(), 1, 0, 0
+class _Buffer:
+    def __init__(self, text: IO[str], name: str, most: int) -> None:
+        self.text = text
+        self.name = name
+        self.most = most
+        self.held = ""
+        self.at = 0
+        self.line = 1
 
-    def blocks() -> Iterator[bytes]:
-        nonlocal size
-        with file.reading() as text:
-            while block := text.read(2**16):
-                if (size := size + len(block)) > most:
-                    raise DataError(
-                        f"{file.name}, row {number}, is longer than the limit of {most:,} characters. {_FIX}"
-                    )
-                yield block.encode()
+    def next_sign(self) -> str:
+        """Empty at the end of the file."""
+        while (match := _BETWEEN.match(self.held, self.at)) and match.end() == len(self.held):
+            self.at = match.end()
+            if not self._read_on():
+                return ""
+        self.at = match.end() if match else self.at
+        return self.held[self.at]
 
-    events = _IJSON.basic_parse(ijson.from_iter(blocks()), multiple_values=not in_list)
-    for event, value in islice(events, 1 if in_list else 0, None):
-        if (depth := depth + _NESTS.get(event, 0)) > 2 * limits.NESTING:
-            raise limits.too_deep(f"{file.name}, row {number}")
-        if depth >= 0:
-            builder.event(event, Number(value) if event == "number" else value)
-        if depth == 0:
-            yield number, builder.value
-            builder, number, size = ijson.ObjectBuilder(), number + 1, 0
+    def value(self) -> Any:
+        while True:
+            try:
+                value, self.at = _DECODER.raw_decode(self.held, self.at)
+                return value
+            except json.JSONDecodeError as error:
+                is_cut_short = error.pos > len(self.held) - 20 or error.msg.startswith("Unterminated")
+                failure = self.error(error.msg, error.pos)
+                if not (is_cut_short and self._read_on()):
+                    raise failure from None
+            except RecursionError:
+                raise limits.too_deep(f"{self.name}, line {self._line_of(self.at)}") from None
 
+    def error(self, fault: str, place: int) -> DataError:
+        return DataError(f"{self.name}, line {self._line_of(place)}, is not valid JSON: {fault}. {_FIX}")
 
-def _read_whole(file: TextFile, in_list: bool, bad_row: int) -> Iterator[Any]:
-    with file.reading() as opened:
-        text = opened.read(limits.DOCUMENT + 1)
-    if len(text) > limits.DOCUMENT:
-        raise DataError(f"{file.name}, row {bad_row}, is not valid JSON. {_FIX}")
-    place = text.index("[") + 1 if in_list else 0
-    try:
-        while (sign := _SIGN.search(text, place)) and sign[0] != "]":
-            value, place = _DECODER.raw_decode(text, sign.start())
-            yield value
-        if in_list and not sign:
-            raise json.JSONDecodeError("the list is not closed", text, len(text))
-        if more := _SIGN.search(text, sign.end() if sign and in_list else place):
-            raise json.JSONDecodeError("there is more after the list", text, more.start())
-    except json.JSONDecodeError as error:
-        raise DataError(f"{file.name}, line {error.lineno}, is not valid JSON: {error.msg}. {_FIX}") from None
-    except RecursionError:
-        raise limits.too_deep(file.name) from None
+    def _line_of(self, place: int) -> int:
+        return self.line + self.held.count("\n", 0, place)
+
+    def _read_on(self) -> bool:
+        self.line, self.held, self.at = self._line_of(self.at), self.held[self.at :], 0
+        if len(self.held) > self.most:
+            raise DataError(
+                f"{self.name}, line {self.line}: one JSON value is longer than the limit of {self.most:,} characters. "
+                + _FIX
+            )
+        more = self.text.read(min(max(2**20, 8 * len(self.held)), self.most + 1 - len(self.held)))
+        self.held += more
+        return bool(more)
