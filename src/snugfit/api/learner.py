@@ -158,7 +158,8 @@ def _bucketed(setup: Setup, model: Model, fit: Fit, team: Team) -> Bucketed | No
     if not isinstance(job.network, Fused):
         return None
     buckets = plan_buckets(setup, job, memory.cost, rung, team)
-    return buckets and Bucketed(Fused(family, setup.device.torch, copies=WeightCopies(keeps=False)), buckets)
+    network = Fused(family, setup.device.torch, copies=WeightCopies(keeps=False))
+    return Bucketed(network, buckets) if buckets else None
 
 
 def _updater(model: Model, setup: Setup, fit: Fit, shelf: Shelf, team: Team) -> Updater:

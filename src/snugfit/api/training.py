@@ -166,9 +166,9 @@ def _session(folder: RunFolder, setup: Setup, learner: Learner, plan: Plan) -> S
     )
     rows, watched = setup.course.eval_rows, corpus.watched_rows(setup.recipe)
     on = partial(_evaluation, setup, learner)
-    evaluations = (on(watched), on(rows) if len(watched) < len(rows) else None) if len(rows) else (None, None)
+    evaluation, whole = on(watched) if len(rows) else None, on(rows) if len(watched) < len(rows) else None
     parts = learner.job, learner.updater, learner.fit, setup.order
-    return Session.of(folder, setup.start, record, *parts, *evaluations, learner.replay)
+    return Session.of(folder, setup.start, record, *parts, evaluation, whole, learner.replay)
 
 
 def _evaluation(setup: Setup, learner: Learner, rows: Rows) -> Evaluation:
