@@ -1,26 +1,47 @@
 """Draws test scores against time, as SVG."""
 
-from snugfit.reporting.charts import BOTTOM, HEIGHT, LEFT, RIGHT, TOP, WIDTH, Series, chart
+import math
+
+WIDTH, HEIGHT = 400, 250
+LEFT, RIGHT, TOP, BOTTOM = 52, 384, 12, 208
 
 
-def drawn(runs: dict[str, tuple[float, float]], peer: str) -> str:
+def _ticks(values: list[float]) -> list[float]:
+    """About five round steps that cover the values."""
+    least_step = (max(values) - min(values)) / 5 or 0.01
+    power = 10 ** math.floor(math.log10(least_step))
+    step = next(power * times for times in (1, 2, 5, 10) if power * times >= least_step)
+    first, last = math.floor(min(values) / step), math.ceil(max(values) / step)
+    return [place * step for place in range(first, max(first + 1, last) + 1)]
+
+
+def _position(value: float, ticks: list[float], start: int, end: int) -> float:
+    return round(start + (end - start) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
+
+
+def svg(runs: dict[str, tuple[float, float]], peer: str) -> str:
     """`runs` has the seconds and the score of each. A line joins all but the peer's."""
-    names = sorted(runs, key=runs.get)
-    plot = chart("", "seconds", [Series("", *zip(*map(runs.get, names), strict=True))])
-    points = dict(zip(names, plot["series"][0]["points"], strict=True))
-    line = " ".join(f"{x},{y}" for name, (x, y) in points.items() if name != peer)
+    x_ticks = _ticks([seconds for seconds, _ in runs.values()])
+    y_ticks = _ticks([score for _, score in runs.values()])
+    points = {}
+    for name in sorted(runs, key=runs.get):
+        seconds, score = runs[name]
+        points[name] = _position(seconds, x_ticks, LEFT, RIGHT), _position(score, y_ticks, BOTTOM, TOP)
     marks = [
         f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>',
         f'<path d="M{LEFT} {TOP}V{BOTTOM}H{RIGHT}" fill="none" stroke="gray"/>',
-        *(f'<text x="{x}" y="{BOTTOM + 15}" text-anchor="middle">{tick}</text>' for x, tick in plot["x_ticks"]),
-        *(f'<text x="{LEFT - 5}" y="{y + 4}" text-anchor="end">{tick}</text>' for y, tick in plot["y_ticks"]),
-        f'<text x="{LEFT}" y="{HEIGHT - 8}">Test macro-F1, against seconds from the command</text>',
-        f'<polyline points="{line}" fill="none" stroke="steelblue"/>',
     ]
+    for tick in x_ticks:
+        x = _position(tick, x_ticks, LEFT, RIGHT)
+        marks.append(f'<text x="{x}" y="{BOTTOM + 15}" text-anchor="middle">{tick:g}</text>')
+    for tick in y_ticks:
+        y = _position(tick, y_ticks, BOTTOM, TOP)
+        marks.append(f'<text x="{LEFT - 5}" y="{y + 4:.1f}" text-anchor="end">{tick:g}</text>')
+    line = " ".join(f"{x},{y}" for name, (x, y) in points.items() if name != peer)
+    marks.append(f'<text x="{LEFT}" y="{HEIGHT - 8}">Test macro-F1, against seconds from the command</text>')
+    marks.append(f'<polyline points="{line}" fill="none" stroke="steelblue"/>')
     for name, (x, y) in points.items():
-        marks += [
-            f'<circle cx="{x}" cy="{y}" r="4" fill="{"darkorange" if name == peer else "steelblue"}"/>',
-            f'<text x="{x + 7:.1f}" y="{y + 4:.1f}">{name}</text>',
-        ]
+        marks.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{"darkorange" if name == peer else "steelblue"}"/>')
+        marks.append(f'<text x="{x + 7:.1f}" y="{y + 4:.1f}">{name}</text>')
     size = f'viewBox="0 0 {WIDTH} {HEIGHT}" width="{WIDTH * 3 // 2}" font-family="sans-serif" font-size="10"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *marks, "</svg>\n"])

@@ -1,70 +1,133 @@
-"""snugfit's defaults beside transformers.Trainer's: python -m benchmarks.defaults [SET ...] [--by snugfit|peer]
+"""snugfit's defaults beside transformers.Trainer's.
 
 Each run has one thread. Its time is the processor's, from the command to the test score, so two can run side by side.
 """
 
-import argparse
 import json
-import os
 import resource
-import subprocess
-import sys
-import tempfile
+import statistics
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
-from benchmarks.harness import print_table
-from benchmarks.jobs import DATA, MINILM
+from benchmarks import data, jobs, markdown
+from benchmarks.harness import run_python
 
-
-@dataclass(frozen=True)
-class Files:
-    train: str
-    eval: str | None
-    test: str
-    metric: str
-    label_names: str | None = None
-
-
-SETS = {
-    "tweeteval-emotion": Files("train.csv", "validation.csv", "test.csv", "macro_f1"),
-    "banking77": Files("train.csv", None, "test.csv", "accuracy"),
-    "mrpc": Files("train.tsv", None, "dev.tsv", "accuracy"),
-    "stsb": Files("stsb-en-train.csv", "stsb-en-dev.csv", "stsb-en-test.csv", "pearson"),
-    "goemotions": Files("train.tsv", "dev.tsv", "test.tsv", "micro_f1", "labels.txt"),
-    "wnut17": Files("wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated", "entity_f1"),
+METRIC_NAMES = {
+    "macro_f1": "Macro-F1",
+    "micro_f1": "Micro-F1",
+    "entity_f1": "Entity F1",
+    "accuracy": "Accuracy",
+    "pearson": "Pearson",
 }
 
 
-def command(by: str, name: str, out: str) -> list[str]:
-    if by == "peer":
-        return ["benchmarks.defaults_peer", MINILM, name]
-    files = SETS[name]
-    given = {"eval": files.eval, "test": files.test, "label-names": files.label_names}
-    flags = [f"--{flag}={DATA / name / file}" for flag, file in given.items() if file]
-    return ["snugfit", "train", str(DATA / name / files.train), *flags, "--model", MINILM, "--out", out, "--json"]
+@dataclass(frozen=True)
+class DataSet:
+    """`files` are keyed by snugfit's flag. In `published`, a score's name in braces stands for snugfit's."""
+
+    title: str
+    metric: str
+    train: str
+    files: dict[str, str]
+    published: str
 
 
-def run(by: str, name: str) -> list[str]:
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    with tempfile.TemporaryDirectory() as out:
-        words, variables = [sys.executable, "-m", *command(by, name, out)], os.environ | {"OMP_NUM_THREADS": "1"}
-        printed = subprocess.run(words, env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
-    seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-    found = json.loads(printed.splitlines()[-1] if by == "peer" else printed)
-    print(by, name, found, f"{seconds:.0f} s", flush=True)
-    return [name, SETS[name].metric, by, f"{100 * found['test'][SETS[name].metric]:.1f}", f"{seconds / 60:.1f}"]
+SETS = {
+    "tweeteval-emotion": DataSet(
+        "TweetEval emotion (Barbieri et al., 2020)",
+        "macro_f1",
+        "train.csv",
+        {"eval": "validation.csv", "test": "test.csv"},
+        "78.5, RoBERTa retrained on tweets",
+    ),
+    "banking77": DataSet(
+        "Banking77 (Casanueva et al., 2020)",
+        "accuracy",
+        "train.csv",
+        {"test": "test.csv"},
+        "92.6, `philschmid/BERT-Banking77`",
+    ),
+    "mrpc": DataSet(
+        "MRPC (Dolan and Brockett, 2005), dev file",
+        "accuracy",
+        "train.tsv",
+        {"test": "dev.tsv"},
+        "84.1, BERT in transformers' GLUE example",
+    ),
+    "stsb": DataSet(
+        "STS-B (Cer et al., 2017)",
+        "pearson",
+        "stsb-en-train.csv",
+        {"eval": "stsb-en-dev.csv", "test": "stsb-en-test.csv"},
+        "88.6 on dev, from the same example",
+    ),
+    "goemotions": DataSet(
+        "GoEmotions (Demszky et al., 2020), first 10,000 rows",
+        "micro_f1",
+        "train.tsv",
+        {"eval": "dev.tsv", "test": "test.tsv", "label-names": "labels.txt"},
+        "Macro-F1 46, BERT on all rows; snugfit's is {macro_f1:.1f}",
+    ),
+    "wnut17": DataSet(
+        "WNUT17 (Derczynski et al., 2017)",
+        "entity_f1",
+        "wnut17train.conll",
+        {"eval": "emerging.dev.conll", "test": "emerging.test.annotated"},
+        "41.9, Aguilar et al., 2017",
+    ),
+}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="SET", help=f"Of {', '.join(SETS)}. Default: all.")
-    parser.add_argument("--by", choices=("snugfit", "peer"), action="append")
-    options = parser.parse_args()
-    if not DATA.is_dir():
-        sys.exit(f"The data sets are not in {DATA}.")
-    rows = [run(by, name) for name in options.names or SETS for by in options.by or ("snugfit", "peer")]
-    print_table(["data", "score", "run by", "test score", "minutes"], rows)
+def _children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
-if __name__ == "__main__":
-    main()
+def timed_scores(*arguments) -> dict:
+    before = _children_seconds()
+    printed = run_python("-m", *arguments).stdout
+    scores = json.loads(printed.splitlines()[-1])["test"]
+    overall = {name: score for name, score in scores.items() if "/" not in name}
+    return {"scores": overall, "minutes": (_children_seconds() - before) / 60}
+
+
+def compare(name: str, folder: Path) -> dict:
+    options = [data.path(f"{name}/{SETS[name].train}"), "--model", jobs.MINILM, "--out", folder / "run", "--json"]
+    for flag, file in SETS[name].files.items():
+        options += [f"--{flag}", data.path(f"{name}/{file}")]
+    return {
+        "snugfit": timed_scores("snugfit", "train", *options),
+        "trainer": timed_scores("benchmarks.defaults_peer", jobs.MINILM, name),
+    }
+
+
+def _cells(own_score: float, peer_score: float, own_minutes: float, peer_minutes: float) -> list[str]:
+    return [f"{100 * own_score:.1f}", f"{100 * peer_score:.1f}", f"{own_minutes:.0f}, {peer_minutes:.0f}"]
+
+
+def table(figures: dict) -> str:
+    rows, numbers = [], []
+    for name, dataset in SETS.items():
+        own, peer = figures[name]["snugfit"], figures[name]["trainer"]
+        numbers.append([own["scores"][dataset.metric], peer["scores"][dataset.metric], own["minutes"], peer["minutes"]])
+        published = dataset.published.format_map({key: 100 * score for key, score in own["scores"].items()})
+        rows.append([dataset.title, METRIC_NAMES[dataset.metric], *_cells(*numbers[-1]), published])
+    means = [statistics.mean(column) for column in zip(*numbers, strict=True)]
+    rows.append(["Mean", "", *_cells(*means), ""])
+    return markdown.table(["Data", "Test score", "snugfit", "Trainer", "Minutes: snugfit, Trainer", "Published"], rows)
+
+
+def intervals(figures: dict) -> str:
+    def interval(name: str) -> str:
+        scores, metric = figures[name]["snugfit"]["scores"], SETS[name].metric
+        return f"{100 * scores[metric + '_low']:.1f} to {100 * scores[metric + '_high']:.1f}"
+
+    return markdown.paragraph(
+        f"The 95% intervals of snugfit's scores are {interval('tweeteval-emotion')} on the tweets, and "
+        f"{interval('wnut17')} on WNUT17."
+    )
+
+
+PARTS = {name: partial(compare, name) for name in SETS}
+BLOCKS = {"table": table, "intervals": intervals}

@@ -5,9 +5,9 @@ It trains on every training row, and prints the set's test score as JSON.
 
 import csv
 import json
-import re
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +15,15 @@ import transformers
 from scipy.stats import pearsonr
 from sklearn.metrics import f1_score
 
+from benchmarks import data
+from benchmarks.data.rows import read_conll
 from benchmarks.defaults import SETS
-from benchmarks.jobs import DATA
-from snugfit.data.tags import entities_in
 
 
 def read(name: str, path: Path) -> list[tuple[list, object]]:
     """Each row's texts and its label."""
     if name == "wnut17":
-        blocks = re.split(r"\n\s*\n", path.read_text(encoding="utf-8").strip())
-        sentences = [[line.split("\t") for line in block.split("\n")] for block in blocks]
-        return [([[word for word, _ in words]], [tag for _, tag in words]) for words in sentences]
+        return [([row["tokens"]], row["tags"]) for row in read_conll(path)]
     with path.open(newline="", encoding="utf-8-sig") as file:
         quoting = csv.QUOTE_NONE if name == "mrpc" else csv.QUOTE_MINIMAL
         rows = list(csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ",", quoting=quoting))
@@ -67,6 +65,19 @@ def label(base: str, metric: str, train: list, test: list) -> float:
     return f1_score(truth, logits.argmax(1) if classes else logits > 0, average=metric.removesuffix("_f1"))
 
 
+def entities_in(tags: Iterable[str]) -> list[tuple[int, int, str]]:
+    """The start, end and type of each. As in conlleval, an I tag that continues nothing starts an entity."""
+    entities, open_type = [], ""
+    for place, name in enumerate(tags):
+        prefix, _, kind = name.partition("-")
+        if prefix == "I" and kind == open_type:
+            entities[-1] = (entities[-1][0], place + 1, kind)
+        elif prefix != "O":
+            entities.append((place, place + 1, kind))
+        open_type = kind
+    return entities
+
+
 def tag(base: str, train: list, test: list) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tags = sorted({tag for _, row in train for tag in row})
@@ -90,10 +101,10 @@ def tag(base: str, train: list, test: list) -> float:
 def main() -> None:
     base, name = sys.argv[1:]
     transformers.set_seed(42)
-    files = SETS[name]
-    train, test = (read(name, DATA / name / file) for file in (files.train, files.test))
-    score = tag(base, train, test) if name == "wnut17" else label(base, files.metric, train, test)
-    print(json.dumps({"rows": [len(train), len(test)], "test": {files.metric: float(score)}}))
+    dataset = SETS[name]
+    train, test = (read(name, data.path(f"{name}/{file}")) for file in (dataset.train, dataset.files["test"]))
+    score = tag(base, train, test) if name == "wnut17" else label(base, dataset.metric, train, test)
+    print(json.dumps({"rows": [len(train), len(test)], "test": {dataset.metric: float(score)}}))
 
 
 if __name__ == "__main__":

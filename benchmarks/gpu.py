@@ -1,4 +1,4 @@
-"""Every GPU check and benchmark, with no network, downloaded model or data: python -m benchmarks.gpu [PART...]
+"""Every GPU check and benchmark, with no network, downloaded model or data.
 
 Each result is printed and added to a file as soon as it is known.
 """
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -21,9 +22,9 @@ import torch
 
 import snugfit
 from benchmarks import gpu_jobs
-from benchmarks.harness import GIB, measure, watch
+from benchmarks.command import runner
+from benchmarks.harness import GIB, budget_bytes, measure, watch
 from benchmarks.jobs import Job
-from snugfit.config.values import size
 
 SMALL_GPU = int(3.81 * GIB)
 # What is still running after this long in a part is stopped, and reported as such.
@@ -63,6 +64,7 @@ class Part:
     out: Path
     started: float = field(default_factory=time.monotonic)
     passes: bool = True
+    reports: list[dict] = field(default_factory=list)
 
     @property
     def seconds_left(self) -> float:
@@ -73,7 +75,10 @@ class Part:
 
     def report(self, passed: bool = True, **result) -> None:
         self.passes &= passed
-        line = json.dumps({"part": self.name, **result, **({} if passed else {"passed": False})})
+        if not passed:
+            result["passed"] = False
+        self.reports.append(result)
+        line = json.dumps({"part": self.name, **result})
         print(line, flush=True)
         with self.out.open("a", encoding="utf-8") as file:
             print(line, file=file)
@@ -162,8 +167,9 @@ def budgets(part: Part) -> None:
     cases = [
         ("Trainer, capped at 3.81 GiB", "peer", {"allocator_cap": SMALL_GPU}, None),
         ("snugfit, capped at 3.81 GiB", "ours", {"allocator_cap": SMALL_GPU}, SMALL_GPU),
-        *((f"snugfit, --memory {budget}", "ours", {"memory": budget}, size(budget)) for budget in ("1.25GiB", least)),
     ]
+    for budget in ("1.25GiB", least):
+        cases.append((f"snugfit, --memory {budget}", "ours", {"memory": budget}, budget_bytes(budget)))
 
     def run(label: str, contender: str, options: dict, limit: int | None) -> None:
         peak = part.measure(label, contender, job, **options).get("peak_bytes", 0)
@@ -236,15 +242,14 @@ def checks(part: Part) -> None:
 
 
 PARTS = {part.__name__: part for part in (checks, budgets, speed, t5, llama, command, compiled, tenant)}
+BLOCKS = {}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"Any of {', '.join(PARTS)}. Default: all.")
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("gpu-results.jsonl"), help="Default: gpu-results.jsonl.")
-    given = parser.parse_args()
-    if unknown := set(given.parts) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()!r}. Give any of {', '.join(PARTS)}")
+
+
+def run(names: list[str], out: Path) -> Iterator[tuple[str, dict]]:
     if not torch.cuda.is_available():
         sys.exit("This command needs a CUDA device.")
     with tempfile.TemporaryDirectory() as folder:
@@ -255,21 +260,19 @@ def main() -> int:
             "HF_HUB_OFFLINE": "1",
         }
 
-        def run(name: str) -> bool:
-            part = Part(name, Path(folder), given.out)
+        def run_part(name: str) -> tuple[str, dict]:
+            part = Part(name, Path(folder), out)
             PARTS[name](part)
             card = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
             part.report(part.passes, ended_on=card, seconds=round(time.monotonic() - part.started))
-            return part.passes
+            return name, {"passed": part.passes, "reports": part.reports}
 
-        names = [name for name in PARTS if name in (given.parts or PARTS)]
         together = [name for name in names if name in ("checks", "budgets")]
         with ThreadPoolExecutor() as pool:
-            results = list(pool.map(run, together))
+            yield from pool.map(run_part, together)
         # The others are timed, or fill the GPU, so each runs alone.
-        results += [run(name) for name in names if name not in together]
-    return int(not all(results))
+        yield from (run_part(name) for name in names if name not in together)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(runner.run("gpu", sys.argv[1:]))

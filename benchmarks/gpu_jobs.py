@@ -10,6 +10,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from benchmarks import jobs
+from benchmarks.data.rows import write_csv
 from benchmarks.jobs import Job
 from tests import tiny
 
@@ -52,7 +53,7 @@ def _tweets(folder: Path, config: dict) -> tuple[str, str]:
     lengths = jobs.lengths_of("tweeteval-emotion")
     rows = [{"text": " ".join(generator.choices(words, k=n - 2)), "label": generator.choice("abcd")} for n in lengths]
     model = jobs.random_model(folder, config, tiny.tokenizer(tiny.VOCABULARY[:4] + words))
-    return model, jobs.write_csv(folder.with_suffix(".csv"), rows)
+    return model, write_csv(folder.with_suffix(".csv"), rows)
 
 
 def _squad(folder: Path, config: dict) -> tuple[str, str]:
@@ -69,4 +70,4 @@ def _squad(folder: Path, config: dict) -> tuple[str, str]:
     model.cpu().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     torch.cuda.empty_cache()
-    return str(folder), jobs.write_csv(folder.with_suffix(".csv"), rows)
+    return str(folder), write_csv(folder.with_suffix(".csv"), rows)

@@ -10,9 +10,10 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from benchmarks.jobs import Job, read_csv
+from benchmarks.data.rows import read_csv
+from benchmarks.jobs import Job
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 # A child inherits its parent's peak memory, so the command runs under a small process that has imported nothing.
 WATCHER = """
 import resource, subprocess, sys
@@ -43,6 +44,25 @@ def watch(*arguments, seconds: float = 0) -> Outcome:
     return Outcome(done.returncode, stdout, done.stderr, int(peak), time.perf_counter() - start)
 
 
+def run_python(*arguments) -> Outcome:
+    """As `watch`, but a failure ends the benchmark."""
+    outcome = watch(*arguments)
+    if outcome.code:
+        raise SystemExit(outcome.stderr.strip() or f"The command ended with exit code {outcome.code}.")
+    return outcome
+
+
+def run_snugfit(*arguments) -> Outcome:
+    return run_python("-m", "snugfit", *arguments)
+
+
+def budget_bytes(budget: str) -> int:
+    """Of a value of --memory, such as 2GiB."""
+    from snugfit import Execution  # A peer's process runs this module, and must not pay for snugfit's memory.
+
+    return Execution(memory=budget).memory
+
+
 def measure(contender: str, job: Job, seconds: float = 0, **options) -> dict:
     """Rows a second, peak memory and scores of `peer` or `ours` on a job; or the error that ended it."""
     outcome = watch(
@@ -58,17 +78,12 @@ def measure(contender: str, job: Job, seconds: float = 0, **options) -> dict:
     return {"speed": speed, "peak_bytes": outcome.peak_bytes, "seconds": outcome.seconds, **result}
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(row) + " |", flush=True)
-
-
-def run_parts(*parts) -> None:
-    """Run those that the command line names, or all. Each takes a scratch folder."""
-    by_name = {part.__name__: part for part in parts}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:] or by_name:
-            by_name[name](Path(folder))
+def measure_or_exit(contender: str, job: Job, **options) -> dict:
+    result = measure(contender, job, **options)
+    if "error" in result:
+        raise SystemExit(f"{contender} failed on {job.model}: {result['error']}")
+    print(f"{contender} {options}: {result['speed']:.2f} rows/s, {result['peak_bytes'] / GIB:.2f} GiB", flush=True)
+    return result
 
 
 def _work(contender: str, job: Job, options: dict) -> dict:

@@ -1,18 +1,23 @@
 """The jobs that both contenders run, and the models and data they need."""
 
-import csv
 import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-TWEETS = DATA / "tweeteval-emotion"
+from benchmarks.data.rows import records, write_csv
+
+TRAIN_TWEETS = "tweeteval-emotion/train.csv"
+VALIDATION_TWEETS = "tweeteval-emotion/validation.csv"
+TEST_TWEETS = "tweeteval-emotion/test.csv"
 T5 = "google-t5/t5-small"
 GPT2 = "distilbert/distilgpt2"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 DEBERTA = "microsoft/deberta-v3-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+ROBERTA = "FacebookAI/roberta-base"
+SST2_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SOURCE_TOKENS, TARGET_TOKENS = 512, 16
 FOUNDING_RECIPE = {"epochs": 3, "lr": 8e-5, "warmup": 0.1, "schedule": "cosine", "weight_decay": 0.01, "seed": 42}
 DEBERTA_CONFIG = {
     "model_type": "deberta-v2",
@@ -52,39 +57,6 @@ def lengths_of(data: str, kind: str = "rows_by_length") -> list[int]:
     return lengths
 
 
-def read_csv(path: str | Path) -> list[dict[str, str]]:
-    with Path(path).open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def write_csv(path: Path, rows: list[dict[str, str]]) -> str:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
-    return str(path)
-
-
-def tweets() -> list[dict[str, str]]:
-    if not TWEETS.is_dir():
-        raise SystemExit(f"This benchmark needs the TweetEval emotion files in {TWEETS}.")
-    return read_csv(TWEETS / "train.csv")
-
-
-def records(name: str) -> list[dict]:
-    """The rows of a file in the shared data."""
-    from snugfit.data.formats.readers import read_table
-    from snugfit.data.table import as_given
-
-    if not (DATA / name).is_file():
-        raise SystemExit(f"This benchmark needs {DATA / name}.")
-    return [{column: as_given(cell) for column, cell in row.items()} for _, row in read_table(DATA / name).scan()]
-
-
-def sample(name: str, count: int) -> list[dict]:
-    return random.Random(0).sample(records(name), count)
-
-
 def squad_prompt(row: dict) -> str:
     return f"question: {row['question']} context: {row['context']}"
 
@@ -93,7 +65,7 @@ def founding_split(folder: Path) -> str:
     """Write the 75% of the tweets that the founding recipe trains on, so that both contenders get the same rows."""
     from snugfit.data.split import hold_out
 
-    rows = tweets()
+    rows = records(TRAIN_TWEETS)
     kept, _ = hold_out([row["label"] for row in rows], share=0.25, seed=42)
     return write_csv(folder / "tweets.csv", [rows[i] for i in kept])
 

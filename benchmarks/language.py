@@ -1,4 +1,4 @@
-"""The speed of models that write, beside their peers on the CPU: python -m benchmarks.language [PART...]"""
+"""The speed of models that write, beside their peers on the CPU."""
 
 import time
 from pathlib import Path
@@ -7,65 +7,60 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import snugfit
-from benchmarks import jobs
-from benchmarks.harness import GIB, measure, print_table, run_parts
-from benchmarks.jobs import Job
-from benchmarks.language_peer import SOURCE_TOKENS, TARGET_TOKENS
-from snugfit.planning.timing import matmul_rate
+from benchmarks import jobs, markdown, side_by_side
+from benchmarks.data.rows import read_csv, sample, write_csv
+from benchmarks.harness import GIB, measure_or_exit
+from benchmarks.jobs import SOURCE_TOKENS, TARGET_TOKENS, Job
 
+QUESTIONS = 192
 BATCH = 8
 # The peer's length grouping sorts 50 batches at a time.
 GROUPED_BATCHES, EVERY = 50, 5
-GROUPED = {
-    f"Trainer, length-grouped, in parts of {BATCH // parts}": {"sampling": "sequential", "accumulation": parts}
-    for parts in (1, 2, 4)
-}
+# The rows of the peer's micro-batch under length grouping.
+MICRO_BATCHES = (8, 4, 2)
 
 
 def grouped_job(folder: Path, model: str, rows: list[dict], lengths: list[int]) -> Job:
     """Every fifth batch of one cycle of length grouping. Read in order, the file gives the peer those very batches."""
     ranked = [row for _, row in sorted(zip(lengths, rows, strict=True), key=lambda pair: -pair[0])]
     kept = [row for place, row in enumerate(ranked) if place // BATCH % EVERY == EVERY // 2]
-    return Job(model, jobs.write_csv(folder / "rows.csv", kept), BATCH, steps=GROUPED_BATCHES // EVERY)
+    return Job(model, write_csv(folder / "rows.csv", kept), BATCH, steps=GROUPED_BATCHES // EVERY)
 
 
-def compare(job: Job, work_per_row: float, peers: dict[str, dict], **settings) -> None:
+def compare(job: Job, peers: dict[str, dict], with_trl: bool = False, **settings) -> dict:
     """snugfit runs first and last, and its mean speed counts, since the machine's speed drifts."""
-    rates, ours, results = [matmul_rate(2)], [measure("ours", job, **settings)], {}
-    print(f"snugfit: {ours[0]}", flush=True)
-    for label, options in peers.items():
-        results[label] = measure("language_peer", job, **options)
-        print(f"{label}: {results[label]}", flush=True)
-        rates.append(matmul_rate(1))
-    ours.append(measure("ours", job, **settings))
-    print(f"snugfit: {ours[1]}", flush=True)
-    speed, peak = sum(result["speed"] for result in ours) / 2, max(result["peak_bytes"] for result in ours)
-    limit = max(rates) / work_per_row
-    print(f"matmul rate {max(rates) / 1e9:.0f} GFLOP/s, limit {limit:.2f} rows/s")
-    rows = [
-        [
-            label,
-            f"{r['speed']:.2f}",
-            f"{r['peak_bytes'] / GIB:.2f}",
-            f"{speed / r['speed']:.2f}",
-            f"{peak / r['peak_bytes']:.2f}",
-        ]
-        for label, r in (results | {"snugfit": {"speed": speed, "peak_bytes": peak}}).items()
-    ]
-    print_table([job.model, "rows/s", "peak GiB", "snugfit's speed", "snugfit's memory"], rows)
+    first = measure_or_exit("ours", job, **settings)
+    results = {label: measure_or_exit("language_peer", job, **options) for label, options in peers.items()}
+    grouped = {}
+    for rows in MICRO_BATCHES:
+        grouped[rows] = measure_or_exit("language_peer", job, sampling="sequential", accumulation=BATCH // rows)
+    fastest = max(grouped, key=lambda rows: grouped[rows]["speed"])
+    results["Trainer at its best: length-grouped"] = grouped[fastest]
+    if with_trl:
+        results["TRL's SFTTrainer"] = measure_or_exit("language_peer", job, trl=True)
+    last = measure_or_exit("ours", job, **settings)
+    results["snugfit"] = {
+        "speed": (first["speed"] + last["speed"]) / 2,
+        "peak_bytes": max(first["peak_bytes"], last["peak_bytes"]),
+    }
+    return {
+        "contenders": side_by_side.figures(results),
+        "fastest_grouped_micro_batch": fastest,
+        "grouped_peak_gib_at_2_rows": grouped[2]["peak_bytes"] / GIB,
+    }
 
 
 def t5_job(folder: Path) -> tuple[Job, float]:
     """With the necessary matmul work of a mean row."""
     tokenizer = AutoTokenizer.from_pretrained(jobs.T5)
-    asked = jobs.sample("squad/train-v1.1-first44.json", BATCH * GROUPED_BATCHES)
+    asked = sample("squad/train-v1.1-first44.json", BATCH * GROUPED_BATCHES)
     rows = [{"prompt": jobs.squad_prompt(row), "completion": row["answers"]["text"][0]} for row in asked]
 
     def lengths(rows, column, most):
         return [min(most, len(tokenizer(row[column], verbose=False)["input_ids"])) for row in rows]
 
     job = grouped_job(folder, jobs.T5, rows, lengths(rows, "prompt", SOURCE_TOKENS))
-    kept, width, layers = jobs.read_csv(job.train), 512, 6
+    kept, width, layers = read_csv(job.train), 512, 6
     pairs = zip(lengths(kept, "prompt", SOURCE_TOKENS), lengths(kept, "completion", TARGET_TOKENS), strict=True)
     work = [
         layers * (12 * width**2 * s + 2 * width * s * s + 16 * width**2 * t + 2 * 8 * width * s * t) + 32128 * width * t
@@ -77,7 +72,7 @@ def t5_job(folder: Path) -> tuple[Job, float]:
 def gpt2_job(folder: Path, lora_rank: int = 0) -> tuple[Job, float]:
     """A frozen weight has no gradient, and so takes 4 operations for each token, not 6."""
     tokenizer = AutoTokenizer.from_pretrained(jobs.GPT2)
-    asked = jobs.sample("chat/gsm8k-train.jsonl", BATCH * GROUPED_BATCHES)
+    asked = sample("chat/gsm8k-train.jsonl", BATCH * GROUPED_BATCHES)
     rows = [{"prompt": row["question"], "completion": row["answer"]} for row in asked]
 
     def lengths(row):
@@ -89,22 +84,24 @@ def gpt2_job(folder: Path, lora_rank: int = 0) -> tuple[Job, float]:
     work = [
         (4 if lora_rank else 6) * (12 * width**2 * (5 * (p + a) + a) + 2 * width**2 * p + 50257 * width * a)
         + 6 * (6 * width * (p + a) ** 2 + 16 * width * lora_rank * (5 * (p + a) + a))
-        for p, a in map(lengths, jobs.read_csv(job.train))
+        for p, a in map(lengths, read_csv(job.train))
     ]
     return job, sum(work) / len(work)
 
 
-def t5(folder: Path) -> None:
-    peers = {"Trainer, padded to 512": {"padded": True}, "Trainer, dynamic padding": {}, **GROUPED}
-    compare(*t5_job(folder), peers, max_target_length=TARGET_TOKENS)
+def t5(folder: Path) -> dict:
+    job, _ = t5_job(folder)
+    peers = {"Trainer, padded to 512": {"padded": True}, "Trainer, dynamic padding": {}}
+    return compare(job, peers, max_target_length=TARGET_TOKENS)
 
 
-def gpt2(folder: Path) -> None:
-    compare(*gpt2_job(folder), {"Trainer, dynamic padding": {}, "SFTTrainer": {"trl": True}, **GROUPED})
+def gpt2(folder: Path) -> dict:
+    job, _ = gpt2_job(folder)
+    return compare(job, {"Trainer, dynamic padding": {}}, with_trl=True)
 
 
-def generation(folder: Path) -> None:
-    prompts = [jobs.squad_prompt(row) for row in jobs.sample("squad/dev-v1.1.json", 192)]
+def generation(folder: Path) -> dict:
+    prompts = [jobs.squad_prompt(row) for row in sample("squad/dev-v1.1.json", QUESTIONS)]
     tokenizer, model = AutoTokenizer.from_pretrained(jobs.T5), AutoModelForSeq2SeqLM.from_pretrained(jobs.T5)
     run = snugfit.load(jobs.T5, device="cpu")
 
@@ -126,27 +123,41 @@ def generation(folder: Path) -> None:
 
     prompts.sort(key=len)
     ways = {
-        "generate, padded to 512": lambda texts: stock(texts, "max_length"),
-        "generate, sorted, dynamic padding": lambda texts: stock(texts, "longest"),
+        "`generate`, batch 32, padded to 512": lambda texts: stock(texts, "max_length"),
+        "`generate`, sorted, dynamic padding": lambda texts: stock(texts, "longest"),
         "snugfit": lambda texts: [found["text"] for found in run.predict(texts, max_new_tokens=TARGET_TOKENS)],
     }
-    speeds, answers = {}, {}
+    results, answers = {}, []
     for label, way in ways.items():
         way(prompts[:4])
         started = time.perf_counter()
-        answers[label] = way(prompts)
-        speeds[label] = len(prompts) / (time.perf_counter() - started)
-    rows = [
-        [
-            label,
-            f"{speed:.1f}",
-            f"{speeds['snugfit'] / speed:.2f}",
-            str(sum(map(str.__eq__, answers[label], answers["snugfit"]))),
-        ]
-        for label, speed in speeds.items()
-    ]
-    print_table(["", "rows/s", "snugfit's speed", f"answers of {len(prompts)} equal to snugfit's"], rows)
+        answers.append(way(prompts))
+        results[label] = {"speed": len(prompts) / (time.perf_counter() - started)}
+    same = sum(len(set(texts)) == 1 for texts in zip(*answers, strict=True))
+    return {"contenders": side_by_side.figures(results), "questions": len(prompts), "same_answers": same}
 
 
-if __name__ == "__main__":
-    run_parts(t5, gpt2, generation)
+def table(figures: dict) -> str:
+    rows = markdown.under("t5-small, SQuAD", side_by_side.rows(figures["t5"]["contenders"], decimals=2))
+    rows += markdown.under("distilgpt2, GSM8K answers", side_by_side.rows(figures["gpt2"]["contenders"], decimals=2))
+    questions, same = figures["generation"]["questions"], figures["generation"]["same_answers"]
+    contenders = dict(figures["generation"]["contenders"])
+    agreement = f"the same {same} answers" if same == questions else f"the same answer to {same}"
+    contenders[f"snugfit, with {agreement}"] = contenders.pop("snugfit")
+    title = f"t5-small, answering {questions} SQuAD questions"
+    rows += markdown.under(title, side_by_side.rows(contenders, decimals=1))
+    return markdown.table(side_by_side.HEADER, rows)
+
+
+def grouping(figures: dict) -> str:
+    for_t5, for_gpt2 = figures["t5"], figures["gpt2"]
+    return markdown.paragraph(
+        f"Of parts of 8, 4 and 2 rows, length grouping is fastest in parts of {for_t5['fastest_grouped_micro_batch']} "
+        f"for T5, and of {for_gpt2['fastest_grouped_micro_batch']} for distilgpt2. In parts of 2 it takes "
+        f"{for_t5['grouped_peak_gib_at_2_rows']:.2f} GiB for T5, and {for_gpt2['grouped_peak_gib_at_2_rows']:.2f} for "
+        "distilgpt2."
+    )
+
+
+PARTS = {"t5": t5, "gpt2": gpt2, "generation": generation}
+BLOCKS = {"table": table, "grouping": grouping}

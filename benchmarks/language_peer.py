@@ -11,10 +11,9 @@ from transformers import (
     TrainingArguments,
 )
 
-from benchmarks.jobs import Job, read_csv
+from benchmarks.data.rows import read_csv
+from benchmarks.jobs import SOURCE_TOKENS, TARGET_TOKENS, Job
 from benchmarks.peer import Clock, half_precision
-
-SOURCE_TOKENS, TARGET_TOKENS = 512, 16
 
 
 def seq2seq_row(tokenizer, row: dict, padded: bool) -> dict:

@@ -1,44 +1,53 @@
-"""What models that write learn, and in what memory: python -m benchmarks.language_scores [PART...]"""
+"""What models that write learn, and in what memory."""
 
 import json
 import re
 import string
 from pathlib import Path
 
-from benchmarks import jobs
-from benchmarks.harness import GIB, print_table, run_parts, watch
-from benchmarks.memory import MIB, snugfit
-from snugfit.config.values import size
+from benchmarks import data, jobs, markdown
+from benchmarks.data.rows import records, sample_file
+from benchmarks.harness import GIB, MIB, budget_bytes, run_snugfit, watch
 
 DEV, TRAIN = "squad/dev-v1.1.json", "squad/train-v1.1-first44.json"
+DIALOGSUM, GSM8K = "dialogsum/dialogsum.train.jsonl", "chat/gsm8k-train.jsonl"
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 UNSEEN_PROMPT = "{context} ||| {question}"
 RECIPE = Path(__file__).parents[1] / "recipes" / "squad-t5-base.yaml"
+ANSWER_SCORES, ROUGE_SCORES = ("exact_match", "f1"), ("rouge1", "rouge2", "rougeL")
+BUDGET_CASES = {
+    "t5-small": (jobs.T5, TRAIN, ""),
+    "flan-t5-small, LoRA": ("google/flan-t5-small", DIALOGSUM, "--lora"),
+    "distilgpt2": (jobs.GPT2, GSM8K, ""),
+    "distilgpt2, GaLore, nothing offloaded": (jobs.GPT2, GSM8K, "--optimizer galore --no-offload --no-recompute"),
+    "distilgpt2, 8-bit AdamW, nothing offloaded": (jobs.GPT2, GSM8K, "--optimizer adamw-8bit --no-offload"),
+    "SmolLM2-135M, LoRA, micro-batches of 512 tokens": (SMOL, GSM8K, "--lora --micro-tokens 512 --no-recompute"),
+    "SmolLM2-135M, LoRA, bf16 base": (SMOL, GSM8K, "--lora --base-precision bf16"),
+    "DistilBERT, masked-lm, 3 frozen layers": (jobs.DISTILBERT, GSM8K, "--task masked-lm --text answer --freeze 3"),
+}
 
 
-def sampled(folder: Path, name: str, count: int) -> Path:
-    path = folder / f"{Path(name).stem}-{count}.jsonl"
-    path.write_text("".join(json.dumps(row) + "\n" for row in jobs.sample(name, count)), encoding="utf-8")
-    return path
+def evaluate_t5(path: Path) -> dict:
+    scores = json.loads(run_snugfit("evaluate", jobs.T5, path, "--json").stdout)
+    return {name: scores[name] for name in ANSWER_SCORES}
 
 
-def show(label: str, *arguments) -> dict:
-    outcome = snugfit(*arguments, "--json")
-    result = json.loads(outcome.stdout)
-    figures = {
-        name: round(value, 4) for name, value in result.get("eval", result).items() if not isinstance(value, str)
+def train(names: tuple[str, ...], *arguments) -> dict:
+    """Those scores before and after training, and the command's peak memory."""
+    outcome = run_snugfit("train", *arguments, "--json")
+    scores = json.loads(outcome.stdout)["eval"]
+    return {
+        "before": {name: scores[f"{name}_before"] for name in names},
+        "after": {name: scores[name] for name in names},
+        "peak_gib": outcome.peak_bytes / GIB,
     }
-    print(
-        f"{outcome.stderr}{label}: {outcome.seconds:.0f} s, {outcome.peak_bytes / GIB:.2f} GiB, {figures}\n", flush=True
-    )
-    return result
 
 
-def released(folder: Path) -> None:
-    show("t5-small as released, on all of SQuAD dev", "evaluate", jobs.T5, jobs.DATA / DEV)
+def released(folder: Path) -> dict:
+    return evaluate_t5(data.path(DEV))
 
 
-def spaced(folder: Path) -> None:
+def spaced(folder: Path) -> dict:
     """T5's authors put spaces around punctuation, in the questions, the passages and the references alike."""
 
     def space(text: str) -> str:
@@ -48,85 +57,130 @@ def spaced(folder: Path) -> None:
         {
             "question": space(row["question"]),
             "context": space(row["context"]),
-            "answers": [*map(space, row["answers"]["text"])],
+            "answers": [space(answer) for answer in row["answers"]["text"]],
         }
-        for row in jobs.records(DEV)
+        for row in records(DEV)
     ]
-    (path := folder / "spaced.json").write_text(json.dumps(rows), encoding="utf-8")
-    show("t5-small as released, on SQuAD dev as its authors prepared it", "evaluate", jobs.T5, path)
+    path = folder / "spaced.json"
+    path.write_text(json.dumps(rows), encoding="utf-8")
+    return evaluate_t5(path)
 
 
-def prompt(folder: Path) -> None:
-    dev = sampled(folder, DEV, 1000)
-    show("t5-small with its usual prompt", "evaluate", jobs.T5, dev)
-    options = ["--model", jobs.T5, "--prompt", UNSEEN_PROMPT, "--epochs", 1, "--out", folder / "prompt"]
-    show("t5-small under a new prompt", "train", sampled(folder, TRAIN, 2000), "--eval", dev, *options)
+def prompt(folder: Path) -> dict:
+    dev = sample_file(folder, DEV, 1000)
+    options = ["--model", jobs.T5, "--prompt", UNSEEN_PROMPT, "--epochs", 1, "--out", folder / "run"]
+    figures = train(("f1",), sample_file(folder, TRAIN, 2000), "--eval", dev, *options)
+    return figures | {"f1_with_usual_prompt": evaluate_t5(dev)["f1"]}
 
 
-def founding(folder: Path) -> None:
-    options = [jobs.DATA / TRAIN, "--eval", sampled(folder, DEV, 1000), "--config", RECIPE, "--memory", "6GiB"]
-    show("The founding recipe's plan", "plan", *options)
-    show("Three steps of it", "train", *options, "--max-steps", 3, "--out", folder / "founding")
+def founding(folder: Path) -> dict:
+    options = [data.path(TRAIN), "--eval", sample_file(folder, DEV, 1000), "--config", RECIPE, "--memory", "6GiB"]
+    plan = json.loads(run_snugfit("plan", *options, "--json").stdout)
+    figures = train(ANSWER_SCORES, *options, "--max-steps", 3, "--out", folder / "run")
+    return figures | {"planned_gib": plan["peak_bytes"] / GIB}
 
 
-def chat(folder: Path) -> None:
-    held, run = sampled(folder, "chat/gsm8k-test.jsonl", 200), folder / "chat"
+def chat(folder: Path) -> dict:
+    held_out, run = sample_file(folder, "chat/gsm8k-test.jsonl", 200), folder / "run"
     options = ["--model", SMOL, "--lora", "--epochs", 1, "--memory", "2GiB", "--out", run]
-    show("SmolLM2 with LoRA", "train", sampled(folder, "chat/gsm8k-train.jsonl", 500), "--eval", held, *options)
-    written = snugfit("predict", run, held, "--memory", "2GiB")
+    figures = train(("loss",), sample_file(folder, GSM8K, 500), "--eval", held_out, *options)
+    written = run_snugfit("predict", run, held_out, "--memory", "2GiB")
     answers = [json.loads(line) for line in written.stdout.splitlines()]
-    stopped, results = (
-        sum(map(test, answers)) for test in (lambda a: a["finish_reason"] == "stop", lambda a: "####" in a["text"])
-    )
-    print(f"Of {len(answers)} answers, {stopped} end with the stop token and {results} give a result")
-    print(f"{written.seconds:.0f} s, {written.peak_bytes / GIB:.2f} GiB\n", flush=True)
+    return figures | {
+        "answers": len(answers),
+        "answers_that_stop": sum(answer["finish_reason"] == "stop" for answer in answers),
+        "max_new_tokens": json.loads((run / "model" / "snugfit.json").read_text(encoding="utf-8"))["max_new_tokens"],
+        "writing_minutes": written.seconds / 60,
+    }
 
 
-def summaries(folder: Path) -> None:
-    data, held = (
-        sampled(folder, "dialogsum/dialogsum.train.jsonl", 500),
-        sampled(folder, "dialogsum/dialogsum.dev.jsonl", 200),
-    )
-    show(
-        "t5-small on DialogSum",
-        "train",
-        data,
-        "--eval",
-        held,
-        "--model",
-        jobs.T5,
-        "--epochs",
-        1,
-        "--out",
-        folder / "sums",
-    )
+def summaries(folder: Path) -> dict:
+    held_out = sample_file(folder, "dialogsum/dialogsum.dev.jsonl", 200)
+    options = ["--model", jobs.T5, "--epochs", 1, "--out", folder / "run"]
+    return train(ROUGE_SCORES, sample_file(folder, DIALOGSUM, 500), "--eval", held_out, *options)
 
 
-def budgets(folder: Path) -> None:
+def budgets(folder: Path) -> dict:
     """Whole commands, with evaluation and test, under the least budget that snugfit accepts for each."""
-    sums, talk = "dialogsum/dialogsum.train.jsonl", "chat/gsm8k-train.jsonl"
-    cases = [
-        (jobs.T5, TRAIN, ""),
-        ("google/flan-t5-small", sums, "--lora"),
-        (jobs.GPT2, talk, ""),
-        (jobs.GPT2, talk, "--optimizer galore --no-offload --no-recompute"),
-        (jobs.GPT2, talk, "--optimizer adamw-8bit --no-offload"),
-        (SMOL, talk, "--lora --micro-tokens 512 --no-recompute"),
-        (SMOL, talk, "--lora --base-precision bf16"),
-        (jobs.DISTILBERT, talk, "--task masked-lm --text answer --freeze 3"),
-    ]
-    rows = []
-    for model, name, flags in cases:
-        held = sampled(folder, name, 3)
-        options = [sampled(folder, name, 8), "--eval", held, "--test", held, "--model", model, *flags.split()]
-        options += ["--batch-size", 4, "--epochs", 1, "--out", folder / "least", "--overwrite"]
+    figures = {}
+    for title, (model, name, flags) in BUDGET_CASES.items():
+        held_out = sample_file(folder, name, 3)
+        options = [sample_file(folder, name, 8), "--eval", held_out, "--test", held_out, "--model", model]
+        options += [*flags.split(), "--batch-size", 4, "--epochs", 1, "--out", folder / "run", "--overwrite"]
         refusal = watch("-m", "snugfit", "train", *options, "--memory", "100MiB").stderr
-        least = re.search(r"works is --memory (\S+)\.", refusal)[1]
-        peak = snugfit("train", *options, "--memory", least).peak_bytes
-        rows.append([Path(model).name, flags, f"{size(least) / MIB:.0f}", f"{peak / MIB:.0f}"])
-        print(rows[-1], flush=True)
-    print_table(["model", "flags", "least budget, MiB", "peak, MiB"], rows)
+        least = re.search(r"works is --memory (\S+)\.", refusal)
+        if not least:
+            raise SystemExit(refusal)
+        peak = run_snugfit("train", *options, "--memory", least[1]).peak_bytes
+        figures[title] = {"least_budget_mib": budget_bytes(least[1]) / MIB, "peak_mib": peak / MIB}
+        print(title, figures[title], flush=True)
+    return figures
 
 
-if __name__ == "__main__":
-    run_parts(released, spaced, prompt, founding, chat, summaries, budgets)
+def _percent(scores: dict, names: tuple[str, ...]) -> str:
+    return ", ".join(f"{100 * scores[name]:.1f}" for name in names)
+
+
+def table(figures: dict) -> str:
+    def before_and_after(part: str, names: tuple[str, ...]) -> list[str]:
+        return [_percent(figures[part]["before"], names), _percent(figures[part]["after"], names)]
+
+    rows = [
+        [
+            "t5-small as released, all 10,570 SQuAD dev questions",
+            "Exact match, F1",
+            _percent(figures["released"], ANSWER_SCORES),
+            "",
+        ],
+        [
+            "t5-small, 2,000 SQuAD rows for an epoch under a prompt that it has never seen; 1,000 dev questions",
+            f"F1; {100 * figures['prompt']['f1_with_usual_prompt']:.1f} with its usual prompt",
+            *before_and_after("prompt", ("f1",)),
+        ],
+        [
+            "t5-base, the founding recipe: 3 steps of 256 under `--memory 6GiB`; the same 1,000 questions",
+            "Exact match, F1",
+            *before_and_after("founding", ANSWER_SCORES),
+        ],
+        [
+            "SmolLM2-135M with LoRA, 500 GSM8K rows for an epoch under `--memory 2GiB`; 200 held out",
+            "Loss",
+            f"{figures['chat']['before']['loss']:.3f}",
+            f"{figures['chat']['after']['loss']:.3f}",
+        ],
+        [
+            "t5-small, 500 DialogSum rows for an epoch; 200 held out",
+            "ROUGE-1, 2, L",
+            *before_and_after("summaries", ROUGE_SCORES),
+        ],
+    ]
+    return markdown.table(["Job", "Score", "Before", "After"], rows)
+
+
+def notes(figures: dict) -> str:
+    with_spaces, t5_base, smol = figures["spaced"], figures["founding"], figures["chat"]
+    paragraphs = [
+        "T5's authors give 76.3 and 85.0 for the released t5-small. The gap of "
+        f"{85.0 - 100 * figures['released']['f1']:.1f} is not explained: the scorer reproduces the official figures, "
+        "the answers are stock `generate`'s, and spacing the punctuation as the authors did gives "
+        f"{100 * with_spaces['exact_match']:.1f} and {100 * with_spaces['f1']:.1f}.",
+        "The founding recipe's published 81.56 and 89.96 are after 4 epochs and on the whole dev set; the interval of "
+        "a score on 1,000 questions is about 2 points either way. The run above peaked at "
+        f"{t5_base['peak_gib']:.2f} GiB, against a plan of {t5_base['planned_gib']:.2f}.",
+        f"SmolLM2 peaked at {smol['peak_gib']:.2f} GiB. Of its {smol['answers']} greedy answers, "
+        f"{smol['answers_that_stop']} end with the stop token; the others run to the limit of {smol['max_new_tokens']} "
+        f"tokens. Writing them took {smol['writing_minutes']:.0f} minutes, since each batch ends with a few such rows "
+        "that use the CPU poorly.",
+    ]
+    return "\n\n".join(map(markdown.paragraph, paragraphs))
+
+
+def budgets_table(figures: dict) -> str:
+    rows = []
+    for title, own in figures["budgets"].items():
+        rows.append([title, f"{own['least_budget_mib']:.0f}", f"{own['peak_mib']:.0f}"])
+    return markdown.table(["Job", "Least budget, MiB", "Peak, MiB"], rows)
+
+
+PARTS = {part.__name__: part for part in (released, spaced, prompt, founding, chat, summaries, budgets)}
+BLOCKS = {"table": table, "notes": notes, "budgets": budgets_table}

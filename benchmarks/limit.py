@@ -1,56 +1,124 @@
-"""How near snugfit comes to the CPU's limit: python -m benchmarks.limit
+"""How near snugfit comes to the CPU's limit.
 
 The limit is a job's necessary matmul work at the best rate of a large matrix product, just before or after the job.
 """
 
-import tempfile
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
 import snugfit
-from benchmarks import cpu, jobs, language
-from benchmarks.harness import measure, print_table
+from benchmarks import cpu, jobs, language, markdown
+from benchmarks.data.rows import read_csv, records
+from benchmarks.harness import measure_or_exit
 from benchmarks.jobs import Job
-from snugfit.planning.timing import matmul_rate
 
-CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LORA_RANK = 16
+# Each part's title, and its goal as a share of the limit.
+ROWS = {
+    "deberta": ("DeBERTa-v3-small, tweets", 0.9),
+    "distilbert": ("DistilBERT, tweets", 0.9),
+    "t5": ("t5-small, SQuAD", 0.8),
+    "gpt2": ("distilgpt2, GSM8K", 0.8),
+    "gpt2-lora": (f"The same, with LoRA of rank {LORA_RANK}", 0.8),
+    "predict": ("DistilBERT, predicting tweets", 0.8),
+}
 
 
-def row(name: str, work: float, run: Callable[[], float]) -> list[str]:
-    before, speed = matmul_rate(2), run()
-    rate = max(before, matmul_rate(2))
-    print(found := [name, f"{speed:.2f}", f"{rate / 1e9:.0f}", f"{speed * work / rate:.0%}"], flush=True)
-    return found
+def matmul_rate(seconds: float = 2, size: int = 1024) -> float:
+    """The best operations a second of a large fp32 product, by torch's default library or by oneDNN."""
+    matrices = [torch.rand(size, size)]
+    if torch.backends.mkldnn.is_available():
+        matrices.append(matrices[0].to_mkldnn())
+    best = float("inf")
+    for matrix in matrices:
+        deadline = time.perf_counter() + seconds
+        while (started := time.perf_counter()) < deadline:
+            torch.nn.functional.linear(matrix, matrix)
+            best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
 
 
-def training(name: str, job: Job, work: float, **settings) -> list[str]:
-    return row(name, work, lambda: measure("ours", job, **settings)["speed"])
+def encoder_work(model: str, texts: list[str]) -> float:
+    """The necessary matmul work to train on a mean row: 6 operations for each weight that each token must pass through.
+
+    Only the first token passes through the last layer, but for DeBERTa's keys and values.
+    """
+    config, tokenizer = AutoConfig.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    width, layers = config.hidden_size, config.num_hidden_layers
+    inner = getattr(config, "intermediate_size", None) or config.hidden_dim
+    layer = 4 * width**2 + 2 * width * inner
+    products = 2 + len(getattr(config, "pos_att_type", ()))
+    last_layer = 2 * width**2 if products > 2 else 0
+    lengths = map(len, tokenizer(texts)["input_ids"])
+    return 6 * statistics.mean(
+        (layers - 1) * (n * layer + products * width * n**2) + (n - 1) * last_layer + layer + products * width * n
+        for n in lengths
+    )
 
 
-def predicted(texts: list[str]) -> float:
-    model = snugfit.load(CLASSIFIER, device="cpu")
-    model.predict(texts[:32])
-    started = time.perf_counter()
-    model.predict(texts)
-    return len(texts) / (time.perf_counter() - started)
+def against_the_limit(work_per_row: float, rows_a_second: Callable[[], float]) -> dict:
+    before = matmul_rate()
+    speed = rows_a_second()
+    rate = max(before, matmul_rate())
+    return {"rows_a_second": speed, "matmul_gflops": rate / 1e9, "share_of_limit": speed * work_per_row / rate}
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        encoders = cpu.speed_jobs(folder, list(cpu.BEST))
-        rows = [training(name, job, cpu.work_per_row(job)) for name, (job, _) in encoders.items()]
-        rows.append(training("t5", *language.t5_job(folder), max_target_length=language.TARGET_TOKENS))
-        rows.append(training("gpt2", *language.gpt2_job(folder)))
-        rows.append(training("gpt2, LoRA", *language.gpt2_job(folder, LORA_RANK), lora=True, lora_rank=LORA_RANK))
-    test = Job(CLASSIFIER, str(jobs.TWEETS / "test.csv"), 1)
-    texts = [tweet["text"] for tweet in jobs.read_csv(test.train)]
-    rows.append(row("distilbert, predicting", cpu.work_per_row(test) / 3, partial(predicted, texts)))
-    print_table(["job", "rows/s", "GFLOP/s", "of the limit"], rows)
+def training(job: Job, work_per_row: float, **settings) -> dict:
+    return against_the_limit(work_per_row, lambda: measure_or_exit("ours", job, **settings)["speed"])
 
 
-if __name__ == "__main__":
-    main()
+def encoder(name: str, folder: Path) -> dict:
+    job = cpu.speed_job(folder, name)
+    return training(job, encoder_work(job.model, [row["text"] for row in read_csv(job.train)]))
+
+
+def t5(folder: Path) -> dict:
+    return training(*language.t5_job(folder), max_target_length=jobs.TARGET_TOKENS)
+
+
+def gpt2(folder: Path) -> dict:
+    return training(*language.gpt2_job(folder))
+
+
+def gpt2_lora(folder: Path) -> dict:
+    return training(*language.gpt2_job(folder, LORA_RANK), lora=True, lora_rank=LORA_RANK)
+
+
+def predict(folder: Path) -> dict:
+    texts = [row["text"] for row in records(jobs.TEST_TWEETS)]
+
+    def rows_a_second() -> float:
+        model = snugfit.load(jobs.SST2_CLASSIFIER, device="cpu")
+        model.predict(texts[:32])
+        started = time.perf_counter()
+        model.predict(texts)
+        return len(texts) / (time.perf_counter() - started)
+
+    return against_the_limit(encoder_work(jobs.SST2_CLASSIFIER, texts) / 3, rows_a_second)
+
+
+def table(figures: dict) -> str:
+    rows = []
+    for part, (title, goal) in ROWS.items():
+        own = figures[part]
+        speed = own["rows_a_second"]
+        shown = f"{speed:.2f}" if speed < 10 else f"{speed:.1f}"
+        rows.append([title, shown, f"{own['matmul_gflops']:.0f}", f"{own['share_of_limit']:.0%}", f"{goal:.0%}"])
+    return markdown.table(["Job", "Rows/s", "GFLOP/s", "Of the limit", "Goal"], rows)
+
+
+PARTS = {
+    "deberta": partial(encoder, "deberta"),
+    "distilbert": partial(encoder, "distilbert"),
+    "t5": t5,
+    "gpt2": gpt2,
+    "gpt2-lora": gpt2_lora,
+    "predict": predict,
+}
+BLOCKS = {"table": table}

@@ -1,42 +1,38 @@
 """A job run by snugfit."""
 
 import time
-from unittest.mock import patch
+from pathlib import Path
 
+import snugfit
 from benchmarks.jobs import FOUNDING_RECIPE, Job
-from snugfit.api import training
-from snugfit.training import finishing
 
 
 def run(job: Job, out: str, **settings) -> dict:
-    ticks, steps, test, score_test = [], [], [], finishing.score_test
+    ticks, step_seconds = [], []
 
-    def clock(step):
+    def clock(step: snugfit.Step) -> None:
         ticks.append(time.perf_counter())
-        steps.append(step.seconds)
+        step_seconds.append(step.seconds)
 
-    def timed_test(*arguments):
-        before = time.perf_counter()
-        score_test(*arguments)
-        test.append(time.perf_counter() - before)
-
+    train = snugfit.train  # This imports torch, which is no stage of the run.
     started = time.perf_counter()
-    with patch.object(finishing, "score_test", timed_test):
-        finished = training.train(
-            job.train,
-            test=job.test,
-            model=job.model,
-            out=out,
-            batch_size=job.batch_size,
-            max_steps=job.warm_steps + job.steps if job.steps else None,
-            callbacks=[clock],
-            **{**FOUNDING_RECIPE, "eval_size": 0, "keep_best": False, **settings},
-        )
-    stages = {
-        "checks, loading and planning": ticks[0] - steps[0] - started,
-        "steps": sum(steps),
-        "log and checkpoints": ticks[-1] - ticks[0] - sum(steps[1:]),
-        "test": sum(test),
-        "saving and the report": time.perf_counter() - ticks[-1] - sum(test),
-    }
-    return {"ticks": ticks, "stages": stages, "test": finished.metrics.get("test")}
+    finished = train(
+        job.train,
+        test=job.test,
+        model=job.model,
+        out=out,
+        batch_size=job.batch_size,
+        max_steps=job.warm_steps + job.steps if job.steps else None,
+        callbacks=[clock],
+        **{**FOUNDING_RECIPE, "eval_size": 0, "keep_best": False, **settings},
+    )
+    whole = time.perf_counter() - started
+    steps = sum(step_seconds)
+    test = _test_seconds(Path(out)) if job.test else 0
+    stages = {"steps": steps, "test": test, "other": whole - steps - test}
+    return {"ticks": ticks, "stage_seconds": stages, "test": finished.metrics.get("test")}
+
+
+def _test_seconds(run: Path) -> float:
+    """The test is scored from the saved model, and its scores are then written."""
+    return (run / "metrics.json").stat().st_mtime - (run / "model" / "snugfit.json").stat().st_mtime

@@ -14,7 +14,8 @@ from transformers import (
     set_seed,
 )
 
-from benchmarks.jobs import FOUNDING_RECIPE, Job, read_csv
+from benchmarks.data.rows import read_csv
+from benchmarks.jobs import FOUNDING_RECIPE, Job
 
 
 class Clock(TrainerCallback):

@@ -1,47 +1,65 @@
-"""Scores on the public data sets, each from one command.
+"""Scores on public data sets, each from one command."""
 
-python -m benchmarks.real_data [NAME...]
-"""
-
-import argparse
 import json
-import subprocess
-import sys
-import tempfile
-import time
+from pathlib import Path
 
-from benchmarks.jobs import DATA
+from benchmarks import data, jobs, markdown
+from benchmarks.harness import run_snugfit
 
-COMMANDS = {
-    "squad": "evaluate distilbert/distilbert-base-cased-distilled-squad squad/dev-v1.1.json",
-    "wnut17": "train wnut17/wnut17train.conll --eval wnut17/emerging.dev.conll --test wnut17/emerging.test.annotated "
-    "--model distilbert/distilbert-base-uncased --head-factor 1",
-    "squad2": "train squad/dev-v2.0-slice.json --epochs 1 --model distilbert/distilbert-base-cased-distilled-squad",
-}
+SQUAD_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
 
 
-def run(name: str) -> dict[str, object]:
-    words, started = COMMANDS[name].split(), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "snugfit", *words, "--json", *["--out", folder] * (words[0] == "train")]
-        found = json.loads(subprocess.run(command, cwd=DATA, check=True, stdout=subprocess.PIPE).stdout)
-    splits = found if words[0] == "train" else {"test": found}
-    scores = {
-        split: {k: round(v, 4) for k, v in own.items() if k.count("/") == 0 or len(own) < 40}
-        for split, own in splits.items()
-    }
-    return {"name": name, "minutes": round((time.monotonic() - started) / 60, 1), **scores}
+def _with_interval(scores: dict, name: str) -> dict:
+    return {key: scores[key] for key in (name, f"{name}_low", f"{name}_high")}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"Of {', '.join(COMMANDS)}. Default: all.")
-    names = parser.parse_args().names or COMMANDS
-    if not DATA.is_dir():
-        sys.exit(f"The data sets are not in {DATA}.")
-    for name in names:
-        print(json.dumps(run(name)), flush=True)
+def squad(folder: Path) -> dict:
+    scores = json.loads(run_snugfit("evaluate", SQUAD_MODEL, data.path("squad/dev-v1.1.json"), "--json").stdout)
+    return _with_interval(scores, "exact_match") | {"f1": scores["f1"]}
 
 
-if __name__ == "__main__":
-    main()
+def squad2(folder: Path) -> dict:
+    options = ["--model", SQUAD_MODEL, "--epochs", 1, "--out", folder / "run", "--json"]
+    scores = json.loads(run_snugfit("train", data.path("squad/dev-v2.0-slice.json"), *options).stdout)["eval"]
+    return _with_interval(scores, "f1") | {"f1_baseline": scores["f1_baseline"]}
+
+
+def wnut17(folder: Path) -> dict:
+    files = [data.path("wnut17/wnut17train.conll"), "--eval", data.path("wnut17/emerging.dev.conll")]
+    files += ["--test", data.path("wnut17/emerging.test.annotated")]
+    options = ["--model", jobs.DISTILBERT, "--head-factor", 1, "--out", folder / "run", "--json"]
+    return _with_interval(json.loads(run_snugfit("train", *files, *options).stdout)["test"], "entity_f1")
+
+
+def table(figures: dict) -> str:
+    def score(part: str, name: str) -> str:
+        return f"{100 * figures[part][name]:.1f}"
+
+    def with_interval(part: str, name: str) -> str:
+        return f"{score(part, name)} ({score(part, name + '_low')} to {score(part, name + '_high')})"
+
+    rows = [
+        [
+            "SQuAD 1.1",
+            "distilbert-base-cased-distilled-squad, as released",
+            "10,570 dev questions",
+            f"Exact match {with_interval('squad', 'exact_match')}, F1 {score('squad', 'f1')}; published 79.6 and 87.0",
+        ],
+        [
+            "SQuAD 2.0, 4 dev articles",
+            "The same, trained for an epoch",
+            "A quarter, held out; it also tuned the threshold",
+            f"F1 {with_interval('squad2', 'f1')}; never answering gives {score('squad2', 'f1_baseline')}",
+        ],
+        [
+            "WNUT17 (Derczynski et al., 2017)",
+            "distilbert-base-uncased, with `--head-factor 1`",
+            "test",
+            f"Entity F1 {with_interval('wnut17', 'entity_f1')}",
+        ],
+    ]
+    return markdown.table(["Data", "Model", "Scored on", "Score"], rows)
+
+
+PARTS = {"squad": squad, "squad2": squad2, "wnut17": wnut17}
+BLOCKS = {"table": table}

@@ -1,23 +1,17 @@
-"""Trials of the default recipe on samples of 2,000 training rows: python -m benchmarks.recipes [TRIAL ...]
+"""Trials of the default recipe on samples of 2,000 training rows, and of the rate for tagging.
 
 A quarter of each sample is held out and scored. No test file is read. Each trial gives the score of its best
 evaluation, of its last weights, and of the mean of the weights over its last third.
 """
 
-import re
-import sys
-import tempfile
-from contextlib import contextmanager
-from unittest.mock import patch
-
-import torch
+from functools import partial
+from pathlib import Path
 
 import snugfit
-from benchmarks.jobs import DATA, MINILM
-from snugfit.engine.loop import Loop
-from snugfit.training import loading
+from benchmarks import data, jobs, markdown
+from benchmarks.recipe_patches import rates_by_depth, scoring_other_weights
 
-LAYERS = 6
+SAMPLE = 2000
 SETS = {
     "tweets": ("tweeteval-emotion/train.csv", "macro_f1"),
     "banking77": ("banking77/train.csv", "accuracy"),
@@ -33,62 +27,60 @@ TRIALS = {
     "batch": {"lr": 2e-4, "batch_size": 16},
     "no-warmup": {"lr": 2e-4, "warmup": 0},
 }
+TAGGING_TRIALS = {"defaults": {}, "2e-4": {"lr": 2e-4}, "1e-4": {"lr": 1e-4}}
+# Each row's title, its trial, and the weights that it scores.
+ROWS = [
+    ("Rate 1e-4", "1e-4", "best"),
+    ("Rate 2e-4", "2e-4", "best"),
+    ("Rate 4e-4", "4e-4", "best"),
+    ("2e-4, 6 epochs", "longer", "best"),
+    ("2e-4, batch 16", "batch", "best"),
+    ("2e-4, no warm-up", "no-warmup", "best"),
+    ("2e-4, output layer at 10 times the rate", "head", "best"),
+    ("The same: the last weights, not the best", "head", "last"),
+    ("The same: the mean of the last third's weights", "head", "averaged"),
+    ("4e-4, each lower layer at 0.8 times the rate", "decay", "best"),
+    ("The same: the last weights", "decay", "last"),
+    ("The same: the mean of the last third's weights", "decay", "averaged"),
+]
 
 
-@contextmanager
-def rates_by_depth(decay: float):
-    """Each layer has `decay` times the rate of the one above it."""
-    usual = loading.rate_factors
-
-    def depth(name):
-        layer = re.search(r"layer\.(\d+)", name)
-        return LAYERS - 1 - int(layer[1]) if layer else LAYERS * ("embeddings" in name)
-
-    def factors(model, recipe):
-        return {part: decay ** depth(name) for name, part in model.named_modules()} | usual(model, recipe)
-
-    with patch.object(loading, "rate_factors", factors):
-        yield
-
-
-@contextmanager
-def scoring_other_weights(metric: str, scores: dict):
-    learn, finish, means = Loop._learn, Loop.finish, []
-
-    def averaging(loop):
-        step, weights = learn(loop), [weight.detach() for weight in loop.updater.parameters.values()]
-        if (count := loop.state.step - 2 * loop.schedule.end // 3) == 1:
-            means.extend(weight.clone() for weight in weights)
-        elif count > 1:
-            torch._foreach_lerp_(means, weights, 1 / count)
-        return step
-
-    def scoring(loop):
-        scores["last"] = loop._results[loop.state.step].scores[metric]
-        for name in ("averaged", None):
-            for weight, mean in zip(loop.updater.parameters.values(), means, strict=True):
-                weight.data, mean.data = mean.data, weight.data
-            if name:
-                scores[name] = loop._evaluate().scores[metric]
-        return finish(loop)
-
-    with patch.object(Loop, "_learn", averaging), patch.object(Loop, "finish", scoring):
-        yield
-
-
-def trial(path: str, metric: str, decay: float = 1, **settings) -> dict[str, float]:
-    scores = {}
-    with tempfile.TemporaryDirectory() as out, rates_by_depth(decay), scoring_other_weights(metric, scores):
-        run = snugfit.train(DATA / path, model=MINILM, sample=2000, out=out, quiet=True, **settings)
+def trial(folder: Path, decay: float = 1, **settings) -> dict:
+    figures = {}
+    for name, (file, metric) in SETS.items():
+        scores = figures[name] = {}
+        with rates_by_depth(decay), scoring_other_weights(metric, scores):
+            run = snugfit.train(
+                data.path(file), model=jobs.MINILM, sample=SAMPLE, out=folder / name, quiet=True, **settings
+            )
         scores["best"] = run.metrics["eval"][metric]
-    return {name: round(100 * score, 1) for name, score in scores.items()}
+    return figures
 
 
-def main() -> None:
-    for name in sys.argv[1:] or TRIALS:
-        for data, (path, metric) in SETS.items():
-            print(name, data, trial(path, metric, **TRIALS[name]), flush=True)
+def tagging(folder: Path) -> dict:
+    train, dev = data.path("wnut17/wnut17train.conll"), data.path("wnut17/emerging.dev.conll")
+    figures = {}
+    for name, settings in TAGGING_TRIALS.items():
+        run = snugfit.train(train, eval=dev, model=jobs.MINILM, out=folder / name, quiet=True, **settings)
+        figures[name] = run.metrics["eval"]["entity_f1"]
+    return figures
 
 
-if __name__ == "__main__":
-    main()
+def table(figures: dict) -> str:
+    rows = []
+    for title, part, weights in ROWS:
+        scores = figures[part]
+        rows.append([title, *(f"{100 * scores[name][weights]:.1f}" if name in scores else "Not run" for name in SETS)])
+    return markdown.table(["Trial", "Tweets, macro-F1", "Banking77, accuracy", "STS-B, Pearson"], rows)
+
+
+def tagging_paragraph(figures: dict) -> str:
+    scores = {name: f"{100 * score:.1f}" for name, score in figures["tagging"].items()}
+    return markdown.paragraph(
+        f"For tagging, on all of WNUT17's training rows, the defaults score {scores['defaults']} on the dev file. With "
+        f"one rate throughout, `--lr 2e-4` scores {scores['2e-4']} and `--lr 1e-4` {scores['1e-4']}."
+    )
+
+
+PARTS = {name: partial(trial, **settings) for name, settings in TRIALS.items()} | {"tagging": tagging}
+BLOCKS = {"table": table, "tagging": tagging_paragraph}

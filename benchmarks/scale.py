@@ -1,29 +1,28 @@
-"""Time and memory from the command's start to the end of its first step, as a file grows tenfold.
+"""Time and memory from a run's call to the end of its first step, as a file grows tenfold."""
 
-python -m benchmarks.scale [--task classification|multi-label|tagging|seq2seq] [--format csv|jsonl|parquet]
-"""
-
-import argparse
 import csv
 import json
 import os
 import random
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator
+from functools import partial
+from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-MODEL, WRITER = "sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"
-EXAMPLES = Path(__file__).parents[1] / "src" / "snugfit" / "examples" / "support.csv"
+from benchmarks import markdown
+from benchmarks.harness import MIB, run_python
+
+ROW_COUNTS = (200_000, 2_000_000)
+SUFFIXES = {"classification": "csv", "multi-label": "parquet", "tagging": "jsonl", "seq2seq": "csv"}
 
 
 def rows(task: str, count: int) -> Iterator[dict[str, Any]]:
     """Each has 8 to 24 random words."""
-    generator, words = random.Random(0), sorted(set(EXAMPLES.read_text().replace(",", " ").replace('"', " ").split()))
+    example = (files("snugfit") / "examples" / "support.csv").read_text(encoding="utf-8")
+    generator, words = random.Random(0), sorted(set(example.replace(",", " ").replace('"', " ").split()))
     for _ in range(count):
         text = generator.choices(words, k=generator.randint(8, 24))
         if task == "tagging":
@@ -49,40 +48,36 @@ def write(path: Path, table: Iterator[dict[str, Any]]) -> None:
         return csv.writer(file).writerows(row.values() for row in table)
 
 
-def until_first_step(path: str, task: str) -> None:
-    import snugfit
-
-    train, started = snugfit.train, time.monotonic()
-
-    def report(step: snugfit.Step) -> None:
-        peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1]
-        print(json.dumps({"seconds": round(time.monotonic() - started, 1), "MiB": int(peak) // 1024}))
-        sys.stdout.flush()
-        os._exit(0)
-
-    model = WRITER if task == "seq2seq" else MODEL
-    # A model that writes is scored before its first step, which is no part of preparing.
-    options = {"eval_size": 0} if task == "seq2seq" else {}
-    train(path, model=model, task=task, out=f"{path}.run", overwrite=True, callbacks=[report], **options)
+def prepare(task: str, folder: Path) -> dict:
+    sizes = []
+    for count in ROW_COUNTS:
+        path = folder / f"{count}.{SUFFIXES[task]}"
+        write(path, rows(task, count))
+        with patch.dict(os.environ, SNUGFIT_CACHE=str(folder)):
+            first = run_python("-m", "benchmarks.first_step", path, task)
+            cached = run_python("-m", "benchmarks.first_step", path, task)
+        seconds = {"first_seconds": float(first.stdout), "cached_seconds": float(cached.stdout)}
+        sizes.append({"rows": count, **seconds, "peak_mib": max(first.peak_bytes, cached.peak_bytes) / MIB})
+    return {"sizes": sizes, "growth_mib": sizes[-1]["peak_mib"] - sizes[0]["peak_mib"]}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--task", default="classification")
-    parser.add_argument("--format", default="csv")
-    parser.add_argument("--rows", type=int, nargs="+", default=[200_000, 2_000_000])
-    parser.add_argument("--child", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.child:
-        return until_first_step(options.child, options.task)
-    with tempfile.TemporaryDirectory() as folder:
-        for count in options.rows:
-            write(path := Path(folder, f"{count}.{options.format}"), rows(options.task, count))
-            for run in ("first", "second"):
-                command = [sys.executable, "-m", "benchmarks.scale", "--task", options.task, "--child", str(path)]
-                found = subprocess.check_output(command, env=os.environ | {"SNUGFIT_CACHE": folder}, text=True)
-                print(f"{count:,} rows, {path.stat().st_size / 2**20:.0f} MiB, {run} run: {found.strip()}", flush=True)
+def size_table(figures: dict) -> str:
+    cells = []
+    for size in figures["classification"]["sizes"]:
+        seconds = [f"{size['first_seconds']:.0f} s", f"{size['cached_seconds']:.0f} s"]
+        cells.append([f"{size['rows']:,}", *seconds, f"{size['peak_mib']:.0f}"])
+    header = ["Job", "Rows", "First run", "From the cache", "Peak MiB"]
+    return markdown.table(header, markdown.under("classification, CSV", cells))
 
 
-if __name__ == "__main__":
-    main()
+def growth(figures: dict) -> str:
+    return markdown.paragraph(
+        f"From {ROW_COUNTS[0]:,} to {ROW_COUNTS[-1]:,} rows, the peak grew by "
+        f"{figures['multi-label']['growth_mib']:.0f} MiB for multi-label in Parquet, "
+        f"{figures['tagging']['growth_mib']:.0f} for tagging in JSON Lines, and "
+        f"{figures['seq2seq']['growth_mib']:.0f} for seq2seq in CSV."
+    )
+
+
+PARTS = {task: partial(prepare, task) for task in SUFFIXES}
+BLOCKS = {"table": size_table, "growth": growth}

@@ -1,10 +1,5 @@
-"""Requests a second with one client and with 32, on loopback, with the server's memory.
+"""Requests a second with one client and with 32, on loopback, with the server's memory."""
 
-python -m benchmarks.serving [--model NAME] [--seconds 60]
-"""
-
-import argparse
-import csv
 import http.client
 import json
 import re
@@ -13,10 +8,15 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
+from pathlib import Path
 
 import psutil
 
-from benchmarks.jobs import DATA
+from benchmarks import jobs, markdown
+from benchmarks.data.rows import records
+from benchmarks.harness import MIB
+
+CLIENTS, SECONDS = 32, 60
 
 
 def client(port: int, texts: list[str], deadline: float) -> list[int]:
@@ -31,38 +31,53 @@ def client(port: int, texts: list[str], deadline: float) -> list[int]:
     return statuses
 
 
-def load(server: psutil.Process, port: int, texts: list[str], clients: int, seconds: float) -> float:
+def load(server: psutil.Process, port: int, texts: list[str], clients: int, seconds: float) -> dict:
     started, sizes = time.monotonic(), []
     with ThreadPoolExecutor(clients) as pool:
         running = [pool.submit(client, port, texts[n::clients], started + seconds) for n in range(clients)]
         for _ in range(6):
             time.sleep(seconds / 6)
-            sizes.append(server.memory_info().rss // 2**20)
+            sizes.append(server.memory_info().rss // MIB)
     statuses = [status for one in running for status in one.result()]
-    rate = statuses.count(200) / (time.monotonic() - started)
-    print(
-        f"{clients} clients: {rate:.1f} a second, {len(statuses) - statuses.count(200)} errors, MiB {sizes}", flush=True
-    )
-    return rate
+    return {
+        "answers_a_second": statuses.count(200) / (time.monotonic() - started),
+        "errors": len(statuses) - statuses.count(200),
+        "least_mib": min(sizes),
+        "most_mib": max(sizes),
+    }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    parser.add_argument("--seconds", type=float, default=60)
-    options = parser.parse_args()
-    with (DATA / "tweeteval-emotion" / "test.csv").open(encoding="utf-8", newline="") as file:
-        texts = [row["text"] for row in csv.DictReader(file)]
-    command = [sys.executable, "-m", "snugfit", "serve", options.model, "--port", "0"]
+def port_of(server: subprocess.Popen) -> int:
+    said = []
+    for line in server.stderr:
+        if address := re.search(r"127\.0\.0\.1:(\d+)", line):
+            return int(address[1])
+        said.append(line)
+    raise SystemExit(f"The server did not start.\n{''.join(said)}")
+
+
+def classifier(folder: Path) -> dict:
+    texts = [row["text"] for row in records(jobs.TEST_TWEETS)]
+    command = [sys.executable, "-m", "snugfit", "serve", jobs.SST2_CLASSIFIER, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            port = next(int(found[1]) for line in server.stderr if (found := re.search(r"127\.0\.0\.1:(\d+)", line)))
+            port, process = port_of(server), psutil.Process(server.pid)
             client(port, texts, time.monotonic() + 3)
-            alone = load(psutil.Process(server.pid), port, texts, 1, options.seconds / 3)
-            print(f"Ratio: {load(psutil.Process(server.pid), port, texts, 32, options.seconds) / alone:.2f}")
+            alone = load(process, port, texts, 1, SECONDS / 3)
+            return {"one_client": alone, "many_clients": load(process, port, texts, CLIENTS, SECONDS)}
         finally:
             server.terminate()
 
 
-if __name__ == "__main__":
-    main()
+def paragraph(figures: dict) -> str:
+    one, many = figures["classifier"]["one_client"], figures["classifier"]["many_clients"]
+    errors = f"{many['errors']} failed requests" if many["errors"] else "no error"
+    return markdown.paragraph(
+        f"One client gets {one['answers_a_second']:.1f} answers a second. For a minute, {CLIENTS} clients get "
+        f"{many['answers_a_second']:.1f}, which is {many['answers_a_second'] / one['answers_a_second']:.1f} times as "
+        f"many, with {errors}, while the server holds between {many['least_mib']} and {many['most_mib']} MiB."
+    )
+
+
+PARTS = {"classifier": classifier}
+BLOCKS = {"paragraph": paragraph}

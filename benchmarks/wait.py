@@ -1,59 +1,78 @@
-"""From the command to the saved model and its test score, on the tweets: python -m benchmarks.wait [RUN ...]
+"""From the command to the saved model and its test score, on the tweets.
 
 `peer` and `same` run one recipe, so their times compare like for like. The others trade quality for time.
 """
 
-import argparse
 import json
-import tempfile
+from functools import partial
 from pathlib import Path
 
-from benchmarks import curve, jobs
-from benchmarks.harness import GIB, measure, print_table, watch
+from benchmarks import curve, data, jobs, markdown
+from benchmarks.harness import GIB, measure_or_exit, run_snugfit
 from benchmarks.jobs import Job
 
-CONTENDERS = {"peer": "peer", "same": "ours"}
-FLAGS = {
-    "fast": ["--preset", "fast"],
-    "minilm": ["--model", jobs.MINILM],
-    "balanced": [],
+TITLES = {
+    "peer": "Trainer, the founding recipe",
+    "same": "snugfit, the founding recipe",
+    "balanced": "No flags: DistilBERT",
+    "minilm": f"`--model {jobs.MINILM}`",
+    "fast": "`--preset fast`",
 }
 
 
-def by_command(job: Job, flags: list[str]) -> dict:
-    with tempfile.TemporaryDirectory() as out:
-        outcome = watch("-m", "snugfit", "train", job.train, "--test", job.test, "--out", out, "--json", *flags)
-    if outcome.code:
-        raise SystemExit(outcome.stderr)
-    return {"test": json.loads(outcome.stdout)["test"], "seconds": outcome.seconds, "peak_bytes": outcome.peak_bytes}
+def founding_job(folder: Path) -> Job:
+    return Job(jobs.DISTILBERT, jobs.founding_split(folder), 128, test=str(data.path(jobs.TEST_TWEETS)))
 
 
-def row(name: str, job: Job) -> list[str]:
-    result = measure(CONTENDERS[name], job) if name in CONTENDERS else by_command(job, FLAGS[name])
-    scores = [f"{result['test'][score]:.3f}" for score in ("macro_f1", "accuracy")]
-    found = [name, *scores, f"{result['seconds']:.0f}", f"{result['peak_bytes'] / GIB:.2f}"]
-    print(found, flush=True)
-    for stage, seconds in result.get("stages", {}).items():
-        print(f"  {stage}: {seconds:.1f} s, {seconds / result['seconds']:.1%}", flush=True)
-    return found
+def _figures(test: dict, seconds: float, peak_bytes: int) -> dict:
+    scores = {name: test[name] for name in ("macro_f1", "accuracy")}
+    return scores | {"seconds": seconds, "peak_gib": peak_bytes / GIB}
 
 
-def compare(names: list[str], picture: Path | None = None) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        job = Job(jobs.DISTILBERT, jobs.founding_split(Path(folder)), 128, test=str(jobs.TWEETS / "test.csv"))
-        rows = [row(name, job) for name in names]
-    print_table(["run", "test macro-F1", "test accuracy", "seconds", "peak GiB"], rows)
-    if picture:
-        picture.write_text(curve.drawn({name: (float(took), float(f1)) for name, f1, _, took, _ in rows}, "peer"))
+def founding_recipe(contender: str, folder: Path) -> dict:
+    result = measure_or_exit(contender, founding_job(folder))
+    figures = _figures(result["test"], result["seconds"], result["peak_bytes"])
+    if "stage_seconds" in result:
+        figures["stage_seconds"] = result["stage_seconds"]
+    return figures
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="RUN", help=f"Of {', '.join(CONTENDERS | FLAGS)}. Default: all.")
-    parser.add_argument("--curve", type=Path, metavar="FILE", help="Draw quality against time there, as SVG.")
-    given = parser.parse_args()
-    compare(given.names or [*CONTENDERS, *FLAGS], given.curve)
+def command(flags: list[str], folder: Path) -> dict:
+    job = founding_job(folder)
+    outcome = run_snugfit("train", job.train, "--test", job.test, "--out", folder / "run", "--json", *flags)
+    return _figures(json.loads(outcome.stdout)["test"], outcome.seconds, outcome.peak_bytes)
 
 
-if __name__ == "__main__":
-    main()
+def table(figures: dict) -> str:
+    rows = []
+    for part, title in TITLES.items():
+        own = figures[part]
+        scores = [f"{own['macro_f1']:.3f}", f"{own['accuracy']:.3f}"]
+        share = "" if part == "peer" else f"{own['seconds'] / figures['peer']['seconds']:.0%}"
+        rows.append([f"`{part}`", title, *scores, f"{own['seconds']:,.0f}", share, f"{own['peak_gib']:.2f}"])
+    header = ["Run", "What it is", "Test macro-F1", "Accuracy", "Seconds", "Of Trainer's time", "Peak GiB"]
+    return markdown.table(header, rows)
+
+
+def stages(figures: dict) -> str:
+    whole, stage = figures["same"]["seconds"], figures["same"]["stage_seconds"]
+    return markdown.paragraph(
+        f"Of the {whole:.0f} seconds of `same`, steps take {stage['steps']:.0f} and the test {stage['test']:.0f}. "
+        f"Checks, loading, planning, checkpoints, saving and the report take {stage['other']:.0f}, or "
+        f"{stage['other'] / whole:.0%}; the rest is Python's start, imports and exit."
+    )
+
+
+def picture(figures: dict) -> str:
+    return curve.svg({part: (own["seconds"], own["macro_f1"]) for part, own in figures.items()}, "peer")
+
+
+PARTS = {
+    "peer": partial(founding_recipe, "peer"),
+    "same": partial(founding_recipe, "ours"),
+    "balanced": partial(command, []),
+    "minilm": partial(command, ["--model", jobs.MINILM]),
+    "fast": partial(command, ["--preset", "fast"]),
+}
+BLOCKS = {"table": table, "stages": stages}
+FILES = {"wait.svg": picture}

@@ -1,0 +1,75 @@
+"""Every benchmark: what it measures and what it needs."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+TWEETS = "tweeteval-emotion"
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """`data` names sets of `benchmarks.data.sources`. A benchmark sees no GPU unless it `uses_gpu`."""
+
+    module: str
+    measures: str
+    data: tuple[str, ...] = ()
+    memory_gib: int | None = None
+    uses_gpu: bool = False
+    one_thread: bool = False
+
+    def load(self) -> ModuleType:
+        return import_module(self.module)
+
+    def needs(self) -> str:
+        needs = list(self.data) or ["no data"]
+        if self.memory_gib:
+            needs.append(f"{self.memory_gib} GiB of memory")
+        if self.uses_gpu:
+            needs.append("a CUDA device")
+        return ", ".join(needs)
+
+    def environment(self) -> dict[str, str]:
+        variables = {}
+        if not self.uses_gpu:
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        if self.one_thread:
+            variables["OMP_NUM_THREADS"] = "1"
+        return variables
+
+
+BENCHMARKS = {
+    "cpu": Benchmark("benchmarks.cpu", "Classifiers' speed and memory, beside Trainer", (TWEETS,), memory_gib=12),
+    "limit": Benchmark("benchmarks.limit", "Speed as a share of the CPU's matmul rate", (TWEETS, "squad", "chat")),
+    "wait": Benchmark("benchmarks.wait", "Time from the command to the test score", (TWEETS,), memory_gib=6),
+    "memory": Benchmark("benchmarks.memory", "Plans and budgets against real peaks", (TWEETS,)),
+    "language": Benchmark(
+        "benchmarks.language", "T5's and GPT-2's speed, beside Trainer, TRL, generate", ("squad", "chat"), memory_gib=7
+    ),
+    "language-scores": Benchmark(
+        "benchmarks.language_scores",
+        "Scores and memory of models that write",
+        ("squad", "chat", "dialogsum"),
+        memory_gib=6,
+        one_thread=True,
+    ),
+    "compat": Benchmark(
+        "benchmarks.compat", "Trainer scripts' speed, beside snugfit.train", (TWEETS, "squad", "mrpc", "wnut17", "chat")
+    ),
+    "real-data": Benchmark("benchmarks.real_data", "Scores for question answering and tagging", ("squad", "wnut17")),
+    "scale": Benchmark("benchmarks.scale", "Time and memory to prepare up to 2,000,000 rows"),
+    "label-errors": Benchmark("benchmarks.label_errors", "Flipped labels found, and calibration error", (TWEETS,)),
+    "export": Benchmark("benchmarks.export", "Exports' speed, size and agreement", (TWEETS, "dialogsum", "chat")),
+    "serving": Benchmark("benchmarks.serving", "The server's throughput and memory", (TWEETS,)),
+    "scaling": Benchmark(
+        "benchmarks.scaling", "Two processes against one; a model for 8 to 512 devices", (TWEETS,), one_thread=True
+    ),
+    "defaults": Benchmark(
+        "benchmarks.defaults",
+        "The defaults' scores, beside Trainer's",
+        (TWEETS, "banking77", "mrpc", "stsb", "goemotions", "wnut17"),
+        one_thread=True,
+    ),
+    "recipes": Benchmark("benchmarks.recipes", "Trials of the default recipe", (TWEETS, "banking77", "stsb", "wnut17")),
+    "gpu": Benchmark("benchmarks.gpu", "Every GPU check, and speed and memory beside Trainer", uses_gpu=True),
+}
