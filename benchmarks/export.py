@@ -1,4 +1,4 @@
-"""A classifier's ONNX exports beside `transformers.pipeline`, and the CTranslate2 exports of models that write."""
+"""A classifier's ONNX exports beside `transformers.pipeline`, and the CTranslate2 exports of generative models."""
 
 import argparse
 import time
@@ -16,11 +16,11 @@ from benchmarks.data.rows import records, sample_file
 from benchmarks.harness import MIB
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
-WRITER_ROWS = 40
+GENERATOR_ROWS = 40
 
 
 @dataclass(frozen=True)
-class Writer:
+class Generator:
     title: str
     model: str
     rows: str
@@ -28,11 +28,11 @@ class Writer:
     score_text: str
 
 
-WRITERS = {
-    "t5": Writer(
+GENERATORS = {
+    "t5": Generator(
         "t5-small, DialogSum", jobs.T5, "dialogsum/dialogsum.dev.jsonl", "rouge1", "ROUGE-1 from {:.3f} to {:.3f}"
     ),
-    "smollm2": Writer(
+    "smollm2": Generator(
         "SmolLM2-135M-Instruct, GSM8K",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "chat/gsm8k-test.jsonl",
@@ -79,11 +79,11 @@ def onnx(folder: Path, run: str | None) -> dict:
     return {"pipeline_batch_size": batch_size, "contenders": contenders}
 
 
-def ctranslate2(writer: Writer, folder: Path, **_) -> dict:
-    rows = sample_file(folder, writer.rows, WRITER_ROWS)
-    fp32 = snugfit.export(writer.model, folder / "fp32", data=rows)
-    int8 = snugfit.export(writer.model, folder / "int8", int8=True, data=rows)
-    original_score, int8_score = int8.scores[writer.score]
+def ctranslate2(generator: Generator, folder: Path, **_) -> dict:
+    rows = sample_file(folder, generator.rows, GENERATOR_ROWS)
+    fp32 = snugfit.export(generator.model, folder / "fp32", data=rows)
+    int8 = snugfit.export(generator.model, folder / "int8", int8=True, data=rows)
+    original_score, int8_score = int8.scores[generator.score]
     return {
         "compared_rows": fp32.rows,
         "same_text": round(fp32.agreement * fp32.rows),
@@ -106,13 +106,13 @@ def onnx_table(figures: dict) -> str:
 
 def ctranslate2_table(figures: dict) -> str:
     rows = []
-    for part, writer in WRITERS.items():
+    for part, generator in GENERATORS.items():
         own = figures[part]
-        scores = writer.score_text.format(own["score"], own["int8_score"])
-        rows.append([writer.title, str(own["same_text"]), str(own["int8_same_text"]), scores])
+        scores = generator.score_text.format(own["score"], own["int8_score"])
+        rows.append([generator.title, str(own["same_text"]), str(own["int8_same_text"]), scores])
     same_text = f"CTranslate2: same text, of {figures['t5']['compared_rows']}"
     return markdown.table(["Model and rows", same_text, "int8: same text", "int8: score"], rows)
 
 
-PARTS = {"onnx": onnx} | {name: partial(ctranslate2, writer) for name, writer in WRITERS.items()}
+PARTS = {"onnx": onnx} | {name: partial(ctranslate2, generator) for name, generator in GENERATORS.items()}
 BLOCKS = {"onnx": onnx_table, "ctranslate2": ctranslate2_table}

@@ -17,7 +17,7 @@ def main() -> None:
         print(time.monotonic() - started, flush=True)
         os._exit(0)
 
-    # A model that writes is scored before its first step, which is no part of preparing either.
+    # A generative model is scored before its first step, which is no part of preparing either.
     settings = {"model": jobs.T5, "eval_size": 0} if task == "seq2seq" else {"model": jobs.MINILM}
     train(path, task=task, out=f"{path}.run", overwrite=True, callbacks=[report], **settings)
 

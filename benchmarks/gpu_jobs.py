@@ -41,7 +41,7 @@ LENGTHS = {
 
 @cache
 def job(folder: Path, name: str) -> Job:
-    """A classifier gets rows like the tweets, and a model that writes gets rows like SQuAD's."""
+    """A classifier gets rows like the tweets, and a generative model gets rows like SQuAD's."""
     config, (batch, steps, warm_steps) = CONFIGS[name], LENGTHS[name]
     make = _squad if config["model_type"] in ("t5", "llama") else _tweets
     return Job(*make(folder / name, config), batch, steps=steps, warm_steps=warm_steps)

@@ -1,4 +1,4 @@
-"""The speed of models that write, beside their peers on the CPU."""
+"""The speed of generative models, beside their peers on the CPU."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What models that write learn, and in what memory."""
+"""What generative models learn, and in what memory."""
 
 import json
 import re

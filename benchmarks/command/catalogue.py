@@ -48,7 +48,7 @@ BENCHMARKS = {
     ),
     "language-scores": Benchmark(
         "benchmarks.language_scores",
-        "Scores and memory of models that write",
+        "Scores and memory of generative models",
         ("squad", "chat", "dialogsum"),
         memory_gib=6,
         one_thread=True,

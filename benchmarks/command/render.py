@@ -40,7 +40,7 @@ def write(docs: Path, results: Path) -> list[Path]:
 
 def _check_markers(page: Path, text: str) -> None:
     """A block with no end would swallow the page, up to the end of the next block."""
-    for block in text.split("<!-- benchmark ")[1:]:
+    for block in text.split("\n<!-- benchmark ")[1:]:
         if "\n<!-- end -->" not in block:
             raise SystemExit(f"In {page}, <!-- benchmark {block.splitlines()[0]} has no <!-- end -->.")
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import snugfit
+from snugfit.tasks.registry import spec_of
 from tests import tiny, tiny_language
 from tests.test_docs import PAGES, ROOT, commands_in
 
@@ -44,9 +45,10 @@ def has_result(words, out, written):
             next(path.parent for path in written if path.name == "snugfit.json" and path.parent.name == "model")
         )
         scores = json.loads(named["metrics.json"].read_text())
-        return run.task and all(math.isfinite(found["loss"]) for found in scores.values())
+        metric = next(iter(spec_of(run.task).metrics), "loss")
+        return all(math.isfinite(found[metric]) for found in scores.values())
     if words[0] in ("train", "sweep"):  # A finished run that is resumed shows its scores.
-        return "loss" in out
+        return "95%" in out
     if words[0] == "predict":
         lines = written[0].read_text().splitlines() if "--out" in words else out.splitlines()
         return lines and ("--out" in words or len(words) == 2 or all("input" in json.loads(line) for line in lines))
@@ -54,8 +56,10 @@ def has_result(words, out, written):
         return "give the same answer" in out and named.keys() & {"model.onnx", "model.bin"}
     if words[0] == "report":
         return "<h1" in written[0].read_text()
-    shown, key = {"check": ("Task:", "task"), "plan": ("Memory:", "peak_bytes"), "evaluate": ("loss", "loss")}[words[0]]
-    return json.loads(out)[key] if "--json" in words else shown in out
+    shown, key = {"check": ("Task:", "task"), "plan": ("Memory:", "peak_bytes"), "evaluate": ("95%", None)}[words[0]]
+    if "--json" not in words:
+        return shown in out
+    return json.loads(out)[key] if key else any(name.endswith("_low") for name in json.loads(out))
 
 
 @pytest.fixture(scope="module")

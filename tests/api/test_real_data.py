@@ -89,8 +89,12 @@ def test_each_data_set_trains_as_it_is(shared, name, train, tmp_path):
     assert run.task == snugfit.check(shared / name, sample=2).task
     losses, record = tiny.log_of(run.path), tiny.record_of(run.path)
     assert (record["data"]["training"]["rows"], len(losses)) == (min(24, snugfit.check(shared / name).rows), 1)
-    assert run.metrics["eval"]["loss"] == pytest.approx(losses[0]["eval"]["loss"], rel=1e-4)
+    metric = record["recipe"]["metric"]
+    assert run.metrics["eval"][metric] == pytest.approx(losses[0]["eval"][metric], rel=1e-4, nan_ok=True)
     # An untrained model spreads its chances evenly, so its loss is the logarithm of the number of outputs.
-    outputs = {"classification": len(run.labels), "tagging": len(run.labels), "multi-label": 2}.get(run.task)
-    if outputs:
-        assert losses[0]["loss"] == pytest.approx(np.log(outputs), rel=0.35)
+    if run.task in ("classification", "tagging"):
+        assert losses[0]["loss"] == pytest.approx(np.log(len(run.labels)), rel=0.35)
+    if run.task == "multi-label":  # Its head starts at each label's frequency, and a row has about 1.2 labels.
+        share = 1.2 / len(run.labels)
+        entropy = -share * np.log(share) - (1 - share) * np.log(1 - share)
+        assert losses[0]["loss"] == pytest.approx(entropy, rel=0.35)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.data import schema, store, table
+from snugfit.data import store, table
 from snugfit.data.checks import limits
 from snugfit.data.formats import readers, sources
 from snugfit.data.store import cache
@@ -78,7 +78,7 @@ def test_scattered_rows_of_a_large_store_come_back_in_order():
 
 def test_a_changed_file_is_read_again_and_warnings_come_from_the_cache_too(tmp_path, everything_is_large):
     everything_is_large()
-    (path := tmp_path / "a.csv").write_bytes("text,label\nun café,a\nun thé,b\n".encode("cp1252"))
+    (path := tmp_path / "a.csv").write_bytes("text,label\nun café très bon,a\nun thé,b\n".encode("cp1252"))
     first = snugfit.check(path)
     assert snugfit.check(path) == first
     assert "Windows-1252" in first.findings[0].message
@@ -88,7 +88,7 @@ def test_a_changed_file_is_read_again_and_warnings_come_from_the_cache_too(tmp_p
 
 
 def test_a_label_that_the_sample_misses_is_still_found(monkeypatch):
-    monkeypatch.setattr(schema, "_SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr("snugfit.data.schema.sample._SAMPLE_BYTES", 20_000)
     rows = tiny.rows(5000)
     rows[3001]["label"] = "pink"
     assert snugfit.check(rows).labels["pink"] == 1
@@ -101,7 +101,7 @@ def test_a_full_disk_is_the_users_to_mend(data, everything_is_large, monkeypatch
         raise OSError(28, "No space left on device")
 
     everything_is_large()
-    monkeypatch.setattr(store.TextGenerator, "_flush", full)
+    monkeypatch.setattr(store.StoreWriter, "_flush", full)
     with pytest.raises(snugfit.DataError, match=r"No space left.*SNUGFIT_CACHE"):
         snugfit.check(data)
 

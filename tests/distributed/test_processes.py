@@ -182,7 +182,7 @@ def test_sagemakers_folders_serve_as_data_and_output(model, data, tmp_path, monk
 
 def test_the_plan_knows_the_ways_to_shard(folder):
     given = {"model": "llama", "device": "cuda", "memory": "1GiB", "estimate": True, "precision": "fp32"}
-    rows = scenarios.objective("llama")["data"]
+    rows = scenarios.job("llama")["data"]
     whole = snugfit.plan(rows, **given)
     one, two, three, fsdp = (
         snugfit.plan(rows, processes=8, shard=w, **given) for w in ("zero1", "zero2", "zero3", "fsdp")

@@ -8,15 +8,15 @@ from tests.tiny import COLOURS
 
 
 @pytest.fixture(params=range(3))
-def rng_key(request):
+def draw(request):
     """A generator, and a resample both as a weight for each row and as the rows that it repeats."""
     generator = np.random.default_rng(request.param)
     rows = generator.integers(60, size=60)
     return generator, np.bincount(rows, minlength=60).astype(float), rows
 
 
-def test_classification_scores_equal_scikit_learns(rng_key):
-    generator, weights, rows = rng_key
+def test_classification_scores_equal_scikit_learns(draw):
+    generator, weights, rows = draw
     truth, predicted = generator.integers(3, size=(2, 60))
     scores = metrics.classification(truth, predicted, [*COLOURS, "absent"])(weights)
     truth, predicted = truth[rows], predicted[rows]
@@ -31,16 +31,16 @@ def test_classification_scores_equal_scikit_learns(rng_key):
     )
 
 
-def test_multi_label_scores_equal_scikit_learns(rng_key):
-    generator, weights, rows = rng_key
+def test_multi_label_scores_equal_scikit_learns(draw):
+    generator, weights, rows = draw
     truth, predicted = generator.random((2, 60, 3)) < 0.3
     scores = metrics.multi_label(truth, predicted, COLOURS)(weights)
     for kind in ("micro", "macro"):
         assert scores[f"{kind}_f1"] == pytest.approx(reference.f1_score(truth[rows], predicted[rows], average=kind))
 
 
-def test_regression_scores_equal_scipys_with_ties(rng_key):
-    generator, weights, rows = rng_key
+def test_regression_scores_equal_scipys_with_ties(draw):
+    generator, weights, rows = draw
     truth, predicted = generator.integers(6, size=(2, 60, 1)).astype(float)
     a, b = truth[rows, 0], predicted[rows, 0]
     assert metrics.regression(truth, predicted, ["y"])(weights) == pytest.approx(

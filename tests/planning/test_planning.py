@@ -29,8 +29,8 @@ def planner(budget):
 
 
 def test_larger_micro_batches_are_taken_only_where_they_fit():
-    roomy, tight = (replace(planner(budget), gains_from_size=True).fit(Execution()) for budget in (8000, 1000))
-    assert (roomy.microbatches[0].tokens, planner(8000).fit(Execution()).microbatches[0].tokens) == (3000, 1024)
+    roomy, tight = (replace(planner(budget), gains_from_size=True).memory_plan(Execution()) for budget in (8000, 1000))
+    assert (roomy.microbatches[0].tokens, planner(8000).memory_plan(Execution()).microbatches[0].tokens) == (3000, 1024)
     assert tight.fits
     assert tight.microbatches[0].tokens < 1024
 
@@ -46,16 +46,16 @@ def test_only_models_that_gain_from_it_take_larger_micro_batches(family, changes
 
 
 def test_less_memory_takes_lower_rungs_and_each_fits():
-    fits = [planner(budget).fit(Execution()) for budget in (4000, 1000, 600, 350, 250)]
+    fits = [planner(budget).memory_plan(Execution()) for budget in (4000, 1000, 600, 350, 250)]
     assert all(fit.fits for fit in fits)
     assert all(a.footprint.peak > b.footprint.peak for a, b in pairwise(fits))
     ways = [(fit.microbatches[0].recompute, fit.microbatches[0].offload) for fit in fits]
     assert (ways[0], ways[1], ways[-1]) == ((False, False), (False, False), (True, True))
-    assert not planner(200).fit(Execution()).fits
+    assert not planner(200).memory_plan(Execution()).fits
 
 
 def test_what_the_user_sets_is_kept_but_recovery_may_use_anything():
-    microbatches = planner(4000).fit(Execution(micro_tokens=2000, recompute=False, offload=False)).microbatches
+    microbatches = planner(4000).memory_plan(Execution(micro_tokens=2000, recompute=False, offload=False)).microbatches
     assert (microbatches[0].tokens, microbatches[0].recompute, microbatches[0].offload) == (2000, False, False)
     assert (microbatches[-1].tokens, microbatches[-1].recompute, microbatches[-1].offload) == (1, True, True)
 

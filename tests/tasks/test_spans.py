@@ -160,7 +160,7 @@ def test_the_decoded_tags_are_the_likeliest_valid_ones(seed):
 
 @given(st.text("abcd 北京", min_size=1, max_size=60), st.data())
 def test_an_answer_anywhere_in_a_long_passage_is_found_again(passage, data):
-    start = data.rng_key(st.integers(0, len(passage) - 1))
+    start = data.draw(st.integers(0, len(passage) - 1))
     answer = passage[start : start + 3].strip()
     start = passage.index(answer, start)
     task = ExtractiveQa(letters(), (), 14, 4, {"threshold": 0.0})

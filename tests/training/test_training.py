@@ -14,6 +14,7 @@ from snugfit.engine.step_runner import LossScale
 from snugfit.optim.optimizers import parameter_groups
 from snugfit.runtime.device import Device
 from snugfit.tasks.labels.classification import Classification
+from snugfit.tasks.registry import spec_of
 from snugfit.training.defaults import model_for
 from tests import tiny
 
@@ -141,7 +142,7 @@ def test_presets_fill_only_what_is_left_open(model, tmp_path):
         snugfit.plan(tiny.rows(7000), model=model, preset=name, estimate=True) for name in ("fast", "balanced", "best")
     ]
     assert [plan.steps / plans[0].steps for plan in plans] == [1, 3, 5]
-    chosen = [model_for(task, Device("cpu"), "fast") for task in ("classification", "masked-lm")]
+    chosen = [model_for(spec_of(task), Device("cpu"), "fast") for task in ("classification", "masked-lm")]
     assert ["MiniLM" in name for name in chosen] == [True, False]
 
 

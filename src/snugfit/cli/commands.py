@@ -128,11 +128,7 @@ def push(run: str, repo: str, public: bool = False) -> None:
 def completion(shell: str) -> None:
     import shtab
 
-    parser, commands = grammar()
-    for action in (action for command in commands.values() for action in command._actions):
-        if action.metavar in ("DATA", "FILE", "RUN", "DIR"):
-            action.complete = shtab.DIRECTORY if action.metavar in ("RUN", "DIR") else shtab.FILE
-    print(shtab.complete(parser, shell))
+    print(shtab.complete(grammar()[0], shell))
 
 
 def _takes_prompts(model: "snugfit.Run") -> bool:

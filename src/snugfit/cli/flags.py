@@ -39,7 +39,9 @@ def grammar() -> tuple[argparse.ArgumentParser, Any]:
         ("completion", _completion, "Print a script that completes these commands in a shell."),
     ):
         options: Any = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
-        add_flags(commands.add_parser(name, help=text, description=text, **options))
+        command = commands.add_parser(name, help=text, description=text, **options)
+        command.register("action", None, _Store)
+        add_flags(command)
     return parser, commands.choices
 
 
@@ -58,7 +60,7 @@ def _add_settings(parser: Any, kind: type, only: Collection[str] | None = None) 
     for setting in fields(kind):
         if only is None or setting.name in only:
             metavar = setting.metadata["metavar"]
-            valued = {"metavar": metavar, "action": "append" if metavar == "COL" else "store"}
+            valued = {"metavar": metavar, "action": "append" if metavar == "COL" else _Store}
             shape = valued if metavar else {"action": argparse.BooleanOptionalAction}
             parser.add_argument(flag(setting.name), help=help_text(setting), **shape)
 
@@ -72,7 +74,22 @@ def _demo(parser: argparse.ArgumentParser) -> None:
     _add_settings(parser, Execution, ["device", "memory"])
 
 
-class _Data(argparse.Action):
+class _Store(argparse.Action):
+    """Stores a value, and tells shtab which values a shell completes as paths."""
+
+    def __call__(self, parser: Any, options: Any, value: Any, option: str | None = None) -> None:
+        setattr(options, self.dest, value)
+
+    @property
+    def complete(self) -> Any:
+        if self.metavar not in ("DATA", "FILE", "RUN", "DIR"):
+            raise AttributeError("complete")
+        import shtab
+
+        return shtab.DIRECTORY if self.metavar in ("RUN", "DIR") else shtab.FILE
+
+
+class _Data(_Store):
     """A shell turns a pattern into several names."""
 
     def __call__(self, parser: Any, options: Any, names: Any, option: str | None = None) -> None:

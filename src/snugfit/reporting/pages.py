@@ -74,7 +74,7 @@ def _of_run(run: StoredRun) -> dict[str, Any]:
 
 def _curves(run: StoredRun) -> list[dict[str, Any] | None]:
     metric = str(run.record.recipe.metric)
-    losses = [Series("training", *run.training_loss()), Series("evaluation", *run.evaluations("loss"), "line dots")]
+    losses = [Series("training", *run.training_loss()), Series("validation", *run.evaluations("loss"), "line dots")]
     steps = np.flatnonzero(run.memory)
     stretches = np.array_split(steps, min(150, len(steps))) if len(steps) else []
     used = [run.memory[stretch].max() / 2**30 for stretch in stretches]
@@ -83,7 +83,7 @@ def _curves(run: StoredRun) -> list[dict[str, Any] | None]:
     # A budget that is far off would flatten the curve.
     if budget and used and budget / 2**30 < 4 * max(used):
         memory.append(Series("budget", [steps[0] + 1, steps[-1] + 1], [budget / 2**30] * 2, "guide"))
-    scored = [Series("evaluation", *run.evaluations(metric), "line dots")] * (metric != "loss")
+    scored = [Series("validation", *run.evaluations(metric), "line dots")] * (metric != "loss")
     return [
         chart("Loss", "step", losses, zero=True),
         chart(f"{metric} during training", "step", scored),

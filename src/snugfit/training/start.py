@@ -63,8 +63,9 @@ class RunStart:
             if data[split] != before:
                 then, now = (f"{known['rows']:,} rows" if known else "no file" for known in (before, data[split]))
                 change = f"{then} then, {now} now" if then != now else f"still {now}, with other texts or labels"
+                name = "validation" if split == "evaluation" else split
                 raise FolderError(
-                    f"Cannot resume: the {split} data has changed ({change}). Give the same data. {_AFRESH}"
+                    f"Cannot resume: the {name} data has changed ({change}). Give the same data. {_AFRESH}"
                 )
 
     def choose_memory_plan(self, planner: Planner) -> MemoryPlan:
