@@ -21,7 +21,7 @@ def page() -> str:
     lines = [INTRODUCTION]
     for kind, meaning in MEANINGS.items():
         lines += [f"## {kind.__name__}", "", meaning, "", "| Flag | Meaning |", "|---|---|"]
-        for setting in fields(kind):
+        for setting in (setting for setting in fields(kind) if setting.metadata["help"]):
             usage = f"{flag(setting.name)} {setting.metadata['metavar']}".strip().replace("|", r"\|")
             lines.append(f"| `{usage}` | {help_text(setting)} |")
         lines.append("")

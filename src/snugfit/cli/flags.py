@@ -15,7 +15,7 @@ _DATA = "Files of any usual format, a folder for each class, a Hugging Face data
 _RUN = "A run folder, an export, a Hugging Face model folder or a hub name."
 _FOR_DATA = (
     *("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by", "seed"),
-    *("max_length", "max_target_length", "keep", "stride"),
+    *("max_length", "max_target_length", "keep", "stride", "skip_bad_rows"),
 )
 
 
@@ -58,7 +58,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
 
 def _add_settings(parser: Any, kind: type, only: Collection[str] | None = None) -> None:
     for setting in fields(kind):
-        if only is None or setting.name in only:
+        if setting.metadata["help"] and (only is None or setting.name in only):
             metavar = setting.metadata["metavar"]
             valued = {"metavar": metavar, "action": "append" if metavar == "COL" else _Store}
             shape = valued if metavar else {"action": argparse.BooleanOptionalAction}

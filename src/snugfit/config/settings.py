@@ -76,6 +76,9 @@ class Recipe(_Settings):
     encoding: str | None = _setting(
         None, values.encoding, "NAME", "Of text files that are not Unicode, such as cp1251. Default: inferred."
     )
+    skip_bad_rows: bool = _switch(
+        False, "Leave out rows that cannot be used, such as those with no label, and list them."
+    )
     sample: int | None = _setting(None, values.whole(2), "N", "Use only so many rows of DATA, picked by the seed.")
     shuffle_buffer: int = _setting(
         10_000, values.whole(1), "N", "Rows that an endless iterable is read ahead, to shuffle it."
@@ -170,6 +173,8 @@ class Recipe(_Settings):
     keep_best: bool = _switch(True, "Keep the weights of the best evaluation, not the last ones.")
     calibrate: bool = _switch(True, "Rescale a classifier's probabilities to fit 100 or more validation rows.")
     patience: int | None = _setting(None, values.whole(1), "N", "Stop after this many evaluations with no gain.")
+    # No flag sets this. A run stored before format 6 has 1, and resumes with the rows and tokens that it started with.
+    data_version: int = _setting(2, values.whole(1), "N", "")
 
     @property
     def data_seed(self) -> int:

@@ -49,6 +49,8 @@ class Ledger:
             stored = files.read_json(folder / NAME)
             check_format(stored, folder)
             ledger = cls(**{**stored, "trials": [Trial(**trial) for trial in stored["trials"]]})
+            if ledger.format_version < 6:
+                ledger.recipe["data_version"] = 1
             if any(Path(name).name != name or name.startswith(".") for name in ledger.runs):
                 raise ValueError("it names a run outside its folder")
         except (ValueError, KeyError, TypeError) as error:

@@ -13,7 +13,7 @@ from snugfit.config import Execution, Recipe
 from snugfit.errors import FolderError
 from snugfit.utils import rng as keys
 
-FORMAT = 5
+FORMAT = 6
 LEVELS = ("identical", "equivalent", "statistical")
 
 
@@ -62,7 +62,8 @@ class Record:
     def from_json(cls, stored: dict[str, Any], name: object) -> "Record":
         """Older formats only lack fields, whose defaults are what they meant; but for those given here."""
         check_format(stored, name)
-        recipe = Recipe(**{"eval_cap": 0, "calibrate": False, "base_precision": "fp32", **stored["recipe"]})
+        earlier = {"eval_cap": 0, "calibrate": False, "base_precision": "fp32", "data_version": 1}
+        recipe = Recipe(**earlier | stored["recipe"])
         return cls(
             **{**stored, "format_version": FORMAT, "recipe": recipe, "execution": Execution(**stored["execution"])}
         )
