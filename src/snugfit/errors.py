@@ -44,9 +44,13 @@ class Stopped(SnugfitError):
     """Ctrl-C or SIGTERM stopped the run, after it saved a checkpoint."""
 
 
+def shortened(text: str, most: int = 80) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 + 3 :]}"
+
+
 def listing(items: Iterable[object], limit: int = 8) -> str:
     """Quote the first few items for a message."""
-    quoted = [repr(item) for item in items]
+    quoted = [repr(shortened(item) if isinstance(item, str) else item) for item in items]
     more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + more
 

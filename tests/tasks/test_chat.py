@@ -10,12 +10,12 @@ import snugfit
 from snugfit import Recipe
 from snugfit.data.examples import stream_examples
 from snugfit.data.formats.readers import read_table
+from snugfit.data.schema.infer_task import infer_task
 from snugfit.data.schema.outline import Outline
 from snugfit.data.schema.sample import Sample
 from snugfit.data.store.sequences import NO_TARGET
 from snugfit.models.source import ModelSource
 from snugfit.tasks.language.problem import Limits
-from snugfit.tasks.language.schema import language_schema
 from tests import tiny, tiny_language
 from tests.tiny_language import CHAT_ML
 
@@ -54,7 +54,7 @@ def encode(rows, template=None, max_length=500, **recipe):
     """For each row, its whole text and its runs of trained tokens."""
     table, tokenizer = read_table(rows), tiny_language.tokenizer(template=template)
     tokenizer.pad_token = tokenizer.eos_token
-    schema = language_schema(table, Sample.of(table).cells, Recipe(**recipe), lambda: Outline("decoder"))
+    schema = infer_task(table, Sample.of(table), Recipe(**recipe), lambda: Outline("decoder"))
     task = schema.spec.problem_class()(ModelSource("tiny", tiny.config("gpt2"), tokenizer), schema, Limits(max_length))
     sequences, found = task.encode(next(stream_examples(table, schema))).sequences, []
     for inputs, targets in zip(sequences.inputs.rows(), sequences.targets.rows(), strict=True):

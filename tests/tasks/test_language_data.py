@@ -10,13 +10,13 @@ from snugfit import Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.formats.readers import read_table
 from snugfit.data.schema import Schema
+from snugfit.data.schema.infer_task import infer_task
 from snugfit.data.schema.outline import Outline
 from snugfit.data.schema.sample import Sample
 from snugfit.data.store import cache
 from snugfit.models.source import ModelSource
 from snugfit.tasks.language.masked_lm import MaskedLm
 from snugfit.tasks.language.problem import Limits
-from snugfit.tasks.language.schema import language_schema
 from snugfit.utils.rng import RngKey
 from tests import tiny, tiny_language
 
@@ -39,7 +39,8 @@ SQUAD = {"version": "v2.0", "data": [{"title": "t", "paragraphs": [{"context": "
 
 def read(source, outline=UNNAMED, **recipe):
     table = read_table(source)
-    schema = language_schema(table, Sample.of(table).cells, Recipe(**recipe), lambda: outline)
+    schema = infer_task(table, Sample.of(table), Recipe(**recipe), lambda: outline)
+    schema = None if schema.labels else schema
     return schema, schema and Examples.of(list(zip(*tiny.examples(table, schema), strict=True)))
 
 
@@ -83,8 +84,6 @@ def test_a_prompt_is_filled_once_and_its_mistakes_are_named():
             DECODER,
             ("chat", ("instruction",), ("response",), "free"),
         ),
-        (prose("question", "answer"), ENCODER, None),
-        (prose("text"), ENCODER, None),
         ([{"translation": row} for row in prose("en", "de")], T5, ("seq2seq", ("en",), ("de",), "translations")),
         (
             [{"text": row["text"], "target": f"it is all about {row['label']} things"} for row in tiny.rows()],
@@ -108,6 +107,12 @@ def test_a_prompt_is_filled_once_and_its_mistakes_are_named():
 def test_the_task_follows_the_table_and_the_model(rows, outline, expected):
     schema = read(rows, outline)[0]
     assert (schema and (schema.task, schema.text_columns, schema.label_columns, schema.kind)) == expected
+
+
+@pytest.mark.parametrize("columns", [("question", "answer"), ("text",)])
+def test_an_encoder_is_not_taught_to_write(columns):
+    with pytest.raises(snugfit.DataError, match="Cannot tell which column"):
+        read(prose(*columns), ENCODER)
 
 
 @pytest.mark.parametrize("outline", [T5, DECODER, UNNAMED])

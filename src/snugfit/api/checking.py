@@ -12,6 +12,7 @@ from snugfit.data.checks.findings import LEVELS, Finding
 from snugfit.data.formats.sources import Source
 from snugfit.data.load import load_data
 from snugfit.data.schema.outline import Outline
+from snugfit.errors import shortened
 from snugfit.utils.messages import showing_messages
 
 _STREAM_ROWS = 10_000
@@ -43,7 +44,7 @@ class Check:
             lines.append(f"Length:  {unit}: " + ", ".join(f"{name} {size:,}" for name, size in spread.items()))
         if self.example is not None:
             lines.append(f"Cut:     {self.truncated:.1%} of the rows are truncated at {self.max_length} tokens")
-            lines.append(f"Example: {self.example}")
+            lines.append(f"Example: {shortened(self.example, 1000)}")
         lines.append("")
         lines += [f"{finding.level.title()}: {finding.message}" for finding in self.findings] or ["Nothing is wrong."]
         return "\n".join(lines)

@@ -12,14 +12,15 @@ from snugfit.utils.terminal import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit with 0 on success, 2 for the user's mistake, and 1 otherwise."""
+    """Exit with 0 on success, 2 for the user's mistake, 3 for what `check --strict` finds, and 1 otherwise."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe would take the locale's encoding, which may lack the user's letters.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         options = parse(arguments)
-        getattr(commands, options.pop("command"))(**options)
+        status = getattr(commands, options.pop("command"))(**options)
         sys.stdout.flush()
+        return status or 0
     except SnugfitError as error:
         print(printable(f"snugfit: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -46,10 +46,11 @@ def train(as_json: bool = False, **options: Any) -> None:
             _say_where(run)
 
 
-def check(as_json: bool = False, **options: Any) -> None:
+def check(as_json: bool = False, strict: bool = False, **options: Any) -> int:
     found = snugfit.check(**options)
     fields = {name: value for name, value in asdict(found).items() if name != "summary"}
     print(json.dumps(fields) if as_json else printable(str(found)))
+    return 3 if strict and any(finding.level != "note" for finding in found.findings) else 0
 
 
 def plan(as_json: bool = False, **options: Any) -> None:

@@ -101,6 +101,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--eval", metavar="FILE", help="Check these rows too, and how they overlap with DATA.")
     parser.add_argument("--test", metavar="FILE", help="Likewise.")
     parser.add_argument("--config", metavar="FILE", help="Settings in YAML, JSON or TOML. Flags win over it.")
+    parser.add_argument("--strict", action="store_true", help="Exit with 3 if there is an error or a warning.")
     _add_json(parser)
     _add_settings(parser.add_argument_group("as in train"), Recipe, _FOR_DATA)
 

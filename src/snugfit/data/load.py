@@ -4,9 +4,11 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from snugfit.config import Recipe
+from snugfit.data.bad_rows import offering_to_skip, usable_rows
 from snugfit.data.checks import faults
 from snugfit.data.checks.findings import Finding, gathering
 from snugfit.data.formats.annotations import annotated
@@ -22,12 +24,14 @@ from snugfit.data.schema.outline import Outline
 from snugfit.data.schema.sample import Sample
 from snugfit.data.store import StoreWriter
 from snugfit.data.store.cache import cached
-from snugfit.data.table import Table, as_text
+from snugfit.data.table import Table, Unlabelled, as_text
+from snugfit.data.version import reading_as
 from snugfit.errors import SettingsError
+from snugfit.tasks.registry import spec_of
 from snugfit.utils import rng as keys
 
 log = logging.getLogger(__name__)
-_READING = ("label_names", "header", "encoding", "sample", "split_by")
+_READING = ("label_names", "header", "encoding", "sample", "split_by", "skip_bad_rows", "data_version")
 _INFERRING = ("model", "task", "text", "label", "prompt", "max_target_length")
 
 
@@ -51,7 +55,13 @@ def load_data(
         raise SettingsError("--split-by splits one file, and --eval gives another. Give one of the two.")
     if recipe.fold and evaluation is not None:
         raise SettingsError("Folds are cut from one file, and --eval gives another. Leave out --eval.")
-    data = settled(data, most)
+    with reading_as(recipe.data_version):
+        return _load(settled(data, most), evaluation, test, recipe, outline, most)
+
+
+def _load(
+    data: Source, evaluation: Source, test: Source, recipe: Recipe, outline: Callable[[], Outline], most: int | None
+) -> LoadedData:
     training = _training(data, recipe, outline)
     findings, scans, table = [*training.findings], list[Scan | None](), None
     for source in (evaluation, test):
@@ -82,17 +92,22 @@ def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> S
         log.info("Rows:    from the cache")
     scan = Scan.of(stored)
     others = [*scan.schema.spec.assumptions(scan, recipe), *faults.faults_of_labels(scan), *faults.faults_within(scan)]
-    return replace(scan, findings=scan.findings + others)
+    return replace(scan, findings=_own_findings(scan) + others)
 
 
 def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: StoreWriter) -> dict[str, Any]:
     with gathering() as said:
-        table = annotated(read_table_or_text(data, recipe, outline))
+        table = read_table_or_text(data, recipe, outline)
+        table = annotated(table, bool(recipe.task and spec_of(recipe.task).label_form == "classes"))
         recipe = replace(recipe, label=None) if label_file(data, recipe.label) else recipe
         sample = Sample.of(table)
         schema = infer_task(table, sample, recipe, outline)
         grouping, rows = _grouping(table, sample, recipe), sample.rows
+        has_unlabelled = any(Unlabelled in map(type, sample.cells[name]) for name in schema.label_columns)
         del sample
+        if recipe.skip_bad_rows or has_unlabelled:
+            table = kept_rows(table, schema, recipe, grouping)
+            rows = sum(1 for _ in table.scan())
         if recipe.sample and recipe.sample < rows:
             said.append(Finding("sample", "note", f"--sample uses {recipe.sample:,} of {rows:,} rows.", table.name))
             picked = keys.sample(rows, recipe.sample, recipe.data_seed, keys.SAMPLE)
@@ -100,6 +115,10 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
             table, rows = table.only(picked), recipe.sample
         facts = write_scan(table, schema, writer, grouping, rows)
     return facts | {"findings": [*map(asdict, said), *facts["findings"]]}
+
+
+def kept_rows(table: Table, schema: Schema, recipe: Recipe, grouping: Grouping | None = None) -> Table:
+    return usable_rows(table, schema, recipe.skip_bad_rows, partial(grouping.moment, table) if grouping else bool)
 
 
 def _grouping(table: Table, sample: Sample, recipe: Recipe) -> Grouping | None:
@@ -117,5 +136,10 @@ def _other(source: Source, schema: Schema, recipe: Recipe) -> tuple[Table, Scan]
     with gathering() as said:
         table = open_table(source, schema, recipe.header, recipe.encoding, scored=True)
         schema = schema.spec.match(table, schema, None, None, Outline())
+        table = kept_rows(table, schema, recipe) if recipe.skip_bad_rows else table
         scan = scanned(table, schema)
-    return table, replace(scan, findings=said + scan.findings)
+    return table, replace(scan, findings=said + _own_findings(scan))
+
+
+def _own_findings(scan: Scan) -> list[Finding]:
+    return offering_to_skip(scan.findings) if scan.size else scan.findings

@@ -26,6 +26,16 @@ class Grouping:
     column: str
     clock: Clock | None
 
+    def moment(self, origin: Origin, row: Row) -> float | None:
+        """None if the column holds no dates."""
+        value = as_text(row[1][self.column]).strip()
+        if self.clock and (moment := self.clock(value)) is not None:
+            return moment
+        if self.clock:
+            where = origin.where(row[0])
+            raise BadRow(f"{where}: {value!r} is no date like the others in {self.column!r}. Correct it.", "bad-date")
+        return None
+
 
 @dataclass(frozen=True)
 class Scan:
@@ -150,9 +160,10 @@ def _given_groups(table: Table, grouping: Grouping, rows: Sequence[Row], texts: 
     values = [as_text(cells[grouping.column]).strip() for _, cells in rows]
     if not grouping.clock:
         return _hashes([value.casefold() or f"\0{text}" for value, text in zip(values, texts, strict=True)])
-    moments = np.array([*map(grouping.clock, values)], float)
-    for place in np.flatnonzero(np.isnan(moments)).tolist():
-        where = table.where(rows[place][0])
-        message = f"{where}: {values[place]!r} is no date like the others in {grouping.column!r}. Correct it."
-        notes.refuse(rows[place][0], BadRow(message, "bad-date"))
+    moments = np.full(len(rows), np.nan)
+    for place, row in enumerate(rows):
+        try:
+            moments[place] = grouping.moment(table, row)
+        except BadRow as error:
+            notes.refuse(row[0], error)
     return moments

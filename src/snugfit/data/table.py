@@ -27,6 +27,10 @@ class Number(str):
     """A number in a JSON file, as it was written."""
 
 
+class Unlabelled(str):
+    """The empty text, where a data set's own features say that a row has no class."""
+
+
 class Nested(str):
     """The text of an object or a list inside a cell. It remembers its value."""
 
@@ -107,7 +111,7 @@ def to_cell(value: Any) -> Cell:
 
 
 def to_text(value: Any) -> str:
-    if type(value) is str and value.isascii():
+    if (type(value) is str and value.isascii()) or type(value) is Unlabelled:
         return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""

@@ -8,7 +8,7 @@ from snugfit.errors import ModelError
 if TYPE_CHECKING:
     from snugfit.tasks.spec import TaskSpec
 
-# The order matters to `TaskSpec.recognise` and `TaskSpec.guess`.
+# Of two readings with the same evidence, that of the later task is chosen.
 _TASKS: dict[str, "str | TaskSpec"] = {
     "classification": "snugfit.tasks.labels.spec:ClassificationSpec",
     "multi-label": "snugfit.tasks.labels.spec:MultiLabelSpec",

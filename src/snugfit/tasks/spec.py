@@ -14,6 +14,7 @@ from snugfit.data.scan import Scan, normalised
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
 from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.reading import Reading
 from snugfit.data.schema.sample import Sample
 from snugfit.data.table import Row, Table, as_text
 from snugfit.errors import SettingsError
@@ -76,16 +77,14 @@ class TaskSpec(ABC):
 
     # Reading a table.
 
-    def recognise(self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema | None:
-        """The schema if the table is clearly for this task, or for another that shares this method.
+    @abstractmethod
+    def readings(
+        self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]
+    ) -> Iterator[Reading]:
+        """The ways to read the table for this task, or for another that shares this method.
 
-        Without --task, all tasks are asked in the registry's order. With it, this or `guess` must give a schema.
+        If the recipe names the task, there must be one, or a `DataError`.
         """
-        return None
-
-    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
-        """The same where no task was sure. They are asked in reverse order."""
-        return None
 
     @abstractmethod
     def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader: ...

@@ -1,11 +1,15 @@
 """What was inferred of a table, for people."""
 
+from itertools import accumulate, islice
+
 import numpy as np
 
 from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema
 from snugfit.data.store import Array
-from snugfit.errors import listing
+from snugfit.errors import listing, shortened
+
+_LABEL_CHARACTERS = 400
 
 
 def describe_columns(schema: Schema) -> str:
@@ -17,7 +21,8 @@ def describe_columns(schema: Schema) -> str:
 def describe(scan: Scan, most_labels: int) -> list[str]:
     schema = scan.schema
     used = (*schema.text_columns, *schema.label_columns, *schema.spec.extra_columns)
-    unused = [column for column in scan.columns if not any(f"{name}.".startswith(f"{column}.") for name in used)]
+    used_parts = {name.rsplit(".", cuts)[0] for name in used for cuts in range(name.count(".") + 1)}
+    unused = [column for column in scan.columns if column not in used_parts]
     lines = [
         f"Task:    {schema.task}; {describe_columns(schema)}"
         + (f"; not used: {listing(unused)}" if unused else "")
@@ -28,9 +33,10 @@ def describe(scan: Scan, most_labels: int) -> list[str]:
     if scan.size and (targets := schema.spec.describe_targets(scan)):
         lines.append(f"Labels:  {targets}")
     elif scan.counts:
-        shown = [f"{label} ({count:,})" for label, count in scan.counts.items()]
-        more = f" and {len(shown) - most_labels} more" * (len(shown) > most_labels)
-        lines.append(f"Labels:  {', '.join(shown[:most_labels])}{more}")
+        shown = [f"{shortened(label)} ({count:,})" for label, count in islice(scan.counts.items(), most_labels)]
+        shown = [one for one, end in zip(shown, accumulate(map(len, shown)), strict=True) if end <= _LABEL_CHARACTERS]
+        more = f" and {len(scan.counts) - len(shown):,} more" * (len(scan.counts) > len(shown))
+        lines.append(f"Labels:  {', '.join(shown)}{more}")
     return lines
 
 

@@ -9,7 +9,7 @@ from snugfit.data.scan import Scan
 from snugfit.data.schema import label_cells
 from snugfit.data.split import first_alike
 from snugfit.data.store import Array, blocks, release
-from snugfit.errors import listing
+from snugfit.errors import listing, shortened
 
 _FEW_ROWS, _RARE_SHARE = 5, 0.01
 
@@ -89,7 +89,7 @@ def _rows_with(scan: Scan, names: Sequence[str]) -> Array:
 
 def _counted(names: Sequence[str], counts: dict[str, int], most: int = 8) -> str:
     more = f" and {len(names) - most} more" * (len(names) > most)
-    return ", ".join(f"{name!r} ({counts[name]})" for name in names[:most]) + more
+    return ", ".join(f"{shortened(name)!r} ({counts[name]})" for name in names[:most]) + more
 
 
 def finding_at(scan: Scan, kind: str, level: str, text: str, rows: Array, count: int | None = None) -> Finding:

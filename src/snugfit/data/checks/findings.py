@@ -20,6 +20,9 @@ _WARNINGS = {
     "span-inside-word": "rows with a span that starts or ends inside a word, which may be off by a character",
     "empty-answer": "rows with an empty answer are taken as unanswerable",
     "not-accepted": "rows that the annotator rejected, skipped or has not reached are left out",
+    "unlabelled": "rows whose class is -1, which marks them as unlabelled, are left out",
+    "skipped-rows": "rows that cannot be used are left out",
+    "spilled-cells": "rows with cells past the last named column, which are not read; put their text in quotes",
     "repeated-header": "rows that repeat the header are left out",
     "merged-rows": "cells that seem to hold further rows, as after a stray quote",
 }
@@ -32,6 +35,11 @@ class BadRow(DataError):
     def __init__(self, message: str, kind: str = "bad-row") -> None:
         super().__init__(message)
         self.kind = kind
+
+
+def is_left_out(error: DataError) -> bool:
+    """Whether the file itself says that the row is not for use."""
+    return getattr(error, "kind", "") == "unlabelled"
 
 
 @dataclass(frozen=True)
@@ -113,18 +121,18 @@ class Notes:
         return kind in self._piles
 
     def refuse(self, number: int, error: DataError) -> None:
-        if self.strict:
+        if self.strict and not is_left_out(error):
             raise error
         self.add(number, getattr(error, "kind", "bad-row"), str(error))
 
-    def findings(self) -> list[Finding]:
-        return [self._finding(kind, pile) for kind, pile in self._piles.items()]
+    def findings(self, most_listed: int = 6) -> list[Finding]:
+        return [self._finding(kind, pile, most_listed) for kind, pile in self._piles.items()]
 
-    def _finding(self, kind: str, pile: _Pile) -> Finding:
-        places = self.origin.listing(pile.numbers, pile.count)
+    def _finding(self, kind: str, pile: _Pile, most_listed: int) -> Finding:
+        places = self.origin.listing(pile.numbers, pile.count, most_listed)
         if text := _WARNINGS.get(kind) or _NOTES.get(kind):
             level = "warning" if kind in _WARNINGS else "note"
-            example = f" The first is {pile.detail}." if pile.detail else ""
+            example = f" The first is {pile.detail.removesuffix('.')}." if pile.detail else ""
             message = f"{self.origin.name}: {text}: {pile.count:,} ({places}).{example}"
         else:
             level = "error"

@@ -9,6 +9,8 @@ CELL = 2**24
 ROW = 4 * CELL
 COLUMNS = 2**14
 NESTING = 64
+BLANK_LINES = 1_100_000
+"""A spreadsheet may write all its 1,048,576 rows."""
 LABELS = 50_000
 DOCUMENT = 2**30
 """Characters in a JSON file that is no list of rows, and so is read whole."""

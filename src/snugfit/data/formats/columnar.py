@@ -1,12 +1,14 @@
 """Parquet and Arrow files. Only those who use them pay for importing pyarrow."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from snugfit.data.formats.hub import with_names
 from snugfit.data.formats.sources import File
+from snugfit.data.version import is_first_version
 from snugfit.errors import DataError
 
 MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
@@ -33,7 +35,9 @@ def columnar_rows(file: File) -> Iterator[dict[str, Any]]:
             names = _class_names(schema)
             if kind == "Parquet":
                 # Runs on Parquet files are stored with their classes as numbers. Tags mean nothing without names.
-                names = names if "tokens" in schema.names else {c: known for c, known in names.items() if "O" in known}
+                numbered = {c: range(len(known)) for c, known in names.items() if "O" not in known}
+                if "tokens" not in schema.names:
+                    names = {c: names[c] for c in names if c not in numbered} | ({} if is_first_version() else numbered)
             for batch in batches:
                 yield from with_names(rows_of(batch), names)
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -43,11 +47,26 @@ def columnar_rows(file: File) -> Iterator[dict[str, Any]]:
 def rows_of(batch: Any) -> Iterator[dict[str, Any]]:
     """Of an Arrow table or batch."""
     batch.validate(full=True)  # A damaged offset would be read past its buffer.
+    nested = {field.name: field.type for field in batch.schema if re.search("struct<|arrow.json", str(field.type))}
     for start in range(0, batch.num_rows, _BATCH):
-        yield from batch.slice(start, _BATCH).to_pylist()
+        for row in batch.slice(start, _BATCH).to_pylist():
+            if nested and not is_first_version():
+                row |= {name: _decoded(row[name], kind) for name, kind in nested.items()}
+            yield row
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
+def _decoded(value: Any, kind: Any) -> Any:
+    """Arrow holds JSON as text, and gives each object the keys of all the others in its column, with nulls."""
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict) and kind.num_fields:
+        return {one.name: _decoded(value[one.name], one.type) for one in kind if value[one.name] is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    return value
+
+
+def _class_names(schema: Any) -> dict[str, Any]:
     """As the `datasets` library notes them."""
     with suppress(KeyError, TypeError, ValueError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]

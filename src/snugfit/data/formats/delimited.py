@@ -10,8 +10,10 @@ from typing import Any
 
 from snugfit.data.checks import limits
 from snugfit.data.formats.grid import SAMPLE, Record, count_titles, grid_table, names_a_column
+from snugfit.data.formats.labelled_lines import read_labelled_lines
 from snugfit.data.formats.text_file import TextFile
 from snugfit.data.table import Origin, Table
+from snugfit.data.version import is_first_version
 from snugfit.errors import DataError
 
 _SEPARATORS = "\t,;|"
@@ -68,12 +70,32 @@ class _Dialect:
         return [cells for _, cells in records[count_titles(records) :]]
 
 
-def read_delimited(file: TextFile, header: bool | None, expected: Collection[str]) -> Table:
+def read_delimited(
+    file: TextFile, header: bool | None, expected: Collection[str], labels: Collection[str] | None = None
+) -> Table:
+    """Or as labelled lines, unless `labels` is None, if it makes no table."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.CELL))
     dialect = _quoting(_separated(file, expected))
+    if labels is not None and not header and (lines := _as_labelled_lines(dialect, expected, labels)):
+        return lines
     fix = f"Add the missing cell, or put quotes around text that holds {dialect.separator!r} or a line break."
     table = grid_table(Origin(file.name, unit="line"), dialect.records, header, expected, fix)
     return replace(table, quoted=bool(dialect.quote))
+
+
+def _as_labelled_lines(dialect: _Dialect, expected: Collection[str], labels: Collection[str]) -> Table | None:
+    rows = dialect.sample(strict=False)
+    if not rows or names_a_column(rows[0], expected):
+        return None
+    width, count = Counter(map(len, rows)).most_common(1)[0]
+    if width == 1 or count < 0.9 * len(rows):
+        return read_labelled_lines(dialect.file, labels)
+    # Sentences may have the same number of commas by chance.
+    if dialect.separator != "," or ".txt" not in dialect.file.file.suffixes or is_first_version():
+        return None
+    columns = zip(*(row for row in rows if len(row) == width), strict=True)
+    has_short_column = any(all(len(cell.split()) < 3 for cell in column) for column in columns)
+    return None if has_short_column else read_labelled_lines(dialect.file, labels, ",")
 
 
 def _separated(file: TextFile, expected: Collection[str]) -> _Dialect:

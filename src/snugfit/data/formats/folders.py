@@ -8,6 +8,7 @@ from snugfit.data.checks import limits
 from snugfit.data.formats.sources import File
 from snugfit.data.formats.spool import Spool
 from snugfit.data.formats.text_file import TextFile
+from snugfit.data.schema.unsupported import media_columns
 from snugfit.data.table import PART, Row, Table
 from snugfit.errors import DataError, listing
 
@@ -24,6 +25,8 @@ def read_folder(folder: Path, encoding: str | None) -> Table:
         for kind in classes
     }
     paths = [(path, kind.name) for kind, found in inside.items() for path in found]
+    for kind in media_columns({"file": [path.name for path, _ in paths] or [path.name for path in entries]}).values():
+        raise DataError(f"{folder} holds {kind}. snugfit trains on text alone: give it a table, or folders of texts.")
     if (
         len(classes) < 2
         or {path.name.lower() for path in classes} <= _SPLITS

@@ -3,13 +3,14 @@
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator
-from itertools import islice
+from itertools import islice, pairwise, takewhile
 
 from snugfit.data import tags
 from snugfit.data.checks import limits
 from snugfit.data.checks.findings import Notes, report
 from snugfit.data.schema.names import KNOWN_NAMES
 from snugfit.data.table import Origin, Row, Table, as_number
+from snugfit.data.version import is_first_version
 from snugfit.data.words import is_spaceless
 from snugfit.errors import DataError
 
@@ -17,6 +18,13 @@ log = logging.getLogger(__name__)
 Record = tuple[int, list[str]]
 SAMPLE = 500
 _MOST_TITLES = 20
+# With more of them filled, a column without a name is a column all the same.
+_SPILLED_SHARE = 0.2
+_RULE = re.compile(r" *(:?-{3,}:?)? *")
+_DETAIL = re.compile(
+    r"(?i)[#\s]*(export(ed)?|generated|created|downloaded|report|date|source|project|user|author|version|filters?|rows)"
+    r"( \w+){0,2}\s*(:.*)?"
+)
 _NO_NAME = re.compile(r"(?i)^(|-+|\?|n/?a|nan|null|none|-?inf\w*|#\S+)$|\d[.,]\d+$")
 
 
@@ -38,10 +46,13 @@ def grid_table(
     named = _is_header(rows, expected) if header is None else header
     columns = _column_names(rows[0] if named else [""] * len(rows[0]))
     width, heading = _filled_width(rows[0]), rows[0] if named and len(columns) > 1 else None
+    beyond = sum(_filled_width(cells) > width for cells in rows) if named and width < len(columns) else len(rows)
+    may_spill = beyond <= _SPILLED_SHARE * len(rows)
+    has_rule = len(rows) > 1 and all(map(_RULE.fullmatch, rows[1])) and not is_first_version()
 
     def scan() -> Iterator[Row]:
         notes = Notes(origin)
-        for line, cells in islice(records(), titles + named, None):
+        for line, cells in islice(records(), titles + named + (named and has_rule), None):
             if len(cells) != len(columns):
                 if len(cells) < width or _filled_width(cells) > len(columns):
                     raise DataError(
@@ -50,8 +61,10 @@ def grid_table(
                 cells = cells + [""] * len(columns)
             if heading and cells[1] == heading[1] and _column_names(cells[: len(columns)]) == columns:
                 notes.add(line, "repeated-header")
-            else:
-                yield line, dict(zip(columns, cells, strict=False))
+                continue
+            if may_spill and _filled_width(cells) > width:
+                notes.add(line, "spilled-cells")
+            yield line, dict(zip(columns, cells, strict=False))
         report(notes.findings())
 
     return Table(origin.name, columns, scan, named, unit=origin.unit)
@@ -69,12 +82,40 @@ def count_titles(sample: list[Record], expected: Collection[str] = ()) -> int:
             )
             if not (count and (is_data or is_value or len(cells) != len(sample[-1][1]))):
                 return count
+    if not is_first_version() and (count := _count_details(sample)):
+        return count
     count = next((place for place, cells in enumerate(filled) if cells > 1), 0)
     rows = [cells for _, cells in sample[count:]]
     if not count or len(rows) < 4 or len(set(map(len, rows))) > 1 or names_a_column(sample[0][1], expected):
         return 0
     is_set_off = sample[count][0] > sample[count - 1][0] + 1 and "\n" not in "".join(sample[count - 1][1])
     return count if is_set_off or _is_header(rows, expected) else 0
+
+
+def _count_details(sample: list[Record]) -> int:
+    """Rows such as `Exported by,Ann` above a table, which need have no header."""
+    top = sample[: min(_MOST_TITLES, len(sample) // 3)]
+    gaps = [
+        place
+        for place, (above, below) in enumerate(pairwise(sample), 1)
+        if below[0] > above[0] + 1 + "".join(above[1]).count("\n")
+    ]
+    width = _filled_width(sample[-1][1]) if sample else 0
+    narrow = sum(1 for _ in takewhile(lambda row: len(row[1]) < width, top))
+    detailed = sum(1 for _ in takewhile(lambda row: _DETAIL.fullmatch(row[1][0]), top))
+    is_export = bool(top) and bool(re.search("(?i)export|generated|download", top[0][1][0][:40]))
+    counts = [gaps[0]] if len(gaps) == 1 and gaps[0] <= len(top) else []
+    counts += [count for count in (max(narrow, detailed),) if count > 1 or (count and is_export)]
+    for count in counts:
+        above, rows = ([cells for _, cells in part] for part in (sample[:count], sample[count:]))
+        if len(set(map(len, rows))) > 1 or len(rows[0]) < 2:
+            continue
+        # A row that shares a label with the table, or a header, is part of it.
+        seen = {(place, cell) for cells in rows for place, cell in enumerate(cells) if cell.strip()}
+        is_data = any(len(cells) == len(rows[0]) and seen & {*enumerate(cells)} for cells in above)
+        if not is_data and (count > 1 or narrow or is_export) and not _DETAIL.fullmatch(rows[0][0]):
+            return count
+    return 0
 
 
 def names_a_column(cells: list[str], expected: Collection[str]) -> bool:

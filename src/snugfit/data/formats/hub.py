@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from snugfit.data.table import Unlabelled
+from snugfit.data.version import is_first_version
 from snugfit.errors import DataError, did_you_mean, listing
 
 log = logging.getLogger(__name__)
@@ -55,14 +57,30 @@ def load_dataset(name: str) -> Any:
 def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     features = {column: getattr(feature, "feature", feature) for column, feature in (dataset.features or {}).items()}
     names = {column: kind.names for column, kind in features.items() if hasattr(kind, "int2str")}
-    return with_names(dataset.with_format(None), names)
+    return with_names(map(without_nulls, dataset.with_format(None)), names)
 
 
-def with_names(rows: Iterable[dict[str, Any]], names: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Any]]:
+def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object the keys of all the others in its column, with nulls."""
+
+    def pruned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: pruned(item) for key, item in value.items() if item is not None}
+        return (
+            [*map(pruned, value)] if isinstance(value, list) and value and isinstance(value[0], dict | list) else value
+        )
+
+    return row if is_first_version() else {column: pruned(value) for column, value in row.items()}
+
+
+def with_names(rows: Iterable[dict[str, Any]], names: Mapping[str, Sequence[object]]) -> Iterator[dict[str, Any]]:
     """Numbered classes take the names that their column has for them; -1 marks a row with no label."""
     numbered = {column: dict(enumerate(known)) for column, known in names.items()}
     for row in rows:
         for column, known in numbered.items():
             value = row[column]
+            if value == -1 and not is_first_version():
+                row[column] = Unlabelled()
+                continue
             row[column] = [known.get(item) for item in value] if isinstance(value, list) else known.get(value)
         yield row

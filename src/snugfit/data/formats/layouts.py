@@ -21,6 +21,9 @@ def squad_questions(document: Mapping[str, Any], name: str) -> Iterator[tuple[in
     """A row for each question, with the columns of Hugging Face's copy. An unanswerable one has no answers."""
     number = 0
     try:
+        # A test file may keep all its answers back, and then an empty list says nothing.
+        paragraphs = (paragraph for article in document["data"] for paragraph in article["paragraphs"])
+        has_answers = any(asked.get("answers") for paragraph in paragraphs for asked in paragraph["qas"])
         for article in document["data"]:
             for paragraph in article["paragraphs"]:
                 for asked in paragraph["qas"]:
@@ -30,7 +33,8 @@ def squad_questions(document: Mapping[str, Any], name: str) -> Iterator[tuple[in
                     found = {"text": [one["text"] for one in answers]}
                     found["answer_start"] = [one.get("answer_start") for one in answers]
                     number += 1
-                    yield number, row | {"answers": found if answers or asked.get("is_impossible") else None}
+                    is_impossible = asked.get("is_impossible", has_answers and asked.get("answers") == [])
+                    yield number, row | {"answers": found if answers or is_impossible else None}
     except (KeyError, TypeError, AttributeError) as error:
         raise DataError(
             f"{name}, question {number + 1}, is not in SQuAD's layout ({type(error).__name__}: {error}). "

@@ -68,7 +68,8 @@ def read_table_or_text(data: Source, recipe: Recipe, outline: Callable[[], Outli
         return read_plain_text(data, recipe.encoding)
     paired = with_label_file(data, label_file(data, recipe.label), recipe.encoding)
     expected = (*(recipe.text or ()), *(recipe.label or ()), *filter(None, [recipe.split_by]))
-    return paired or read_table(data, header=recipe.header, expected=expected, encoding=recipe.encoding)
+    labels = None if recipe.task and spec_of(recipe.task).label_form != "class" else ()
+    return paired or read_table(data, header=recipe.header, expected=expected, encoding=recipe.encoding, labels=labels)
 
 
 def _is_plain(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> bool:

@@ -1,5 +1,6 @@
 """Any supported source as a Table. A file's format is told from its content."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,14 +21,18 @@ from snugfit.errors import DataError, did_you_mean, listing
 
 
 def read_table(
-    source: Source, *, header: bool | None = None, expected: Collection[str] = (), encoding: str | None = None
-) -> Table:
-    """`expected` are column names which, in the first row, show that it is a header."""
+    source: Source, *, header: bool | None = None, expected: Collection[str] = (), encoding: str | None = None,
+    labels: Collection[str] | None = None,
+) -> Table:  # fmt: skip
+    """`expected` are column names which, in the first row, show that it is a header.
+
+    Unless `labels` is None, each line may be a text with its class. It has those that are known.
+    """
     source = settled(source)
     if isinstance(source, str) and not exists(source) and hub.may_be_dataset_name(source):
         table = read_object(hub.load_dataset(source), source)
     elif found := files_of(source):
-        table = joined([_read_file(file, header, expected, encoding) for file in found], source)
+        table = joined([_read_file(file, header, expected, encoding, labels) for file in found], source)
     else:
         table = in_sentences(read_object(source))
     if next(table.scan(), None) is None:
@@ -73,7 +78,18 @@ def opening(file: File) -> Iterator[None]:
         ) from None
 
 
-def _read_file(file: File, header: bool | None, expected: Collection[str], encoding: str | None) -> Table:
+def _refuse_fence(file: TextFile) -> None:
+    """As a chat assistant writes a table, perhaps after a sentence or two."""
+    if match := re.match(r'(?:[^"`\n]*\n){0,5}?[ \t]*(?:```|~~~)\w*[ \t]*\n', file.head[:2000]):
+        raise DataError(
+            f"{file.name}, line {match[0].count(chr(10))}, opens a Markdown code fence. "
+            "Keep only the lines between the two fence marks."
+        )
+
+
+def _read_file(
+    file: File, header: bool | None, expected: Collection[str], encoding: str | None, labels: Collection[str] | None
+) -> Table:
     with opening(file):
         if isdir(file.path):
             # As `datasets` saves one.
@@ -86,8 +102,9 @@ def _read_file(file: File, header: bool | None, expected: Collection[str], encod
         if start.startswith(workbook.MAGIC):
             return in_sentences(workbook.read_workbook(file, header, expected))
         text = TextFile.at(file, encoding)
+        _refuse_fence(text)
         if is_json(text):
             return in_sentences(read_json(text, header, expected))
         if file.part is not None:
             raise DataError(f"{file.path} has no sheets or splits. Leave out #{file.part}.")
-        return read_fasttext(text) or read_conll(text) or in_sentences(read_delimited(text, header, expected))
+        return read_fasttext(text) or read_conll(text) or in_sentences(read_delimited(text, header, expected, labels))

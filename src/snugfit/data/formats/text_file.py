@@ -29,7 +29,7 @@ _ENCODINGS = (
 )
 # Separators, the end mark of DOS and terminal colours, any of which chardet takes for a sign of a binary file.
 _NO_CONTROLS = bytes.maketrans(b"\x01\x1f\x1a\x1b", b"    ")
-_HEAD, _BLOCK, _SAMPLE = 2**18, 2**12, 2**20
+_HEAD, _BLOCK, _SAMPLE, _BUFFER = 2**18, 2**12, 2**20, 2**16
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,40 @@ class TextFile:
             ) from None
 
 
+class _Counted(io.RawIOBase):
+    """Stops at a file that is blank nearly throughout, which a few compressed kilobytes can make endless."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self.file = file
+        self.path = path
+        self.size = self.lines = self.content = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = self.file.read(len(buffer))
+        self.size += len(block)
+        self.lines += max(block.count(b"\n"), block.count(b"\r"))
+        self.content += len(block.translate(None, b' \t\r\n\0,;"'))
+        if self.lines > limits.BLANK_LINES + 4 * self.content or self.size > 2 * limits.ROW + 1000 * self.content:
+            raise DataError(
+                f"{self.path} is nearly all blank: it is past the limit of {limits.BLANK_LINES:,} blank lines or "
+                f"{2 * limits.ROW:,} blank characters. Remove them, or export the file again."
+            )
+        buffer[: len(block)] = block
+        return len(block)
+
+    def close(self) -> None:
+        self.file.close()
+        super().close()
+
+
 def _open(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         start = file.read(10)
     unpack = next((unpack for magic, unpack in _PACKINGS.items() if re.match(magic, start)), None)
-    return unpack(path) if unpack else path.open("rb")
+    return io.BufferedReader(_Counted(unpack(path) if unpack else path.open("rb"), path), _BUFFER)
 
 
 def _sample(path: Path) -> bytes:

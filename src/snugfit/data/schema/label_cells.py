@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from snugfit.data.checks import limits
 from snugfit.data.table import Cell, as_list, as_number, as_text
+from snugfit.data.version import is_first_version
 from snugfit.errors import DataError
 
 _BITS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
@@ -43,12 +44,14 @@ def split(cell: Cell, separator: str | None) -> list[str]:
 def find_separator(cells: Sequence[Cell]) -> str | None:
     """The character that joins labels. One that is only part of a name, as in "Arts, Culture", does not count."""
     distinct = {cell.strip() for cell in cells if isinstance(cell, str)}
-    for mark in "|;,":
+    for mark in (mark for mark in "|;," if any(mark in cell for cell in distinct)):
         parts = Counter(part for cell in distinct for part in set(split(cell, mark)))
         joined = {part for cell in distinct if mark in cell for part in split(cell, mark)}
         if joined and sum(parts[part] > 1 for part in joined) > len(joined) / 2:
             return mark
-    return None
+    # doccano's mark. It also stands inside names, such as C# and FOOD#PRICES, whose parts are no labels themselves.
+    joined = {part for cell in distinct if re.search(r"[^\s#]#[^\s#]", cell) for part in split(cell, "#")}
+    return "#" if len(joined & distinct) > len(joined) / 2 and not is_first_version() else None
 
 
 def any_separator(cells: Sequence[Cell]) -> str | None:
@@ -65,7 +68,10 @@ def are_joined_by_spaces(cells: Iterable[Cell]) -> bool:
 
 
 def looks_multiple(cells: Sequence[Cell]) -> bool:
-    return any(as_list(cell) is not None for cell in cells) or find_separator(cells) is not None
+    return (
+        any(isinstance(cell, list) or ("[" in cell and as_list(cell) is not None) for cell in cells)
+        or find_separator(cells) is not None
+    )
 
 
 def in_order(labels: Iterable[str]) -> list[str]:

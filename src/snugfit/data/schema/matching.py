@@ -13,7 +13,7 @@ from snugfit.data.formats.plain_text import is_text, read_lines, read_plain_text
 from snugfit.data.formats.readers import read_table
 from snugfit.data.formats.sources import File, Source, file_of, settled
 from snugfit.data.schema import Schema
-from snugfit.data.schema.columns import text_columns
+from snugfit.data.schema.columns import informative, text_columns
 from snugfit.data.schema.sample import Sample
 from snugfit.data.table import Table, to_text
 from snugfit.errors import DataError, listing
@@ -37,8 +37,10 @@ def open_table(
         takes_several = len(schema.text_columns) > 1 and schema.spec.needs_every_text(schema)
         if not (scored or takes_several):
             return read_lines(source, encoding)
-    table = read_table(source, header=header, expected=schema.text_columns + schema.label_columns, encoding=encoding)
-    return annotated(table) if scored else table
+    known = (*schema.labels, *schema.aliases) if scored and schema.spec.label_form == "class" else None
+    expected = schema.text_columns + schema.label_columns
+    table = read_table(source, header=header, expected=expected, encoding=encoding, labels=known)
+    return annotated(table, schema.spec.label_form == "classes") if scored else table
 
 
 def _holds_rows(source: Source, schema: Schema, header: bool | None, encoding: str | None) -> bool:
@@ -68,7 +70,7 @@ def match_texts(table: Table, schema: Schema, text: Columns) -> tuple[str, ...]:
     if given := text or present(table, schema.text_columns):
         return counted(table, schema, [table.require(column, "--text") for column in given])
     cells = {name: values for name, values in first_cells(table).items() if name not in schema.label_columns}
-    found = counted(table, schema, text_columns(table, cells or first_cells(table)))
+    found = counted(table, schema, text_columns(table, informative(table, cells) or cells or first_cells(table)))
     if len(table.columns) > len(found):
         log.info(f"{table.name}: text from {listing(found)}.")
     return found

@@ -42,7 +42,31 @@ ANSWER_NAMES = ("answers", "answer", "answer_text", "answers.text")
 ANSWER_START_NAMES = ("answer_start", "answer_starts", "answers.answer_start", "start")
 KNOWN_NAMES = frozenset((*TEXT_NAMES, *LABEL_NAMES, "tokens", "token", "ner_tags", "spans", "context"))
 """In the first row, these show that it is a header."""
+USUAL_NAMES = frozenset(
+    (*KNOWN_NAMES, *CONVERSATION_NAMES, *SOURCE_NAMES, *TARGET_NAMES, *WORD_NAMES, *TAG_NAMES, *PASSAGE_NAMES)
+) | {*ANSWER_NAMES, *ANSWER_START_NAMES}
+_COUNTED = "page|row|line|doc|document|item|serial|case|record|ref|order|ticket|user|post|tweet|product|sentence"
 
 
 def is_identifier(column: str) -> bool:
-    return bool(re.search(r"(^|[^a-z])(id|idx|index|uuid|url|unnamed)($|[^a-z])", column.lower()))
+    return _has_word(column, rf"id|idx|index|[gu]?uid|[pq]id|url|hash|unnamed|({_COUNTED})[_ ]?(id|no|nr|num|number)")
+
+
+def is_bookkeeping(column: str) -> bool:
+    """Who labelled a row, when, and for which split."""
+    if re.fullmatch(
+        r"(?i)((annotator|annotated|labell?er|rater|coder|worker|reviewer)s?[_ ]?(name)?|split|fold)", column
+    ):
+        return True
+    return _has_word(column, r"\w+ed[_ ](by|at|on)|timestamp|lead_time")
+
+
+def is_provenance(column: str) -> bool:
+    """Where a row comes from. This is the label only if nothing else can be."""
+    names = "author|user|user_?name|source|origin|dataset|batch|version|lang|language|date|time|year|created|updated"
+    return bool(re.fullmatch(names, column.lower()))
+
+
+def _has_word(column: str, pattern: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column).lower()
+    return bool(re.search(rf"(^|[^a-z])({pattern})($|[^a-z])", words))

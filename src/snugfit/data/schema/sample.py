@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from snugfit.data.schema.columns import Cells
+from snugfit.data.schema.values import Cells
 from snugfit.data.table import Cell, Row, Table, in_chunks
 from snugfit.utils.messages import Counting
 

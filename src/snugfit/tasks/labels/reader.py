@@ -6,7 +6,7 @@ from typing import Any
 
 from snugfit.data.checks.findings import BadRow, Notes
 from snugfit.data.schema import Schema, label_cells
-from snugfit.data.table import Cell, Row, Table, as_number, as_text
+from snugfit.data.table import Cell, Row, Table, Unlabelled, as_number, as_text
 from snugfit.errors import did_you_mean, listing
 
 _ROW_ENDS = re.compile(r"[,;|\t]([^,;|\t\n]*)\n|\n([^,;|\t\n]*)[,;|\t]")
@@ -58,6 +58,8 @@ class LabelReader:
         return parsed
 
     def _filled(self, cells: dict[str, Cell], column: str, number: int) -> str:
+        if isinstance(cells[column], Unlabelled):
+            raise BadRow("", "unlabelled")
         if not (label := _clean(as_text(cells[column]))):
             raise BadRow(
                 f"{self.table.where(number)}: the label in column {column!r} is empty or NaN. "

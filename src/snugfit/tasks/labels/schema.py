@@ -2,16 +2,18 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from snugfit.config import Recipe
 from snugfit.data.checks import limits
-from snugfit.data.schema import Schema, label_cells
-from snugfit.data.schema.columns import choose_columns
+from snugfit.data.schema import Schema, label_cells, values
+from snugfit.data.schema.columns import choose_columns, given_columns, informative, label_evidence, label_options
 from snugfit.data.schema.label_cells import bit, clean, looks_multiple
 from snugfit.data.schema.matching import Columns, counted, first_cells, present
 from snugfit.data.schema.names import CLASS_NAMES
+from snugfit.data.schema.reading import Evidence, Reading
 from snugfit.data.schema.sample import Sample
 from snugfit.data.table import Cell, Table, as_number, as_text
 from snugfit.errors import DataError, listing
@@ -19,6 +21,23 @@ from snugfit.tasks.registry import spec_of
 
 log = logging.getLogger(__name__)
 _MOST_NUMBERED_CLASSES = 20
+_MOST_READINGS = 4
+
+
+def label_readings(table: Table, sample: Sample, recipe: Recipe) -> Iterator[Reading]:
+    """The first is that of `infer_schema`, which asks where two columns are as likely."""
+    cells = sample.cells
+    texts, given = given_columns(table, recipe.text, recipe.label)
+    if given:
+        least = Evidence.VALUES if values.are_labels(cells[given[0]]) else Evidence.WEAK
+        options = [(max(least, label_evidence(table, given[0], cells[given[0]])), tuple(given))]
+    else:
+        options = label_options(table, {name: cells[name] for name in cells if name not in texts})
+    if not options:
+        yield Reading(recipe.task or "classification", (), Evidence.NONE, partial(infer_schema, table, recipe, sample))
+    for evidence, columns in options[:_MOST_READINGS]:
+        task = recipe.task or _task_of({name: cells[name] for name in columns})
+        yield Reading(task, columns, evidence, partial(infer_schema, table, recipe, sample))
 
 
 def infer_schema(table: Table, recipe: Recipe, sample: Sample | None = None) -> Schema:
@@ -99,7 +118,9 @@ def _aliases(found: list[str], names: Sequence[str]) -> dict[str, str]:
 
 def _task_of(columns: dict[str, Sequence[Cell]]) -> str:
     if len(columns) > 1:
-        flags = all(bit(cell) is not None or cell == "" for cells in columns.values() for cell in cells)
+        flags = all(
+            bit(cell) is not None or cell == "" for cells in columns.values() for cell in {*map(as_text, cells)}
+        )
         return "multi-label" if flags else "regression"
     [(name, cells)] = columns.items()
     if looks_multiple(cells) and not _has_decimal_commas(cells):
@@ -123,7 +144,8 @@ def match_schema(table: Table, schema: Schema, text: Columns = None, label: Colu
     if not label and len(schema.label_columns) > 1:
         label = schema.label_columns
     cells = first_cells(table)
-    texts, columns = choose_columns(table, cells, text, label)
+    named = [*map(table.column, (*(text or ()), *(label or ())))]
+    texts, columns = choose_columns(table, informative(table, cells, named), text, label)
     if not (text and label):
         log.info(f"{table.name}: text from {listing(texts)}, labels from {listing(columns)}.")
     outputs, form = len(schema.labels), schema.spec.label_form

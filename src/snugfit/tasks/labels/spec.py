@@ -1,6 +1,6 @@
 """Classification, multi-label classification and regression."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,14 +13,13 @@ from snugfit.data.checks.findings import Finding, Notes
 from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema, label_cells
 from snugfit.data.schema.matching import Columns
-from snugfit.data.schema.names import LABEL_NAMES
 from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.reading import Reading
 from snugfit.data.schema.sample import Sample
 from snugfit.data.store import blocks
 from snugfit.data.table import Table
-from snugfit.errors import listing
 from snugfit.tasks.labels.reader import LabelReader
-from snugfit.tasks.labels.schema import infer_schema, match_schema
+from snugfit.tasks.labels.schema import label_readings, match_schema
 from snugfit.tasks.registry import MAXIMISE, MINIMISE
 from snugfit.tasks.spec import Reader, TaskSpec
 
@@ -47,8 +46,10 @@ class LabelSpec(TaskSpec):
     def problem_class(self) -> "type[LabelProblem]":
         return resolve_name(self.problem)
 
-    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
-        return infer_schema(table, recipe, sample) if recipe.task else None
+    def readings(
+        self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]
+    ) -> Iterator[Reading]:
+        return label_readings(table, sample, recipe)
 
     def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader:
         return LabelReader(table, schema, notes).read
@@ -62,11 +63,7 @@ class LabelSpec(TaskSpec):
     def assumptions(self, scan: Scan, recipe: Recipe) -> Iterator[Finding]:
         if not scan.size:
             return
-        schema, name, notes = scan.schema, scan.origin.name, []
-        column, used = schema.label_columns[0], (*schema.label_columns, *schema.text_columns, recipe.split_by)
-        if not recipe.label and (others := [c for c in scan.columns if c.lower() in LABEL_NAMES and c not in used]):
-            notes.append(f"the label is taken from {column!r}. If it is {listing(others)}, name it with --label")
-        notes += self._other_readings(scan, recipe, column)
+        name, notes = scan.origin.name, self._other_readings(scan, recipe, scan.schema.label_columns[0])
         yield from (Finding("assumption", "note", f"{name}: {note}.", name) for note in notes)
 
     def _other_readings(self, scan: Scan, recipe: Recipe, column: str) -> Iterator[str]:
@@ -86,14 +83,12 @@ class ClassificationSpec(LabelSpec):
     metrics = dict.fromkeys(["macro_f1", "accuracy", "mcc"], MAXIMISE)
     extra_metrics = ("auc", "kappa")
 
-    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
-        """As the last resort, this also tells the other two tasks of labels."""
-        return infer_schema(table, recipe, sample)
-
     def _other_readings(self, scan: Scan, recipe: Recipe, column: str) -> Iterator[str]:
         labels = scan.schema.labels
         if not recipe.task and _are_numbers(labels) and len(labels) > 2:
             yield f"the whole numbers in {column!r} are taken as classes. If they are scores, give --task regression"
+        if _are_numbers(labels) and labels[0] == "-1" and labels[-1] != "1" and len(labels) > 2:
+            yield f"-1 in {column!r} is taken as a class. If it marks rows with no label, remove them"
         if not recipe.task and label_cells.are_joined_by_spaces(labels):
             yield f"each cell of {column!r} is taken as one label. If spaces join several, give --task multi-label"
 

@@ -63,6 +63,8 @@ class PairReader:
         turns, references = conversation.turns, None
         if self.targets and holds_turns(row[1][self.targets[0]]):
             turns += read_turns(row[1][self.targets[0]], where)
+        elif self.targets and isinstance(cell := row[1][self.targets[0]], Nested) and holds_turns([cell]):
+            turns += read_turns([cell], where)
         elif self.targets:
             references = self._references(row)
             turns.append({"role": "assistant", "content": target_of(references)})

@@ -2,19 +2,28 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from snugfit.config import Recipe
 from snugfit.data.checks.describe import describe_columns
 from snugfit.data.conversations import holds_turns
-from snugfit.data.schema import Schema, label_cells, prompts
-from snugfit.data.schema.columns import Cells, could_be_label, is_numeric, is_prose, text_columns
+from snugfit.data.schema import Schema, prompts
+from snugfit.data.schema.columns import given_columns, informative, text_columns
 from snugfit.data.schema.matching import Columns, counted, first_cells, present
-from snugfit.data.schema.names import CONVERSATION_NAMES, LABEL_NAMES, REQUEST_NAMES, SOURCE_NAMES, TARGET_NAMES
+from snugfit.data.schema.names import (
+    CONVERSATION_NAMES,
+    LABEL_NAMES,
+    REQUEST_NAMES,
+    SOURCE_NAMES,
+    TARGET_NAMES,
+    USUAL_NAMES,
+)
 from snugfit.data.schema.outline import Outline
 from snugfit.data.schema.prompts import prompted_columns
-from snugfit.data.table import Cell, Nested, Table, as_text
+from snugfit.data.schema.reading import Evidence, Reading
+from snugfit.data.schema.values import Cells, are_labels, are_sentences, holds_objects, is_empty, is_prose, repeats
+from snugfit.data.table import Nested, Table, as_text
 from snugfit.errors import DataError, listing
 from snugfit.tasks.language.reader import references_in
 
@@ -24,23 +33,38 @@ _WORDS_IN_AN_ANSWER = 6
 _WRITTEN_NAMES = ("completion", "answers", "references", "summary", "translation")
 
 
-def language_schema(table: Table, cells: Cells, recipe: Recipe, outline: Callable[[], Outline]) -> Schema | None:
-    """None if the table is one of labels. The model is looked at only where the table leaves a doubt."""
-    texts = [table.require(column, "--text") for column in prompted_columns(recipe.prompt, recipe.text)]
-    targets = [table.require(column, "--label") for column in recipe.label or ()]
-    if both := set(texts) & set(targets):
-        raise DataError(f"{listing(both)} is given as both --text and --label. Name a different column for each.")
-    talks = [name for name in texts or cells if _is_conversation(name, cells[name])]
-    if talks and not targets and recipe.task in (None, "chat") and (recipe.task or not _has_labels(cells)):
-        answers = [name for name in talks[1:] if name.lower() in TARGET_NAMES]
+def language_readings(table: Table, cells: Cells, recipe: Recipe, outline: Callable[[], Outline]) -> Iterator[Reading]:
+    """The model is looked at only where the table leaves a doubt."""
+    texts, given = given_columns(table, prompted_columns(recipe.prompt, recipe.text), recipe.label)
+
+    def reading(task: str, targets: Sequence[str], evidence: Evidence) -> Reading:
+        told = replace(recipe, task=task, label=tuple(targets) or None)
+        return Reading(task, tuple(targets), evidence, lambda: language_schema(table, cells, told, outline))
+
+    if recipe.task:
+        yield reading(recipe.task, given, Evidence.LABEL)
+    elif _conversations(cells, texts) and (not given or holds_objects(cells[given[0]])):
+        yield reading("chat", given, Evidence.LAYOUT)
+    elif recipe.prompt:
+        yield reading(_task(cells, outline), given, Evidence.LABEL)
+    elif targets := given or _named_targets(cells, texts) or _written_labels(cells, texts):
+        if evidence := _evidence(cells, targets[0], outline):
+            yield reading(_task(cells, outline), targets, evidence)
+    elif task := _task_without_names(cells, outline):
+        yield reading(task, (), Evidence.WEAK)
+
+
+def language_schema(table: Table, cells: Cells, recipe: Recipe, outline: Callable[[], Outline]) -> Schema:
+    """For the recipe's task."""
+    texts, targets = given_columns(table, prompted_columns(recipe.prompt, recipe.text), recipe.label)
+    talks, task = _conversations(cells, texts, targets), str(recipe.task)
+    if talks and task != "chat":
+        raise DataError(f"Column {talks[0]!r} holds conversations, which {task} cannot read. Give --task chat.")
+    if talks and not (texts and targets):
+        answers = targets or [name for name in talks[1:] if name.lower() in TARGET_NAMES]
         return Schema("chat", (talks[0],), tuple(answers[:1]), (), kind="free")
-    if talks and recipe.task not in (None, "chat"):
-        raise DataError(f"Column {talks[0]!r} holds conversations, which {recipe.task} cannot read. Give --task chat.")
-    if recipe.task != "masked-lm":
+    if task != "masked-lm":
         targets = targets or _named_targets(cells, texts)
-    task = recipe.task or _task(cells, targets, recipe, outline)
-    if task is None:
-        return None
     if task == "masked-lm" or (task == "causal-lm" and not targets):
         return Schema(task, tuple(texts or text_columns(table, cells)), (), (), prompt=recipe.prompt)
     targets = targets or _other_target(table, cells, texts)
@@ -62,6 +86,8 @@ def with_default_prompt(schema: Schema, outline: Callable[[], Outline]) -> Schem
 def source_columns(table: Table, cells: Cells) -> list[str]:
     by_name = {name.lower(): name for name in cells}
     known = [by_name[name] for name in SOURCE_NAMES if name in by_name]
+    if [*map(str.lower, known)] == ["source"] and len(cells) > 1 and repeats(cells[known[0]]):
+        return text_columns(table, cells)
     if len(known) > 1:
         # Beside other texts, `source` says where a row came from, and Alpaca's `text` repeats the whole row.
         spare = ("source", "text") if "instruction" in by_name or "prompt" in by_name else ("source",)
@@ -69,79 +95,79 @@ def source_columns(table: Table, cells: Cells) -> list[str]:
     return known or text_columns(table, cells)
 
 
-def _task(cells: Cells, targets: list[str], recipe: Recipe, outline: Callable[[], Outline]) -> str | None:
-    names = {name.lower() for name in cells}
-    is_squad = names >= {"context", "question", "answers"} and not recipe.label
-    if not (recipe.prompt or is_squad):
-        if not targets:
-            return _task_without_names(cells, outline)
-        if not _is_for_writing({targets[0]: cells[targets[0]]} if recipe.label else cells, targets[0], outline):
-            return None
+def _task(cells: Cells, outline: Callable[[], Outline]) -> str:
     if outline().writes:
         return "chat" if outline().form == "decoder" else "seq2seq"
-    return "chat" if names & set(REQUEST_NAMES) and not is_squad else "seq2seq"
+    return "chat" if {*map(str.lower, cells)} & {*REQUEST_NAMES} and not _is_squad(cells) else "seq2seq"
 
 
-def _is_for_writing(cells: Cells, target: str, outline: Callable[[], Outline]) -> bool:
-    """A table that could also train a classifier does so, unless its names or the model say otherwise."""
-    names, values = {name.lower() for name in cells}, cells[target]
-    if _has_labels(cells):
-        # Instruction sets often note a category beside each answer.
-        return "instruction" in names and not names & {"label", "labels"} and is_prose(values) and outline().writes
-    if _are_labels(values):
-        is_asked = bool(names & {"prompt", "instruction"})
-        return (is_asked or target.lower() in _WRITTEN_NAMES) and outline().writes
-    if outline().form is None:
-        return _is_free_text(values) and ("instruction" in names or not _may_hold_labels(cells))
-    return outline().writes
+def _is_squad(cells: Cells) -> bool:
+    return {*map(str.lower, cells)} >= {"context", "question", "answers"}
+
+
+def _evidence(cells: Cells, target: str, outline: Callable[[], Outline]) -> Evidence:
+    """That a model is to write this column."""
+    names, name, column = {other.lower() for other in cells if other != target}, target.lower(), cells[target]
+    if _is_squad(cells) and name == "answers":
+        return Evidence.LAYOUT if outline().writes else Evidence.TARGET_NAME
+    is_asked = bool(names & {"prompt", "instruction"})
+    if name in ("label", "labels") and not are_sentences(column) and not holds_objects(column):
+        return Evidence.NONE
+    if name in LABEL_NAMES and are_labels(column):
+        return Evidence.NONE
+    if outline().form == "encoder" or is_empty(column):
+        return Evidence.NONE
+    has_name = bool(_named_targets({target: column}, ()))
+    if repeats(column) and not holds_objects(column) and not (outline().writes and is_prose(column)):
+        is_written = outline().writes and (is_asked or name in _WRITTEN_NAMES)
+        return Evidence.TARGET_NAME if is_written else Evidence.WEAK if has_name else Evidence.NONE
+    if "instruction" in names or (is_asked and name == "completion"):
+        return Evidence.LAYOUT
+    if not (is_prose(column) or holds_objects(column)):
+        is_answer = has_name and (names & {*REQUEST_NAMES} or (outline().writes and name in _WRITTEN_NAMES))
+        if not (is_answer or (outline().writes and not are_labels(column))):
+            return Evidence.WEAK if has_name else Evidence.NONE
+    # Beside a review, `summary` is its headline.
+    is_headline = name == "summary" and not names & {*SOURCE_NAMES} and not outline().writes
+    return Evidence.WEAK if is_headline else Evidence.TARGET_NAME
+
+
+def _written_labels(cells: Cells, texts: Sequence[str]) -> list[str]:
+    return [
+        name
+        for name in cells
+        if name.lower() in ("label", "labels") and name not in texts and are_sentences(cells[name])
+    ]
 
 
 def _task_without_names(cells: Cells, outline: Callable[[], Outline]) -> str | None:
-    if len(cells) == 1:
-        return "causal-lm" if outline().form == "decoder" else None
-    if _has_labels(cells) or _may_hold_labels(cells):
-        return None
+    texts = [name for name in cells if name.lower() == "text" or len(cells) == 1 or _is_text(cells, name)]
     tasks = {(1, "decoder"): "causal-lm", (2, "decoder"): "chat", (2, "encoder-decoder"): "seq2seq"}
-    prose = sum(map(is_prose, cells.values()))
-    return tasks.get((prose, str(outline().form))) if prose in (1, 2) else None
+    return tasks.get((len(texts), str(outline().form))) if len(texts) in (1, 2) else None
 
 
-def _is_conversation(name: str, values: Sequence[Cell]) -> bool:
-    return any(map(holds_turns, values[:50])) or (name.lower() in CONVERSATION_NAMES and _holds_objects(values))
+def _is_text(cells: Cells, name: str) -> bool:
+    return is_prose(cells[name]) and not holds_objects(cells[name])
 
 
-def _holds_objects(values: Sequence[Cell]) -> bool:
-    return any(isinstance(cell, list) and (not cell or isinstance(cell[0], Nested)) for cell in values)
+def _conversations(cells: Cells, texts: Sequence[str], targets: Sequence[str] = ()) -> list[str]:
+    """The columns that hold them: those of the prompt first, and those of an answer last."""
 
+    def is_conversation(name: str) -> bool:
+        has_lists = any(
+            isinstance(cell, list) and (not cell or isinstance(cell[0], Nested)) for cell in cells[name][:50]
+        )
+        return any(map(holds_turns, cells[name][:50])) or (name.lower() in CONVERSATION_NAMES and has_lists)
 
-def _has_labels(cells: Cells) -> bool:
-    return any(
-        name.lower() in ("label", "labels") or (name.lower() in LABEL_NAMES and _are_labels(values))
-        for name, values in cells.items()
-    )
-
-
-def _may_hold_labels(cells: Cells) -> bool:
-    return any(could_be_label(name, values) and any(map(as_text, values)) for name, values in cells.items())
-
-
-def _are_labels(values: Sequence[Cell]) -> bool:
-    return is_numeric(values) or (not is_prose(values) and (_repeats(values) or label_cells.looks_multiple(values)))
-
-
-def _is_free_text(values: Sequence[Cell]) -> bool:
-    return is_prose(values) and not _repeats(values)
-
-
-def _repeats(values: Sequence[Cell]) -> bool:
-    return len(set(map(as_text, values))) <= len(values) / 2
+    found = [name for name in texts or cells if name not in targets and is_conversation(name)]
+    return sorted(found, key=lambda name: (name.lower() in TARGET_NAMES, name.lower() not in USUAL_NAMES))
 
 
 def _named_targets(cells: Cells, texts: Sequence[str]) -> list[str]:
     """One column, or several that are numbered, such as summary1 and summary2."""
     for stem in TARGET_NAMES:
         if found := [name for name in cells if re.fullmatch(rf"{stem}([_ ]?\d+)?", name.lower()) and name not in texts]:
-            return found
+            return sorted(found, key=lambda name: (len(name), name))
     return []
 
 
@@ -149,7 +175,7 @@ def _other_target(table: Table, cells: Cells, texts: Sequence[str]) -> list[str]
     left = [name for name in cells if name not in texts]
     if named := [name for name in left if name.lower() in ("label", "labels")]:
         return named[:1]
-    left = left if len(cells) == 2 else [name for name in left if is_prose(cells[name])]
+    left = left if len(cells) == 2 else [name for name in left if _is_text(cells, name)]
     if len(left) != (1 if texts else 2):
         raise DataError(
             f"Cannot tell which column of {table.name} holds what the model should write. "
@@ -182,8 +208,8 @@ def match_pairs(table: Table, schema: Schema, text: Columns, label: Columns, out
     if outline.form == "decoder" and not schema.text_columns:
         task = "chat" if has_turns or len(cells) > 1 else "causal-lm"
     recipe = Recipe(task=task, text=tuple(text or own_texts or ()) or None, label=tuple(label or ()) or None)
-    found = language_schema(table, cells, recipe, lambda: outline)
-    assert found
+    named = [*map(table.column, (*(recipe.text or ()), *(recipe.label or ())))]
+    found = language_schema(table, informative(table, cells, named), recipe, lambda: outline)
     if (found.text_columns, found.label_columns) != (recipe.text, recipe.label or ()):
         log.info(f"{table.name}: {describe_columns(found)}.")
     if not schema.text_columns or has_turns:

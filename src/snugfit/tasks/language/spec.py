@@ -1,6 +1,6 @@
 """Sequence to sequence, chat, and causal and masked language modelling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,12 +13,13 @@ from snugfit.data.scan import normalised
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
 from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.reading import Reading
 from snugfit.data.schema.sample import Sample
 from snugfit.data.table import Row, Table
 from snugfit.errors import SettingsError
 from snugfit.metrics import text as text_metrics
 from snugfit.tasks.language.reader import PairReader
-from snugfit.tasks.language.schema import language_schema, match_pairs
+from snugfit.tasks.language.schema import language_readings, match_pairs
 from snugfit.tasks.registry import MAXIMISE, MINIMISE
 from snugfit.tasks.spec import QUESTION_KINDS, Reader, TaskSpec
 
@@ -51,8 +52,10 @@ class LanguageSpec(TaskSpec):
     def problem_class(self) -> "type[LanguageProblem]":
         return resolve_name(self.problem)
 
-    def recognise(self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema | None:
-        return language_schema(table, sample.cells, recipe, outline)
+    def readings(
+        self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]
+    ) -> Iterator[Reading]:
+        return language_readings(table, sample.cells, recipe, outline)
 
     def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader:
         return PairReader(table, schema).read

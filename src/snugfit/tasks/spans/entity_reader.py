@@ -1,20 +1,25 @@
 """A row for tagging: words with a tag each, or a text with spans by character offset."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from snugfit.data import tags
 from snugfit.data.checks.findings import BadRow, Notes
+from snugfit.data.formats.annotations import is_from_doccano
 from snugfit.data.schema import Schema
 from snugfit.data.schema.label_cells import clean
 from snugfit.data.table import Cell, Row, Table, as_list, as_structure, as_text, as_whole, to_text
 from snugfit.data.tags import Entity
+from snugfit.data.version import is_first_version
 from snugfit.data.words import Span, is_inside_word, joined, nearest, trimmed
 from snugfit.errors import did_you_mean, listing
 
 Tagged = tuple[Sequence[Entity], Sequence[Span] | None]
 """A text's entities; and its words, if the table gave them."""
+SpanParts = tuple[int, int, str, str | None]
 _STARTS, _ENDS = ("start", "start_offset", "begin", "start_char"), ("end", "end_offset", "stop", "end_char")
+_PAIRS = ("span", "offset", "offsets", "position", "pos", "range", "indices", "char_span")
 _TYPES = ("label", "labels", "type", "tag", "entity", "entity_group", "entity_type")
 
 
@@ -35,13 +40,17 @@ def spans_of(cell: Cell) -> list[Any] | None:
     return [] if found == "" else found if isinstance(found, list) else None
 
 
-def span_parts(span: Any) -> tuple[int, int, str, str | None] | None:
+def span_parts(span: Any) -> SpanParts | None:
     """Its start, end and type, and the text that it claims to cover. None if it is no span."""
     if isinstance(span, dict):
         parts = [
             next((span[key] for key in keys if span.get(key) is not None), None) for keys in (_STARTS, _ENDS, _TYPES)
         ]
+        pair = next((span[key] for key in _PAIRS if isinstance(span.get(key), list) and len(span[key]) == 2), None)
+        parts[:2] = pair if pair and parts[0] is None else parts[:2]
         claimed = span.get("text")
+    elif isinstance(span, list) and len(span) == 2 and isinstance(span[0], list) and len(span[0]) == 2:
+        parts, claimed = [*span[0], span[1]], None
     elif isinstance(span, list) and len(span) in (3, 4):
         parts, claimed = span[:3], None
     else:
@@ -107,6 +116,7 @@ class EntityReader:
         given = [parts for span in listed or () if (parts := span_parts(span))]
         if listed is None or len(given) < len(listed):
             raise BadRow(f'{where}: {self.label!r} is not a list of spans like {{"start": 0, "end": 3, "label": "X"}}.')
+        given = self._in_characters(text, given)
         placed = {(*_placed(text, start, end, claimed, where, note), kind) for start, end, kind, claimed in given}
         kept: list[Entity] = []
         taken = bytearray(len(text))
@@ -119,6 +129,23 @@ class EntityReader:
             taken[start:end] = b"\1" * (end - start)
             kept.append((start, end, kind))
         return sorted(kept)
+
+    def _in_characters(self, text: str, spans: list[SpanParts]) -> list[SpanParts]:
+        """A browser counts an emoji as two. Word boundaries tell which count a row has; doccano's wins a tie."""
+        if not spans or text.isascii() or max(text) <= "\uffff" or is_first_version():
+            return spans
+        units = [0, *accumulate(1 + (character > "\uffff") for character in text)]
+        places = {unit: place for place, unit in enumerate(units)}
+        if not all(start in places and end in places for start, end, *_ in spans):
+            return spans
+        moved = [span if span[3] else (places[span[0]], places[span[1]], *span[2:]) for span in spans]
+        before, after = (sum(_is_ragged(text, start, end) for start, end, *_ in some) for some in (spans, moved))
+        return moved if after < before or (after == before and is_from_doccano(self.table)) else spans
+
+
+def _is_ragged(text: str, start: int, end: int) -> bool:
+    covered = text[start:end]
+    return end > len(text) or covered != covered.strip() or is_inside_word(text, start) or is_inside_word(text, end)
 
 
 def _placed(text: str, start: int, end: int, claimed: str | None, where: str, note: Callable[[str, str], None]) -> Span:

@@ -1,13 +1,13 @@
 """Whether a table is for tagging or for extractive-qa, and if so its columns and its types."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from snugfit.config import Recipe
 from snugfit.data import tags
 from snugfit.data.checks.findings import BadRow, Notes
 from snugfit.data.schema import Schema
-from snugfit.data.schema.columns import Cells, is_prose, text_columns
+from snugfit.data.schema.columns import text_columns
 from snugfit.data.schema.label_cells import in_order, require_few
 from snugfit.data.schema.matching import Columns, first_cells, match_texts, present
 from snugfit.data.schema.names import (
@@ -18,6 +18,9 @@ from snugfit.data.schema.names import (
     TAG_NAMES,
     WORD_NAMES,
 )
+from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.reading import Evidence, Reading
+from snugfit.data.schema.values import Cells, holds_objects, is_constant, is_prose, spread
 from snugfit.data.table import Cell, Table, as_list, as_text
 from snugfit.errors import DataError, listing
 from snugfit.tasks.spans.answer_reader import answers_of
@@ -27,21 +30,46 @@ _LOOKED_AT = 100
 _PLAIN_TAGS = "A file with a word a line, and tags that have no prefix, needs a name that ends in .conll."
 
 
-def tagging_schema(table: Table, cells: Cells, recipe: Recipe) -> Schema | None:
-    """With no labels yet: see `with_types`."""
-    if recipe.task not in (None, "tagging") or recipe.prompt:
-        return None
+def tagging_readings(table: Table, cells: Cells, recipe: Recipe, outline: Callable[[], Outline]) -> Iterator[Reading]:
+    if label := _tag_column(table, cells, recipe):
+        # Beside a column of classes, spans are only a note on the text, as in an export of tweets.
+        evidence = Evidence.TARGET_NAME if _has_classes(cells) and not recipe.label else Evidence.LAYOUT
+        evidence = Evidence.VALUES if not recipe.task and outline().writes else evidence
+    elif not (recipe.task or recipe.label) and (label := _named(cells, ("entities", "spans", "annotations"))):
+        is_listed = all(isinstance(cell, list) or cell.startswith("[") for cell in spread(cells[label], 10))
+        if is_listed and holds_objects(cells[label]) and not outline().writes:
+            yield Reading("tagging", (label,), Evidence.VALUES, lambda: _refuse_objects(table, cells, str(label)), True)
+        return
+    elif not recipe.task:
+        return
+    else:
+        evidence = Evidence.NONE
+    targets = (label,) if label else ()
+    yield Reading("tagging", targets, evidence, lambda: with_types(table, tagging_schema(table, cells, recipe)), True)
+
+
+def _refuse_objects(table: Table, cells: Cells, label: str) -> Schema:
+    raise DataError(
+        f"Column {label!r} of {table.name} holds objects that are no spans, such as "
+        f'{as_text(spread(cells[label])[0])[:100]}. Write each like {{"start": 0, "end": 3, "label": "X"}}, '
+        "or name another column with --label."
+    )
+
+
+def _tag_column(table: Table, cells: Cells, recipe: Recipe) -> str | None:
     texts = [table.require(column, "--text") for column in recipe.text or ()]
     given = [table.require(column, "--label") for column in recipe.label or ()]
     words = texts[0] if texts else _named(cells, WORD_NAMES)
     options = given or sorted((name for name in cells if name not in texts), key=_tag_rank)
-    # Beside a column of classes, spans are only a note on the text, as in an export of tweets.
-    has_classes = not recipe.task and not given and _has_classes(cells)
-    label = next((name for name in options if not has_classes and _is_tagged(cells, name, words)), None)
-    if recipe.task and not label:
-        label = given[0] if given else _named(cells, TAG_NAMES)
-    if not label and not recipe.task:
-        return None
+    return None if recipe.prompt else next((name for name in options if _is_tagged(cells, name, words)), None)
+
+
+def tagging_schema(table: Table, cells: Cells, recipe: Recipe) -> Schema:
+    """With no labels yet: see `with_types`."""
+    texts = [table.require(column, "--text") for column in recipe.text or ()]
+    given = [table.require(column, "--label") for column in recipe.label or ()]
+    words = texts[0] if texts else _named(cells, WORD_NAMES)
+    label = _tag_column(table, cells, recipe) or (given[0] if given else _named(cells, TAG_NAMES))
     if not label or len(given) > 1 or len(texts) > 1:
         raise DataError(
             f"Tagging takes one column of text or words, and one of spans or tags. {table.name} has "
@@ -80,6 +108,14 @@ def with_types(table: Table, schema: Schema) -> Schema:
             f"Column {reader.label!r} of {table.name} marks no entity. Add some, or name another column with --label."
         )
     return replace(schema, labels=tags.labels_for(in_order(types)))
+
+
+def question_readings(table: Table, cells: Cells, recipe: Recipe, outline: Callable[[], Outline]) -> Iterator[Reading]:
+    """Answers that only happen to stand in their passages may be for a generative model."""
+    if schema := question_schema(table, cells, recipe):
+        has_offsets = not outline().writes and question_schema(table, cells, recipe, needs_offsets=True)
+        evidence = Evidence.LAYOUT if has_offsets or outline().form == "encoder" else Evidence.VALUES
+        yield replace(Reading.of(schema, evidence), is_structured=True)
 
 
 def question_schema(table: Table, cells: Cells, recipe: Recipe, *, needs_offsets: bool = False) -> Schema | None:
@@ -134,7 +170,9 @@ def _tag_rank(name: str) -> int:
 
 def _has_classes(cells: Cells) -> bool:
     name = _named(cells, ("label", "sentiment", "category", "class", "intent"))
-    single = [cell for cell in cells[name][:_LOOKED_AT] if isinstance(cell, str) and cell] if name else []
+    if not name or is_constant(cells[name]):
+        return False
+    single = [cell for cell in cells[name][:_LOOKED_AT] if isinstance(cell, str) and cell]
     return any(cell[0] not in "[{" and not any(map(tags.is_tag, tags_of(cell))) for cell in single)
 
 
@@ -168,7 +206,7 @@ def match_spans(table: Table, schema: Schema, text: Columns, label: Columns) -> 
     recipe = Recipe(
         task=schema.task, text=tuple(text or ()) or None, label=tuple(label or ()) or None, label_names=names
     )
-    found = tagging_schema(table, cells, recipe) or question_schema(table, cells, recipe)
+    found = (tagging_schema if schema.task == "tagging" else question_schema)(table, cells, recipe)
     assert found
     return replace(found, labels=schema.labels)
 

@@ -1,7 +1,7 @@
 """Tagging and extractive question answering."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -15,13 +15,14 @@ from snugfit.data.scan import normalised
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
 from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.reading import Reading
 from snugfit.data.schema.sample import Sample
 from snugfit.data.table import Row, Table
 from snugfit.metrics import Array
 from snugfit.tasks.registry import MAXIMISE
 from snugfit.tasks.spans.answer_reader import AnswerReader
 from snugfit.tasks.spans.entity_reader import EntityReader
-from snugfit.tasks.spans.schema import match_spans, question_schema, tagging_schema, with_types
+from snugfit.tasks.spans.schema import match_spans, question_readings, tagging_readings
 from snugfit.tasks.spec import QUESTION_KINDS, Reader, TaskSpec
 
 if TYPE_CHECKING:
@@ -60,13 +61,10 @@ class TaggingSpec(SpanSpec):
     settings = SpanSpec.settings | {"label_names"}
     reads_words = True
 
-    def recognise(self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema | None:
-        schema = tagging_schema(table, sample.cells, recipe)
-        return with_types(table, schema) if schema and (recipe.task or not outline().writes) else None
-
-    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
-        schema = tagging_schema(table, sample.cells, recipe)
-        return with_types(table, schema) if schema else None
+    def readings(
+        self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]
+    ) -> Iterator[Reading]:
+        return tagging_readings(table, sample.cells, recipe, outline)
 
     def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader:
         return EntityReader(table, schema, notes).read
@@ -104,15 +102,10 @@ class ExtractiveQaSpec(SpanSpec):
     needs_targets = True
     target_noun = "answers"
 
-    def recognise(self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema | None:
-        """Answers that only happen to stand in their passages may be for a generative model."""
-        schema = self.guess(table, sample, recipe)
-        if not schema or recipe.task or outline().form == "encoder":
-            return schema
-        return None if outline().writes else question_schema(table, sample.cells, recipe, needs_offsets=True)
-
-    def guess(self, table: Table, sample: Sample, recipe: Recipe) -> Schema | None:
-        return question_schema(table, sample.cells, recipe)
+    def readings(
+        self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]
+    ) -> Iterator[Reading]:
+        return question_readings(table, sample.cells, recipe, outline)
 
     def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader:
         return AnswerReader(table, schema, notes).read

@@ -1,0 +1,100 @@
+"""Data for tasks that snugfit does not have. It is named as such, and never read as some other task unasked."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+
+from snugfit.config import Recipe
+from snugfit.data.checks.findings import Finding
+from snugfit.data.conversations import holds_turns
+from snugfit.data.schema import values
+from snugfit.data.schema.names import CONVERSATION_NAMES, SOURCE_NAMES
+from snugfit.data.schema.values import Cells
+from snugfit.data.table import Table, as_structure, as_text
+from snugfit.errors import DataError, listing
+from snugfit.tasks.registry import spec_of
+
+_PATH = r"^[^\n]{{0,500}}\.({})([?#]\S*)?$"
+_MEDIA = {
+    "images": _PATH.format("jpe?g|png|gif|bmp|webp|tiff?|heic") + r"|^data:image/|^<PIL\.|^\\x89PNG|^\\xff\\xd8\\xff",
+    "audio": _PATH.format("wav|mp3|flac|ogg|opus|m4a|aac|sph") + r'|^data:audio/|AudioDecoder|"sampling_rate":|^RIFF',
+    "videos": _PATH.format("mp4|avi|mov|mkv|webm") + "|VideoDecoder",
+}
+_STORED_FILE = re.compile(r'\{"(bytes|path|array)": ')
+_QUERIES = ("query", "question", "anchor")
+_PASSAGES = r"(pos|positives?|passages?|documents?|doc|relevant|negatives?|neg)([_ ](passages?|ctxs|docs?|text|\d+))?"
+
+
+def refuse_preferences(table: Table, cells: Cells, recipe: Recipe) -> None:
+    chosen, rejected = (
+        next(
+            (
+                name
+                for name in table.columns
+                if re.fullmatch(rf"(?i)(\w+_)?({words})(_\w+)?", name) and _is_written(cells, name)
+            ),
+            "",
+        )
+        for words in ("chosen|preferred|accepted|winning", "rejected|dispreferred|non_preferred|losing")
+    )
+    targets = {*map(table.column, recipe.label or ())}
+    is_told = recipe.task and (recipe.text or (targets and spec_of(recipe.task).generates))
+    if not (chosen and rejected) or is_told or targets - {chosen, rejected}:
+        return
+    prompt = next((name for name in table.columns if name.lower() in (*CONVERSATION_NAMES, *SOURCE_NAMES)), None)
+    first = values.spread(cells[chosen])[0]
+    if holds_turns(first) and len(as_structure(first)) > 1:
+        flags = ["--task=chat", f"--text={chosen}"]
+    else:
+        flags = ["--task=chat", f"--label={chosen}"] if prompt else ["--task=causal-lm", f"--text={chosen}"]
+    advice = shlex.join(word for flag in flags for word in flag.split("=", 1))
+    raise DataError(
+        f"{table.name} holds preference pairs, in {chosen!r} and {rejected!r}. snugfit has no preference training. "
+        f"To train on the chosen answers alone, give {advice}."
+    )
+
+
+def _is_written(cells: Cells, name: str) -> bool:
+    return values.holds_objects(cells[name]) or not (values.is_empty(cells[name]) or values.are_labels(cells[name]))
+
+
+def refuse_retrieval(table: Table, cells: Cells, recipe: Recipe) -> None:
+    """For a table in which no name marks a target."""
+    queries = [name for name in cells if name.lower() in _QUERIES]
+    passages = [name for name in cells if re.fullmatch(_PASSAGES, name.lower()) and _is_written(cells, name)]
+    has_grades = any(re.search("relevan|grade|judg", name.lower()) and values.are_labels(cells[name]) for name in cells)
+    if queries and passages and not (recipe.task or has_grades):
+        raise DataError(
+            f"{table.name} holds queries and passages, in {listing([queries[0], *passages])}, which train an "
+            "embedding model. snugfit has no such task. To classify each pair, add a column 'label' that says "
+            "whether it matches, or name such a column with --label."
+        )
+
+
+def media_columns(cells: Cells) -> dict[str, str]:
+    """Those that hold images, audio or videos, or paths to them; each with which."""
+    found = {}
+    for name, column in cells.items():
+        some = [as_text(cell[:1] if isinstance(cell, list) else cell).strip() for cell in values.spread(column, 10)]
+        # A text may end in a link to a picture.
+        some = [text[:1000] if text.count(" ") < 4 or text[0] in "{<\\" else "" for text in some]
+        for kind, pattern in _MEDIA.items():
+            if sum(bool(re.search(pattern, text, re.IGNORECASE)) for text in some) > 0.8 * len(some):
+                found[name] = kind
+        if some and all(map(_STORED_FILE.match, some)) and any('"bytes": ' in text for text in some):
+            found.setdefault(name, "images or audio")
+    return found
+
+
+def refuse_media(table: Table, media: Mapping[str, str]) -> None:
+    for name, kind in media.items():
+        raise DataError(
+            f"Column {name!r} of {table.name} holds {kind}, or paths to such files. snugfit trains on text alone. "
+            "If other columns hold a text and its target, name them with --text and --label."
+        )
+
+
+def unused_media(table: Table, media: Mapping[str, str], recipe: Recipe) -> Iterator[Finding]:
+    for name, kind in {}.items() if recipe.text else media.items():
+        text = f"{table.name}: the {kind} in column {name!r} cannot be used, so the model sees only the text."
+        yield Finding("unused-media", "warning", text, table.name)
