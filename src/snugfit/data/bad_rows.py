@@ -1,4 +1,4 @@
-"""A table without the rows that cannot be used."""
+"""The rows of a table that can be used."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,27 +11,23 @@ from snugfit.errors import DataError
 _MOST_LISTED = 20
 
 
-def usable_rows(table: Table, schema: Schema, skips: bool, check: Callable[[Row], object] = bool) -> Table:
-    """Without the rows that are marked as unlabelled and, if it `skips`, those that the task or `check` refuses."""
-
-    def scan() -> Iterator[Row]:
-        read, notes, kept = schema.spec.reader(table, schema, Notes(table)), Notes(table), 0
-        for row in table.scan():
-            try:
-                read(row)
-                check(row)
-            except DataError as error:
-                if skips or is_left_out(error):
-                    notes.add(row[0], "unlabelled" if is_left_out(error) else "skipped-rows", str(error))
-                    continue
-            kept += 1
-            yield row
-        findings = notes.findings(_MOST_LISTED)
-        if not kept:
-            raise DataError(f"No row of {table.name} can be used. {findings[0].message}")
-        report(findings)
-
-    return replace(table, scan=scan)
+def usable_rows(table: Table, schema: Schema, skips: bool, check: Callable[[Row], object]) -> Iterator[tuple[int, Row]]:
+    """Each with its index. Not those that are marked as unlabelled nor, if it `skips`, those that are refused."""
+    read, notes, has_any = schema.spec.reader(table, schema, Notes(table)), Notes(table), False
+    for index, row in enumerate(table.scan()):
+        try:
+            read(row)
+            check(row)
+        except DataError as error:
+            if skips or is_left_out(error):
+                notes.add(row[0], "unlabelled" if is_left_out(error) else "skipped-rows", str(error))
+                continue
+        has_any = True
+        yield index, row
+    findings = notes.findings(_MOST_LISTED)
+    if not has_any:
+        raise DataError(f"No row of {table.name} can be used. {findings[0].message}")
+    report(findings)
 
 
 def offering_to_skip(findings: list[Finding]) -> list[Finding]:

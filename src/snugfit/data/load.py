@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from snugfit.data.schema.outline import Outline
 from snugfit.data.schema.sample import Sample
 from snugfit.data.store import StoreWriter
 from snugfit.data.store.cache import cached
-from snugfit.data.table import Table, Unlabelled, as_text
+from snugfit.data.table import Row, Table, Unlabelled, as_text
 from snugfit.data.version import reading_as
 from snugfit.errors import SettingsError
 from snugfit.tasks.registry import spec_of
@@ -106,7 +106,7 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
         has_unlabelled = any(Unlabelled in map(type, sample.cells[name]) for name in schema.label_columns)
         del sample
         if recipe.skip_bad_rows or has_unlabelled:
-            table = kept_rows(table, schema, recipe, grouping)
+            table = _kept_rows(table, schema, recipe, grouping)
             rows = sum(1 for _ in table.scan())
         if recipe.sample and recipe.sample < rows:
             said.append(Finding("sample", "note", f"--sample uses {recipe.sample:,} of {rows:,} rows.", table.name))
@@ -117,7 +117,17 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
     return facts | {"findings": [*map(asdict, said), *facts["findings"]]}
 
 
-def kept_rows(table: Table, schema: Schema, recipe: Recipe, grouping: Grouping | None = None) -> Table:
+def kept_indices(table: Table, schema: Schema, recipe: Recipe) -> list[int]:
+    """Which rows of the training table `load_data` keeps."""
+    grouping = _grouping(table, Sample.of(table), recipe) if recipe.split_by else None
+    return [index for index, _ in _usable(table, schema, recipe, grouping)]
+
+
+def _kept_rows(table: Table, schema: Schema, recipe: Recipe, grouping: Grouping | None = None) -> Table:
+    return replace(table, scan=lambda: (row for _, row in _usable(table, schema, recipe, grouping)))
+
+
+def _usable(table: Table, schema: Schema, recipe: Recipe, grouping: Grouping | None) -> Iterator[tuple[int, Row]]:
     return usable_rows(table, schema, recipe.skip_bad_rows, partial(grouping.moment, table) if grouping else bool)
 
 
@@ -136,7 +146,7 @@ def _other(source: Source, schema: Schema, recipe: Recipe) -> tuple[Table, Scan]
     with gathering() as said:
         table = open_table(source, schema, recipe.header, recipe.encoding, scored=True)
         schema = schema.spec.match(table, schema, None, None, Outline())
-        table = kept_rows(table, schema, recipe) if recipe.skip_bad_rows else table
+        table = _kept_rows(table, schema, recipe) if recipe.skip_bad_rows else table
         scan = scanned(table, schema)
     return table, replace(scan, findings=said + _own_findings(scan))
 

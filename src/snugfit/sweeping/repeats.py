@@ -9,7 +9,7 @@ from typing import Any
 
 from snugfit import metrics
 from snugfit.data.formats.sources import label_file
-from snugfit.data.load import kept_rows
+from snugfit.data.load import kept_indices
 from snugfit.data.schema.matching import open_table
 from snugfit.data.splits import DatasetSplits
 from snugfit.inference import outputs
@@ -77,7 +77,8 @@ def _predict_held_out(sweep_runner: SweepRunner, splits: DatasetSplits, run: Run
         with showing_messages(quiet=True):
             labels = label_file(data, recipe.label)
             table = open_table(data, splits.schema, recipe.header, recipe.encoding, scored=True, labels=labels)
-            table = kept_rows(table, splits.schema, recipe)
+            kept = kept_indices(table, splits.schema, recipe)
+            places = [kept[place] for place in places]
             rows = zip(places, run._beside_rows(run._predictor, table.only(places), None, None), strict=True)
             outputs.write_file(({"row": place + 1, "fold": fold, **row} for place, row in rows), path)
     return path

@@ -57,13 +57,14 @@ def _sheets(file: File) -> dict[str, list[Record]]:
         if not reader.returncode:
             return json.load(out)
         said = errors.read().decode(errors="replace").strip()
-    if is_too_large or "memory allocation" in said or "MemoryError" in said:
+    if is_too_large or any(words in said for words in ("memory allocation", "MemoryError", "Cell limit")):
         raise DataError(
             f"{file.name} has a cell far from its table, so a sheet is too large to read. Find it with Ctrl+End and "
             "delete its row and column, or copy the table to a new file."
         )
+    cause = said.splitlines()[-1].split(": ", 1)[-1] if said else "it is damaged"
     raise DataError(
-        f"Cannot read {file.name} as a workbook: {said.splitlines()[-1].split(': ', 1)[-1] if said else 'it is damaged'}. "
+        f"Cannot read {file.name} as a workbook: {cause}. "
         "If it is an archive, unpack it. Otherwise remove any password. Save the table as CSV if it still fails."
     )
 

@@ -119,6 +119,8 @@ def _label_columns(table: Table, cells: Cells) -> list[str]:
             f"{start} It could be {listing(name for names in best for name in names)}. Name one with --label."
         )
     plain = "For text with no labels, give --task masked-lm or causal-lm."
+    if sum(values.is_prose(column) and not values.holds_objects(column) for column in cells.values()) == 2:
+        plain += " To write the second text from the first, give --task seq2seq."
     if len(table.columns) == 1:
         raise DataError(
             f"{start} It reads as one column: if it has more, remove any lines above the table. "

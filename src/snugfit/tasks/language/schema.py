@@ -47,6 +47,9 @@ def language_readings(table: Table, cells: Cells, recipe: Recipe, outline: Calla
         yield reading("chat", given, Evidence.LAYOUT)
     elif recipe.prompt:
         yield reading(_task(cells, outline), given, Evidence.LABEL)
+    elif len(pair := _languages(cells)) == 2 and not given and outline().form != "encoder":
+        for target in (name for name in reversed(pair) if name not in texts):
+            yield reading(_task(cells, outline), [target], Evidence.TARGET_NAME)
     elif targets := given or _named_targets(cells, texts) or _written_labels(cells, texts):
         if evidence := _evidence(cells, targets[0], outline):
             yield reading(_task(cells, outline), targets, evidence)
@@ -130,6 +133,12 @@ def _evidence(cells: Cells, target: str, outline: Callable[[], Outline]) -> Evid
     # Beside a review, `summary` is its headline.
     is_headline = name == "summary" and not names & {*SOURCE_NAMES} and not outline().writes
     return Evidence.WEAK if is_headline else Evidence.TARGET_NAME
+
+
+def _languages(cells: Cells) -> list[str]:
+    """The columns of text that are named by a language's code, such as de, pt-BR or translation.deu_Latn."""
+    code = r"(translation\.)?([a-z]{2}([-_][A-Z]{2})?|[a-z]{3}_[A-Z][a-z]{3})"
+    return [name for name in cells if re.fullmatch(code, name) and _is_text(cells, name)]
 
 
 def _written_labels(cells: Cells, texts: Sequence[str]) -> list[str]:
