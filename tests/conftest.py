@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import snugfit
 from snugfit.cli import main
+from snugfit.errors import worded
 from tests import tiny
 
 if "SNUGFIT_PRETEND_GPU" in os.environ:
@@ -38,6 +39,13 @@ def quick_garbage_collection():
     """Every run collects garbage a few times. This spares it the libraries' million objects."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def messages_as_written():
+    """So a test matches an error's flags, as in the source. tests/api/test_keywords.py has what Python's users see."""
+    with worded(str):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

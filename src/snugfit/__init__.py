@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from snugfit.config import Execution, Generation, Recipe
+from snugfit.config.keywords import with_keywords
 from snugfit.errors import (
     BudgetError,
     DataError,
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from snugfit.engine.state import Step
     from snugfit.inference.run import Run
     from snugfit.planning.plan import Plan
+
+SnugfitError.wording = with_keywords
 
 __version__ = "0.1.0"
 __all__ = [
@@ -70,7 +73,7 @@ _LAZY = {
     "inference.run": ("Run",),
     "api.sweep": ("Sweep", "sweep"),
     "api.training": ("train",),
-    "data.findings": ("Finding",),
+    "data.checks.findings": ("Finding",),
     "engine.state": ("Step",),
     "planning.plan": ("Plan",),
 }

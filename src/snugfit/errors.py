@@ -1,11 +1,18 @@
 """Every error that snugfit raises on purpose. Each message names the cause and the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import ClassVar
 
 
 class SnugfitError(Exception):
-    """The root of snugfit's errors."""
+    """The root of snugfit's errors. A message is written with the command's flags, and `wording` adapts it."""
+
+    wording: ClassVar[Callable[[str], str]] = str
+
+    def __str__(self) -> str:
+        return SnugfitError.wording(super().__str__())
 
 
 class UserError(SnugfitError):
@@ -42,6 +49,16 @@ class TrainingError(SnugfitError):
 
 class Stopped(SnugfitError):
     """Ctrl-C or SIGTERM stopped the run, after it saved a checkpoint."""
+
+
+@contextmanager
+def worded(wording: Callable[[str], str]) -> Iterator[None]:
+    """Inside, in every thread, errors read as this function words them. `str` leaves them as they are written."""
+    before, SnugfitError.wording = SnugfitError.wording, wording
+    try:
+        yield
+    finally:
+        SnugfitError.wording = before
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:

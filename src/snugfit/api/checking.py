@@ -50,12 +50,12 @@ class Check:
 
 
 def check(
-    data: Source, *, eval: Source = None, test: Source = None, config: str | PathLike[str] | None = None,
+    data: Source = None, *, eval: Source = None, test: Source = None, config: str | PathLike[str] | None = None,
     **settings: Any,
 ) -> Check:  # fmt: skip
     """Read the data as `train` would with the same arguments. Bad rows are findings; an unreadable file raises."""
-    settings = with_config(config, {"eval": eval, "test": test, "out": None, **settings})
-    eval, test, _ = (settings.pop(name) for name in ("eval", "test", "out"))
+    settings = with_config(config, {"data": data, "eval": eval, "test": test, "out": None, **settings})
+    data, eval, test, _ = (settings.pop(name) for name in ("data", "eval", "test", "out"))
     recipe = Recipe(**UserSettings.of(settings).recipe)
 
     @cache

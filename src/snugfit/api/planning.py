@@ -21,7 +21,7 @@ _TIMING_SECONDS = 6
 
 
 def plan(
-    data: Source,
+    data: Source = None,
     *,
     eval: Source = None,
     test: Source = None,
@@ -35,8 +35,8 @@ def plan(
     It loads the model and times a few seconds of real work. It reads only the model's config if `estimate` is set,
     if the model does not fit here, or if `device` names a device that is not here, with `memory` as its size.
     """
-    settings = with_config(config, {"eval": eval, "test": test, "out": None, **settings})
-    eval, test, _ = (settings.pop(name) for name in ("eval", "test", "out"))
+    settings = with_config(config, {"data": data, "eval": eval, "test": test, "out": None, **settings})
+    data, eval, test, _ = (settings.pop(name) for name in ("data", "eval", "test", "out"))
     start = RunStart.fresh(UserSettings.of(settings))
     named, budget = start.execution.device, start.execution.memory
     device = device_named(named) if named and budget else choose_device(named)

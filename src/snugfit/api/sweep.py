@@ -73,7 +73,7 @@ def _as_flags(settings: dict[str, Any]) -> str:
 
 
 def sweep(
-    data: Source,
+    data: Source = None,
     *,
     eval: Source = None,
     test: Source = None,
@@ -97,9 +97,10 @@ def sweep(
     if launchers.place() and settings.get("processes") != 1:
         raise SettingsError("A sweep starts its own processes. Run it without a launcher, with --processes.")
     began = clock.monotonic()
-    own = {"eval": eval, "test": test, "out": out, "search": search, "trials": trials, "time": time}
+    own = {"data": data, "eval": eval, "test": test, "out": out, "search": search, "trials": trials, "time": time}
     settings = with_config(config, own | {"seeds": seeds, "folds": folds} | settings)
-    eval, test, out, search, time = (settings.pop(name) for name in ("eval", "test", "out", "search", "time"))
+    data, eval, test, out = (settings.pop(name) for name in ("data", "eval", "test", "out"))
+    search, time = settings.pop("search"), settings.pop("time")
     limits = {name: parsed(name, values.whole(1 + (name == "folds")), settings.pop(name)) for name in _LIMITS}
     given, space = UserSettings.of(settings), space_of(search)
     seconds = parsed("time", values.duration, time) or given.execution.pop("stop_after", None)

@@ -21,7 +21,7 @@ from snugfit.utils.messages import showing_messages
 
 
 def train(
-    data: Source,
+    data: Source = None,
     *,
     eval: Source = None,
     test: Source = None,
@@ -37,10 +37,11 @@ def train(
     """Fine-tune a model on `data`, score it, and save it in the folder `out`.
 
     `data`, `eval` and `test` are files, folders, patterns, names of data sets, DataFrames or iterables of dicts.
+    The `config` file may name them; an argument wins over it.
     `settings` are the fields of `Recipe` and `Execution`. Each callback is called with every finished `Step`.
     """
-    settings = with_config(config, {"eval": eval, "test": test, "out": out, **settings})
-    eval, test, out = (settings.pop(name) for name in ("eval", "test", "out"))
+    settings = with_config(config, {"data": data, "eval": eval, "test": test, "out": out, **settings})
+    data, eval, test, out = (settings.pop(name) for name in ("data", "eval", "test", "out"))
     given, folder = (
         UserSettings.of(settings),
         RunFolder(out or launchers.output_folder() or Path("runs", short_name(data))),

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from snugfit.cli import commands
 from snugfit.cli.flags import parse
-from snugfit.errors import SnugfitError, UserError
+from snugfit.errors import SnugfitError, UserError, worded
 from snugfit.utils.terminal import printable
 
 
+@worded(str)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit with 0 on success, 2 for the user's mistake, and 1 otherwise."""
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -12,6 +12,7 @@ from snugfit.config.settings import Execution, Generation, Recipe, flag, help_te
 from snugfit.errors import SettingsError, did_you_mean
 
 _DATA = "Files of any usual format, a folder for each class, a Hugging Face data set, or - for standard input."
+_DATA_OR_CONFIG = f"{_DATA} Default: the config file's data."
 _RUN = "A run folder, an export, a Hugging Face model folder or a hub name."
 _FOR_DATA = (
     *("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by", "seed"),
@@ -97,7 +98,7 @@ class _Data(_Store):
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
+    parser.add_argument("data", metavar="DATA", nargs="*", action=_Data, help=_DATA_OR_CONFIG)
     parser.add_argument("--eval", metavar="FILE", help="Check these rows too, and how they overlap with DATA.")
     parser.add_argument("--test", metavar="FILE", help="Likewise.")
     parser.add_argument("--config", metavar="FILE", help="Settings in YAML, JSON or TOML. Flags win over it.")
@@ -110,7 +111,7 @@ def _add_run(
     out: str = "The run folder. Default: runs/ and the data's name.",
     without: str = "",
 ) -> None:
-    parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
+    parser.add_argument("data", metavar="DATA", nargs="*", action=_Data, help=_DATA_OR_CONFIG)
     parser.add_argument("--out", metavar="DIR", help=out)
     parser.add_argument("--eval", metavar="FILE", help="Rows that choose the best weights. Default: held out of DATA.")
     parser.add_argument("--test", metavar="FILE", help="Rows that are scored once, at the end.")

@@ -67,13 +67,18 @@ def _require_known(settings: Mapping[str, Any], allowed: Collection[str]) -> Non
 
 
 def with_config(path: str | PathLike[str] | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings from a YAML, JSON or TOML file, under those given directly."""
+    """Settings from a YAML, JSON or TOML file, under those given directly. If those have a `data`, it must be named."""
     stored = {} if path is None else _read_config(Path(path).expanduser())
     if trainer_config.is_trainers(stored, RECIPE + EXECUTION):
         place = launchers.place()
         given = parsed("processes", values.whole(1), settings.get("processes") or stored.get("processes"))
         stored = trainer_config.translated(stored, RECIPE + EXECUTION, given or (place.size if place else 1))
-    return stored | {name: value for name, value in settings.items() if value is not None or name not in stored}
+    if isinstance(names := stored.get("data"), list) and all(isinstance(name, str) for name in names):
+        stored["data"] = list(map(Path, names))
+    found = stored | {name: value for name, value in settings.items() if value is not None or name not in stored}
+    if "data" in settings and found["data"] is None:
+        raise SettingsError("No data is given. Name it as the first argument, or as 'data' in a --config file.")
+    return found
 
 
 def _read_config(path: Path) -> dict[str, Any]:

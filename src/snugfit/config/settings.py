@@ -50,7 +50,7 @@ class _Settings:
 class Recipe(_Settings):
     """Whatever changes the result. `None` leaves the choice to snugfit, and the run records what it chose."""
 
-    model: str | None = _setting(None, values.name, "NAME", "Hub name or folder. Default: by task and device.")
+    model: str | None = _setting(None, values.model, "NAME", "Hub name or folder. Default: by task and device.")
     task: str | None = _setting(
         None,
         lambda given: values.one_of(*task_names())(given),

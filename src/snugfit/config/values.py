@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from snugfit.errors import SettingsError
+
 _BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d+(?:\.\d+)?)\s*([smhd])(?:ec|in|r)?\s*"
@@ -67,6 +69,16 @@ def name(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError("a name or a path")
     return str(os.fspath(value))
+
+
+def model(value: Any) -> str:
+    """A loaded model gets an error of its own, since its repr runs to pages."""
+    kind = f"--model takes a hub name or a folder, not a loaded {type(value).__name__}"
+    if hasattr(value, "save_pretrained"):
+        raise SettingsError(f"{kind}: save it and its tokenizer with save_pretrained(folder), and give that folder.")
+    if hasattr(value, "state_dict"):
+        raise SettingsError(f"{kind}: train a torch module with snugfit.fit(module, rows, loss=...).")
+    return name(value)
 
 
 def text(value: Any) -> str:
