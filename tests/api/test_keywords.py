@@ -30,12 +30,12 @@ def as_in_python(messages_as_written):
         ("Raise --max-length, or lower --lr than 0.1.", "Raise max_length=, or lower lr= than 0.1."),
         ("Add --resume to go on, or --no-header.", "Add resume=True to go on, or header=False."),
         ("Give --task multi-label or --keep head-tail.", 'Give task="multi-label" or keep="head-tail".'),
-        ("The least is --memory 1.25GiB.\n  --max-length 64: 1GiB", 'The least is memory="1.25GiB".\n  max_length=64: 1GiB'),
+        ("Try --memory 1.25GiB.\n  --max-length 64: 1GiB", 'Try memory="1.25GiB".\n  max_length=64: 1GiB'),
         ("--lora --base-precision bf16: 2GiB", 'lora=True, base_precision="bf16": 2GiB'),
         ("Try --model google/mt5-small or --label topic.", 'Try model="google/mt5-small" or label="topic".'),
         ("Give --label once. Leave --text out.", "Give label= once. Leave text= out."),
         ("Give --text QUESTION --text 'the passage' --label 3.", "Give text=[QUESTION, 'the passage'], label=3."),
-        ("The model's 'use --lr' isn't \"it's --lr\"; give --lr.", "The model's 'use --lr' isn't \"it's --lr\"; give lr=."),
+        ("T5's 'use --lr' isn't \"it's --lr\"; give --lr.", "T5's 'use --lr' isn't \"it's --lr\"; give lr=."),
         (r"""'a\' "b" --lr c' needs --lr""", r"""'a\' "b" --lr c' needs lr="""),
         *[
             (same, same)

@@ -1,7 +1,8 @@
 """Training part of a model: frozen layers, and LoRA through peft."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import nn
 
 from snugfit.config import Recipe
 from snugfit.errors import FolderError, SettingsError, did_you_mean, listing
+from snugfit.models import tokens
 from snugfit.models.hub import quietly
 from snugfit.models.layers import matrices, stacks
 from snugfit.models.saving import writing
@@ -49,17 +51,24 @@ class Adapter:
             self.wrapper.merge_and_unload()
 
 
-def adapt(model: Model, head: Head, recipe: Recipe, new: Collection[str] = ()) -> Adapter | None:
-    """Leave `requires_grad` only on what the recipe trains. `new` names the weights that the checkpoint lacks."""
+def adapt(
+    model: Model, head: Head, recipe: Recipe, new: Collection[str] = (), added: Sequence[int] = ()
+) -> Adapter | None:
+    """Leave `requires_grad` only on what the recipe trains.
+
+    `new` names the weights that the checkpoint lacks, and `added` the tokens. Both are always trained.
+    """
     frozen = _frozen_layers(model, recipe.freeze)
     if recipe.lora:
-        return _add_lora(model, head, recipe, frozen, new)
+        return _add_lora(model, head, recipe, frozen, new, added)
     if recipe.freeze is not None:
         in_layers = {part for stack in stacks(model) for part in stack.modules()}
         tables = {part for part in model.modules() if isinstance(part, nn.Embedding) and part not in in_layers}
         for name, part in model.named_modules():
             if part in frozen or part in tables or any(norm in f".{name}." for norm in _EMBEDDING_NORMS):
                 part.requires_grad_(False)
+        if added:
+            model.get_input_embeddings().requires_grad_(True)
     return None
 
 
@@ -75,7 +84,9 @@ def _frozen_layers(model: Model, count: int | None) -> set[nn.Module]:
     return {part for stack in stacks(model) for layer in stack[: count or 0] for part in layer.modules()}
 
 
-def _add_lora(model: Model, head: Head, recipe: Recipe, frozen: set[nn.Module], new: Collection[str]) -> Adapter:
+def _add_lora(
+    model: Model, head: Head, recipe: Recipe, frozen: set[nn.Module], new: Collection[str], added: Sequence[int]
+) -> Adapter:
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(
@@ -84,24 +95,38 @@ def _add_lora(model: Model, head: Head, recipe: Recipe, frozen: set[nn.Module], 
         lora_alpha=recipe.lora_alpha or 2 * recipe.lora_rank,
         target_modules=_targets(model, recipe.lora_targets, frozen),
         modules_to_save=_whole_modules(model, head, new) or None,
+        trainable_token_indices={name: list(added) for name in tokens.tables(model)} if added else None,
     )
-    with quietly(), warnings.catch_warnings():
+    with quietly(), tokens.tied_as_it_is(model) if added else nullcontext(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it rightly for GPT-2, and says so.
         return Adapter(get_peft_model(model, config))
 
 
 def _targets(model: Model, wanted: tuple[str, ...] | None, frozen: set[nn.Module]) -> list[str]:
     names = [name for name, linear in matrices(model).items() if linear not in frozen]
+    fused = [name for name in names if _is_fused(model, name)]
+    names = [name for name in names if name not in fused]
     if not names:
         raise SettingsError("No linear layer is left for LoRA to adapt. Lower --freeze, or leave out --lora.")
     known = sorted({name.rpartition(".")[2] for name in names})
     for ending in wanted or ():
         if not any(name.endswith(f".{ending}") for name in names):
+            if any(name.endswith(f".{ending}") for name in fused):
+                raise SettingsError(
+                    f"--lora-targets names {ending!r}, which a Mamba layer reads as a bare weight, past any adapter. "
+                    f"Give some of {listing(known, 20)}."
+                )
             raise SettingsError(
                 f"--lora-targets names {ending!r}, which the model lacks.{did_you_mean(ending, known)} "
                 f"Its linear layers are {listing(known, 20)}."
             )
     return [name for name in names if not wanted or name.endswith(tuple(f".{ending}" for ending in wanted))]
+
+
+def _is_fused(model: Model, name: str) -> bool:
+    """A Mamba layer hands these weights to its scan, and does not call their modules."""
+    parent, _, ending = name.rpartition(".")
+    return ending in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "A_log")
 
 
 def _whole_modules(model: Model, head: Head, new: Collection[str]) -> list[str]:

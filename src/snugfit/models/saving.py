@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from snugfit.models.hub import quietly
+from snugfit.models.saved_adapter import MERGED_CONFIG
 from snugfit.models.source import Model
 
 
@@ -29,6 +30,15 @@ def save(model: Model, tokenizer: Any, folder: Path) -> None:
     with writing():
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+
+
+def save_beside_adapter(model: Model, tokenizer: Any, folder: Path) -> None:
+    """All but the weights, so that the adapter can be used away from its run."""
+    with writing():
+        model.config.to_json_file(folder / MERGED_CONFIG)
+        tokenizer.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
 
 
 @contextmanager

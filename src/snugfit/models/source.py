@@ -2,10 +2,12 @@
 
 import copy
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -14,9 +16,11 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 from snugfit.data.schema.outline import Outline
-from snugfit.errors import ModelError, SettingsError, listing
-from snugfit.models import quantized
+from snugfit.errors import ModelError, SettingsError, SnugfitError, listing
+from snugfit.models import positions, quantized, tokens
 from snugfit.models.hub import fetch, folder_of, load_config, load_tokenizer, quietly
+from snugfit.models.saved_adapter import SavedAdapter, is_adapter
+from snugfit.runtime.device import is_out_of_memory
 from snugfit.tasks.registry import all_specs
 
 log = logging.getLogger(__name__)
@@ -48,6 +52,11 @@ class Head(Enum):
         nouns = {Head.LABELS: "classifier", Head.TAGS: "tagger", Head.ANSWERS: "model for extractive-qa"}
         return nouns.get(self, "language model")
 
+    @property
+    def example(self) -> str:
+        """A model that can have this head."""
+        return _NEEDS.get(self, _NEEDS[Head.MASKED])[1]
+
 
 _NEEDS = {
     Head.SEQ2SEQ: ("encoder-decoder", "google/flan-t5-small"),
@@ -58,26 +67,45 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Opening one reads no weights."""
+    """Opening one reads no weights. With an `adapter`, it is the base model with that merged in.
+
+    `rules` is the `data_version` of the run that it is opened for.
+    """
 
     name: str
     config: Any
     tokenizer: Any
+    adapter: SavedAdapter | None = None
+    rules: int = 2
 
     @classmethod
-    def open(cls, name: str) -> "ModelSource":
+    def open(cls, name: str, above: tuple[Path, ...] = ()) -> "ModelSource":
+        """`above` are the adapters that have this model as their base."""
         folder = Path(name).expanduser()
         if (folder / "run.json").is_file():
             folder /= "model"
+        if is_adapter(folder):
+            run = folder.resolve().parent
+            if folder.resolve().name == "adapter" and (run / "run.json").is_file() and (run / "model").is_dir():
+                return cls.open(str(run))  # Its model is this adapter, merged.
+            adapter = SavedAdapter.open(folder, cls.open, above)
+            return cls._padded(str(folder), adapter.config, adapter.tokenizer, adapter)
         if folder.exists() and not (folder / "config.json").is_file():
             raise ModelError(f"{folder} has no config.json. Give the folder that save_pretrained wrote, or a hub name.")
         name = str(folder) if folder.exists() else name
-        config, tokenizer = fetch(name, load_config), fetch(name, load_tokenizer)
+        return cls._padded(name, fetch(name, load_config), fetch(name, load_tokenizer))
+
+    @classmethod
+    def _padded(cls, name: str, config: Any, tokenizer: Any, adapter: SavedAdapter | None = None) -> "ModelSource":
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        if getattr(config, "pad_token_id", None) is None:
-            config.pad_token_id = tokenizer.pad_token_id
-        return cls(name, config, tokenizer)
+        for part in (config, config.get_text_config()):
+            if getattr(part, "pad_token_id", None) is None:
+                part.pad_token_id = tokenizer.pad_token_id
+        return cls(name, config, tokenizer, adapter)
+
+    def under(self, rules: int) -> "ModelSource":
+        return replace(self, rules=rules)
 
     @property
     def folder(self) -> Path:
@@ -89,6 +117,8 @@ class ModelSource:
 
     @property
     def weight_bytes(self) -> int:
+        if self.adapter:
+            return self.adapter.base.weight_bytes
         paths = [*self.folder.glob("*.safetensors")] or self.folder.glob("pytorch_model*.bin")
         return sum(path.stat().st_size for path in paths)
 
@@ -123,13 +153,17 @@ class ModelSource:
     @property
     def positions(self) -> int | None:
         """The most tokens that it can read, if its config has a limit."""
-        positions = getattr(self.config, "max_position_embeddings", None)
-        # These count positions from just after the padding id.
-        offset = self.config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet")
-        return positions - (self.config.pad_token_id + 1 if offset else 0) if positions else None
+        return positions.limit(self.config)
+
+    @property
+    def added_tokens(self) -> range:
+        """The tokenizer's ids that the checkpoint has no embedding for. Before version 2, they got none."""
+        return tokens.beyond(self.config, self.tokenizer) if self.rules > 1 else range(0)
 
     def max_length(self, wanted: int | None, usual: int = 512, option: str = "--max-length") -> int:
-        limit = self.positions or self.tokenizer.model_max_length
+        if wanted and self.rules == 1:  # The run has started with this length.
+            return wanted
+        limit = positions.limit(self.config, of_target=option != "--max-length") or self.tokenizer.model_max_length
         is_relative = self.is_t5 or not getattr(self.config, "position_biased_input", True)
         if wanted and wanted > limit and not is_relative:
             example = " such as answerdotai/ModernBERT-base" * (self.form == "encoder")
@@ -156,19 +190,37 @@ class ModelSource:
         config = copy.deepcopy(self.config)
         if not head.has_vocabulary:
             config.problem_type, config.num_labels = None, 2 if head is Head.ANSWERS else outputs
-        try:
-            with torch.device("meta"), quietly():
-                model = head.loader.from_config(config)
-        except ValueError:
+        if type(config) not in head.loader._model_mapping:
             raise ModelError(
-                f"transformers has no {head.noun} for {self.name} "
-                f"(a {config.model_type} model). "
-                f"Choose a text model, such as {_NEEDS.get(head, _NEEDS[Head.MASKED])[1]}."
-            ) from None
+                f"transformers has no {head.noun} for {self.name} (a {config.model_type} model). "
+                f"Choose a text model, such as {head.example}."
+            )
+        with self.failing(head, "cannot be built"), torch.device("meta"), quietly():
+            model = head.loader.from_config(config)
+        with self.failing(head, "has no table of token embeddings, which snugfit needs"):
+            tokens.require_table(model)
         if head is Head.SEQ2SEQ and self.is_t5 and not getattr(config, "scale_decoder_outputs", False):
             # From T5 1.1 on, the config claims a tied output layer and the checkpoint has one of its own.
             model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
+        with torch.device("meta"):
+            tokens.resize(model, self.added_tokens.stop)
         return model
+
+    def refusal(self, head: Head, cause: str) -> ModelError:
+        return ModelError(
+            f"{self.name} (a {self.config.model_type} model) {cause}. Choose another --model, such as {head.example}."
+        )
+
+    @contextmanager
+    def failing(self, head: Head, what: str) -> Iterator[None]:
+        """Inside, the model's own code runs, which may fail in any way."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, SnugfitError | OSError) or is_out_of_memory(error):
+                raise
+            said = shorten(f"{type(error).__name__}: {error}", 300, placeholder=" ...").rstrip(".:")
+            raise self.refusal(head, f"{what} ({said})") from error
 
     def load_trained(self, head: Head, precision: str = "fp32") -> Model:
         model, missing = self._load(head, self.config, precision)
@@ -219,17 +271,20 @@ class ModelSource:
 
     def _load(self, head: Head, config: Any, precision: str) -> tuple[Model, set[str]]:
         """`precision` is that of the layers' matrices. All else is in fp32."""
-        model, report = fetch(
-            self.name,
-            head.loader.from_pretrained,
-            config=config,
-            dtype=quantized.DTYPES[precision],
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            use_kernels=False,  # By default transformers runs code from the Hub in place of some layers.
-        )
+        model, missing = self.read(head.loader, config, quantized.DTYPES[precision])
         if precision != "fp32":
             quantized.widen_the_rest(model)
+        tokens.resize(model, self.added_tokens.stop)
+        return model, missing
+
+    def read(self, loader: Any, config: Any, dtype: torch.dtype) -> tuple[Model, set[str]]:
+        """The checkpoint as this auto class loads it, and the names of the weights that it lacks."""
+        options = {"config": config, "dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        options["use_kernels"] = False  # By default transformers runs code from the Hub in place of some layers.
+        if self.adapter:
+            model, report = self.adapter.load(loader, **options)
+        else:
+            model, report = fetch(self.name, loader.from_pretrained, **options)
         return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
 
 

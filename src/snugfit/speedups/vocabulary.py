@@ -5,6 +5,7 @@ Each chunk's gradient is worked out at once, in the memory of its logits, so no 
 
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,8 +58,10 @@ class Vocabulary:
     ) -> tuple[Tensor, Tensor]:
         """`factors` must be the gradient that will reach the losses. Without them, any may."""
         kernels = self.network.kernels if isinstance(self.network, Fused) else TWINS
+        weight = self.model.get_output_embeddings().weight
         with Device(str(states.device)).current():
-            return _Chunked.apply(states, targets, factors, self.model, kernels, smoothing, chunk)
+            merged = None if weight.is_leaf else weight
+            return _Chunked.apply(states, merged, targets, factors, self.model, kernels, smoothing, chunk)
 
     def logits(self, batch: Sequences) -> Tensor:
         if self.chunked:
@@ -68,20 +71,21 @@ class Vocabulary:
 
 
 class _Chunked(torch.autograd.Function):
-    """With `factors` the gradients are worked out in the forward pass. Without, the backward pass runs it again."""
+    """With `factors` the gradients are worked out in the forward pass. Without, the backward pass runs it again.
+
+    `merged` is the output layer's weight if that is made anew in each pass, as where LoRA trains a few of its rows.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, targets: Tensor, factors: Tensor | None, model: Model, kernels: Kernels,
-        smoothing: float, chunk: int,
+        ctx: Any, states: Tensor, merged: Tensor | None, targets: Tensor, factors: Tensor | None, model: Model,
+        kernels: Kernels, smoothing: float, chunk: int,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        kind = states.device.type
-        dtype = (
-            torch.get_autocast_dtype(kind)
-            if torch.is_autocast_enabled(kind)
-            else model.get_output_embeddings().weight.dtype
-        )
-        ctx.run = partial(_by_chunk, targets, model, kernels, smoothing, chunk, dtype)
+        kind, output = states.device.type, model.get_output_embeddings()
+        ctx.merged = None if merged is None else merged.detach().requires_grad_()
+        output = output if merged is None else SimpleNamespace(weight=ctx.merged, bias=output.bias)
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else output.weight.dtype
+        ctx.run = partial(_by_chunk, targets, model, output, kernels, smoothing, chunk, dtype)
         losses, hits, ctx.gradient = ctx.run(states, factors)
         ctx.save_for_backward(states if factors is None else None)
         ctx.mark_non_differentiable(hits)
@@ -90,12 +94,13 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradient = ctx.run(ctx.saved_tensors[0], incoming.contiguous())[2] if ctx.gradient is None else ctx.gradient
-        return gradient, None, None, None, None, None, None
+        return gradient, None if ctx.merged is None else ctx.merged.grad, None, None, None, None, None, None
 
 
 def _by_chunk(
     targets: Tensor,
     model: Model,
+    output: Any,
     kernels: Kernels,
     smoothing: float,
     chunk: int,
@@ -104,7 +109,7 @@ def _by_chunk(
     factors: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The losses and the hits. With factors, also the gradient of the states; the output layer's is added to it."""
-    output, kind = model.get_output_embeddings(), states.device.type
+    kind = states.device.type
     weight, cast = output.weight.to(dtype), states.to(dtype)
     biases = [bias for bias in (output.bias, getattr(model, "final_logits_bias", None)) if bias is not None]
     count = max(1, -(-len(states) // chunk))

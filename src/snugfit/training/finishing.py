@@ -17,7 +17,7 @@ from snugfit.exporting import held_out
 from snugfit.inference.running import assess, open_predictor, shared_predictor
 from snugfit.models import quantized
 from snugfit.models.placing import move
-from snugfit.models.saving import save
+from snugfit.models.saving import save, save_beside_adapter
 from snugfit.reporting import card
 from snugfit.runs import manifest, steps
 from snugfit.runs.folder import RunFolder
@@ -52,15 +52,15 @@ def save_model(
     task.hand_back(model)
     if adapter:
         adapter.save(staged / "adapter")
-        manifest.write(staged / "adapter")
         adapter.merge()
-    usage = task.finish(model)
+    usage = task.finish(model) | {"schema": asdict(run_spec.splits.schema), "precision": run_spec.recipe.precision}
     save(model, run_spec.source.tokenizer, staged / "model")
     if not _has_users_card(runner.folder.path / "model"):
         (staged / "model" / card.NAME).write_text(_card(run_spec, runner.record, metrics), encoding="utf-8")
-    manifest.write(
-        staged / "model", schema=asdict(run_spec.splits.schema), precision=run_spec.recipe.precision, **usage
-    )
+    manifest.write(staged / "model", **usage)
+    if adapter:
+        save_beside_adapter(model, run_spec.source.tokenizer, staged / "adapter")
+        manifest.write(staged / "adapter", **usage)
     return metrics
 
 

@@ -43,6 +43,7 @@ from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.fused import Fused
 from snugfit.speedups.projections import WeightCopies
 from snugfit.speedups.tuning import probe_places, slice_rows
+from snugfit.training import trials
 from snugfit.training.run_spec import RunSpec
 from snugfit.training.runner import holding
 from snugfit.training.shaping import plan_buckets, replay_for
@@ -94,14 +95,14 @@ def loaded(
         changing_shapes(run_spec.memory.precision),
         closing(offload_store_for(run_spec.device, folder if folder and folder.is_dir() else None)) as offload_store,
     ):
-        if run_spec.shard:
-            loaded_model = _load_sharded(run_spec, folder, offload_store, process_group)
-        else:
-            loaded_model = process_group.each(
-                lambda: (_load_fixed if run_spec.is_fixed else _load)(
-                    run_spec, folder, offload_store, timing_seconds, process_group
+        with trials.refusing(run_spec):
+            if run_spec.shard:
+                loaded_model = _load_sharded(run_spec, folder, offload_store, process_group)
+            else:
+                load = _load_fixed if run_spec.is_fixed else _load
+                loaded_model = process_group.each(
+                    lambda: load(run_spec, folder, offload_store, timing_seconds, process_group)
                 )
-            )
         if len(set(process_group.gather((loaded_model.base_checksum, *loaded_model.speedups)))) > 1:
             raise ModelError(
                 f"{run_spec.source.name} is not the same model on every machine. Copy it, and its libraries."
@@ -275,6 +276,7 @@ def _load(
     step_runner = StepRunner(
         objective, device, memory.precision, memory_plan.fallback(), memory_plan.watchdog(), replay=replay
     )
+    trials.try_out(run_spec, step_runner, memory_plan)
     step_runner.allocate(updater)
     spent = run_spec.elapsed()
     pace = measure_step(step_runner, updater, run_spec.sampler, timing_seconds)
@@ -298,9 +300,12 @@ def _read_weights(run_spec: RunSpec, folder: Path | None) -> tuple[Model, Adapte
     task, start = run_spec.task, run_spec.start
     torch.manual_seed(run_spec.recipe.seed)
     model, new = task.read_model()
-    adapter = adapt(model, task.head, run_spec.recipe, new)
+    added = run_spec.source.added_tokens
+    # New rows are worked out from the others, and their last bits differ between machines.
+    checksum = zlib.crc32(raw_bytes(model.get_input_embeddings().weight[: added.start or None]))
+    with run_spec.source.failing(task.head, "cannot be adapted"):
+        adapter = adapt(model, task.head, run_spec.recipe, new, run_spec.added_tokens)
     goes_on = bool(adapter and start.first_step)
-    checksum = zlib.crc32(raw_bytes(model.get_input_embeddings().weight))
     if (start.checkpoint or goes_on) and start.previous and checksum != start.previous.base_checksum:
         raise FolderError(
             f"Cannot resume with another recipe: --model {run_spec.source.name} does not hold the weights that the run "

@@ -117,6 +117,8 @@ def _show(run_spec: RunSpec, loaded_model: LoadedModel, plan: Plan) -> None:
     path = "tuned path" if "packing" in loaded_model.speedups else "stock model, padded"
     rate = f"{recipe.lr:g}" + (f" (output layer x{recipe.head_factor:g})" if recipe.head_factor else "")
     log.info(f"Model:   {recipe.model}{f', LoRA of rank {recipe.lora_rank}' * recipe.lora}; {path}")
+    if added := run_spec.added_tokens:
+        log.info(f"Added:   {len(added):,} tokens of the tokenizer get new embeddings, which are trained")
     log.info(
         f"Recipe:  batch {recipe.batch_size}, {run_spec.steps / run_spec.sampler.steps_per_epoch:.3g} epochs, "
         f"{recipe.optimizer}, lr {rate}, {recipe.schedule} schedule, {recipe.precision}, seed {recipe.seed}"

@@ -75,6 +75,8 @@ class RunSpec:
         execution, memory = self.start.execution, self.memory
         if self.device.kind != "cuda" or self.shard or execution.fixed_shapes is False:
             return 0
+        if self.recipe.lora and self.added_tokens:  # peft uploads their ids in each pass, which no graph can record.
+            return 0
         if execution.fixed_shapes:
             return math.inf
         is_recent = not self.device.present or torch.cuda.get_device_capability(self.device.torch)[0] >= 8
@@ -104,6 +106,10 @@ class RunSpec:
     @property
     def device(self) -> Device:
         return self.memory.device
+
+    @property
+    def added_tokens(self) -> range:
+        return _added_tokens(self.task)
 
     @property
     def slices(self) -> bool:
@@ -165,7 +171,7 @@ class RunSpec:
         recipe = replace(self.recipe, lora=True, optimizer=self.recipe.optimizer.replace("galore", "adamw"))
         skeleton = self.source.skeleton(self.task.head, len(self.splits.schema.labels))
         try:
-            adapt(skeleton, self.task.head, recipe)
+            adapt(skeleton, self.task.head, recipe, added=self.added_tokens)
         except SettingsError:
             return {}
         shape = Shape.of(skeleton, self.task.head)
@@ -243,7 +249,7 @@ def _set_up(
         raise SettingsError("--time settles the length. Leave out --epochs and --max-steps, or give --stop-after.")
     extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
     name = recipe.model or defaults.model_for(spec, device, recipe.preset)
-    source = ModelSource.open(model or name)
+    source = ModelSource.open(model or name).under(recipe.data_version)
     head = Head(spec.auto_class)
     source.require(head, schema.task)
     skeleton = source.skeleton(head, len(schema.labels))
@@ -271,6 +277,10 @@ def _set_up(
     )
     census = task.census()
     _check_tokens(source, census, shape)
+    if added := _added_tokens(task):
+        skeleton = source.skeleton(head, len(schema.labels))
+        adapt(skeleton, head, recipe, added=added)
+        shape = Shape.of(skeleton, head)
     is_stock = _needs_stock_path(start.execution, skeleton, head, recipe, device, process_group)
     speedups = start.execution.speedups and not is_stock
     sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
@@ -310,6 +320,12 @@ def _set_up(
         extra,
         process_group.size,
     )
+
+
+def _added_tokens(task: Task) -> range:
+    """Those to train. Some published tokenizers have a few beyond their embedding that no text uses."""
+    added = task.source.added_tokens
+    return added if added and task.census()[added.start :].any() else range(0)
 
 
 def _is_fixed(execution: Execution, device: Device) -> bool:

@@ -1,0 +1,53 @@
+"""An architecture with no tuned path is tried before its first step, and refused if it cannot do the task."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+
+from snugfit.engine.step_runner import StepRunner
+from snugfit.models.source import Head, Model
+from snugfit.planning.planner import MemoryPlan
+from snugfit.runtime.device import highest_precision
+from snugfit.speedups.families import FAMILIES
+from snugfit.speedups.networks import Padded
+from snugfit.speedups.tuning import probe_rows
+from snugfit.training.run_spec import RunSpec
+
+
+def refusing(run_spec: RunSpec) -> AbstractContextManager[None]:
+    """Loading takes the model through several passes, forward and back. Inside, one that fails is a refusal."""
+    if run_spec.source.config.model_type in FAMILIES:
+        return nullcontext()
+    return run_spec.source.failing(run_spec.task.head, "fails on a trial batch of text")
+
+
+def try_out(run_spec: RunSpec, step_runner: StepRunner, memory_plan: MemoryPlan) -> None:
+    """What those passes leave out: the longest row, writing, and whether a decoder can see its own targets."""
+    task, source = run_spec.task, run_spec.source
+    if source.config.model_type in FAMILIES or run_spec.start.previous:
+        return
+    longest = np.unique(task.lengths.argmax(0))
+    with source.failing(task.head, f"fails on a row of {task.lengths.max()} tokens, so a lower --max-length may do"):
+        step_runner.outputs(longest)
+    if task.head is Head.CAUSAL and _reads_ahead(run_spec, step_runner.objective.module):
+        raise source.refusal(task.head, "reads the tokens that it is to predict, so it would learn only to copy them")
+    if task.writes:
+        with source.failing(task.head, "fails to write"):
+            task.evaluation(run_spec.memory, memory_plan, task.splits.train_rows[:1])(step_runner)
+
+
+def _reads_ahead(run_spec: RunSpec, model: Model) -> bool:
+    """Whether the logits before a row's last token change with that token."""
+    stock = Padded(model.eval(), run_spec.device.torch)
+    ids = stock.inputs(probe_rows(run_spec.task.tokens))["input_ids"][:1]
+    other = ids.clone()
+    other[0, -1] = ids[0, (ids[0] != ids[0, -1]).int().argmax()]
+    with torch.no_grad(), highest_precision():
+        inputs = [
+            {"input_ids": row, "attention_mask": torch.ones_like(row), "use_cache": False} for row in (ids, other)
+        ]
+        first, second = (stock.run(given, None, False)[0].float() for given in inputs)
+    change = (first - second).norm(dim=1)
+    # Rounding may differ where experts see other batches. Even with random weights, a leak is far above it.
+    return len(change) > 1 and bool(change[:-1].max() > 1e-4 * first.norm(dim=1).max())
