@@ -57,7 +57,8 @@ def check(
     """Read the data as `train` would with the same arguments. Bad rows are findings; an unreadable file raises."""
     settings = with_config(config, {"eval": eval, "test": test, "out": None, **settings})
     eval, test, _ = (settings.pop(name) for name in ("eval", "test", "out"))
-    recipe = Recipe(**UserSettings.of(settings).recipe)
+    given = UserSettings.of(settings)
+    recipe = Recipe(**given.recipe)
 
     @cache
     def source() -> Any:
@@ -71,18 +72,14 @@ def check(
         scan, schema = found.training, found.training.schema
         sizes = zip(("characters", "words"), scan.arrays["sizes"].T if scan.size else (), strict=False)
         lengths, tokenized = {unit: spread_of(column) for unit, column in sizes}, dict[str, Any]()
+        findings = list(found.findings)
         if recipe.model and scan.size:
-            spec = scan.schema.spec
-            from snugfit.models.source import Head
-            from snugfit.training.validation import check_recipe
+            from snugfit.training.model_checks import check_with_model
 
-            check_recipe(recipe, spec.name)
-            source().require(Head(spec.auto_class), spec.name)
-            lengths["tokens"], tokenized = spec.task_class().preview(scan, source(), recipe).summary(scan, recipe.seed)
-    rows, findings = scan.size + scan.bad_rows, list(found.findings)
-    if share := tokenized.get("truncated"):
-        text = f"{scan.origin.name}: {share:.1%} of the rows are truncated. To keep more, raise --max-length."
-        findings.append(Finding("truncated", "warning", text, scan.origin.name, round(share * scan.size)))
+            further, spread, tokenized = check_with_model(found, recipe, given.own_metric)
+            findings += further
+            lengths |= {"tokens": spread} if spread else {}
+    rows = scan.size + scan.bad_rows
     return Check(
         rows=rows,
         task=schema.task,

@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import uvicorn
 
@@ -20,8 +21,9 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def serving(
-    run: str, host: str, port: int, api_key: str | None, device: str | None = None, memory: str | None = None
-) -> Iterator[tuple[uvicorn.Server, socket.socket]]:
+    run: str, host: str, port: int, api_key: str | None, device: str | None = None, memory: str | None = None,
+    special_tokens: bool | None = None,
+) -> Iterator[tuple[uvicorn.Server, socket.socket]]:  # fmt: skip
     """The port is taken first, so that a busy one fails before the model is read."""
     try:
         listening = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -32,7 +34,8 @@ def serving(
     with listening:
         # Without this, a small answer waits for the client's delayed acknowledgement.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        opened, (address, port) = load(run, device=device, memory=memory), listening.getsockname()[:2]
+        opened = load(run, device=device, memory=memory, special_tokens=special_tokens)
+        address, port = listening.getsockname()[:2]
         is_local = ipaddress.ip_address(address).is_loopback
         with showing_messages(quiet=False):
             if not (is_local or api_key):
@@ -48,7 +51,7 @@ def serving(
             service.batcher.close()
 
 
-def serve(run: str, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None, **execution: str) -> None:
+def serve(run: str, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None, **options: Any) -> None:
     key = api_key or os.environ.get("SNUGFIT_API_KEY")
-    with serving(run, host, port, key, **execution) as (server, listening), suppress(KeyboardInterrupt):
+    with serving(run, host, port, key, **options) as (server, listening), suppress(KeyboardInterrupt):
         server.run([listening])

@@ -161,6 +161,7 @@ def _load(run: str, options: dict[str, Any]) -> "snugfit.Run":
         device=options.pop("device", None),
         memory=options.pop("memory", None),
         processes=options.pop("processes", None),
+        special_tokens=options.pop("special_tokens", None),
     )
 
 

@@ -16,6 +16,7 @@ _RUN = "A run folder, an export, a Hugging Face model folder or a hub name."
 _FOR_DATA = (
     *("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by", "seed"),
     *("max_length", "max_target_length", "keep", "stride", "skip_bad_rows"),
+    *("source_language", "target_language", "special_tokens"),
 )
 
 
@@ -139,7 +140,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=_RUN)
     parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
     _add_json(parser)
-    _add_settings(parser, Recipe, ["text", "label", "header", "encoding", "prompt"])
+    _add_settings(parser, Recipe, ["text", "label", "header", "encoding", "prompt", "special_tokens"])
     parser.add_argument("--metric", metavar="NAME", help="Add a score: auc, kappa or FILE.py:FUNCTION.")
     parser.add_argument("--generate", action="store_true", help="Also score the answers that a chat model writes.")
     _add_settings(parser.add_argument_group("generation"), Generation)
@@ -152,7 +153,7 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", dest="inputs", metavar="TEXT", action="append", help="A text; twice for a pair.")
     parser.add_argument("--out", metavar="FILE", help="A .csv, .tsv or .jsonl file. Default: JSON Lines, printed.")
     parser.add_argument("--min-precision", metavar="SHARE", help="Give no class where it is too unsure to reach this.")
-    _add_settings(parser, Recipe, ["text", "header", "encoding", "prompt"])
+    _add_settings(parser, Recipe, ["text", "header", "encoding", "prompt", "special_tokens"])
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory", "processes"])
 
@@ -167,6 +168,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", metavar="N", type=int, help="Default: 8000.")
     parser.add_argument("--host", metavar="ADDRESS", help="Default: 127.0.0.1, which only this machine can reach.")
     parser.add_argument("--api-key", metavar="KEY", help="Clients must send it. Default: $SNUGFIT_API_KEY, or none.")
+    _add_settings(parser, Recipe, ["special_tokens"])
     _add_settings(parser, Execution, ["device", "memory"])
 
 

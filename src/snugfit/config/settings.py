@@ -125,6 +125,15 @@ class Recipe(_Settings):
     max_target_length: int | None = _setting(
         None, values.whole(2), "N", "Tokens kept of a seq2seq target. Default: 256."
     )
+    source_language: str | None = _setting(
+        None, values.name, "CODE", "What M2M100, mBART or NLLB reads, such as en. Default: from the column's name."
+    )
+    target_language: str | None = _setting(
+        None, values.name, "CODE", "What it writes, such as de or deu_Latn. Default: from the column's name."
+    )
+    special_tokens: bool | None = _switch(
+        None, "Read a special token in a text, such as </s>, as that token. Default: it stays text."
+    )
     mask_share: float = _setting(0.15, values.number(0, 1, above=True), "X", "Share of tokens that masked-lm hides.")
     seed: int = _setting(42, values.whole(0), "N", "Decides the split, the order of rows, dropout and the new head.")
     precision: str | None = _setting(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snugfit.data.table import as_structure, to_text
+from snugfit.data.version import is_first_version
 from snugfit.errors import DataError, did_you_mean
 
 Turn = dict[str, Any]
@@ -14,11 +15,15 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
 }
+_THINKING_KEYS = ("thinking", "reasoning", "thought")
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """Each turn has a `role` and a text `content`. An assistant's may have `tool_calls`, and `weight` 0."""
+    """Each turn has a `role` and a text `content`.
+
+    An assistant's may have `tool_calls`, `weight` 0, and its reasoning in `reasoning_content` or `thinking`.
+    """
 
     turns: list[Turn]
     tools: list[Any] = field(default_factory=list)
@@ -77,6 +82,8 @@ def _turn(given: dict[str, Any], where: str) -> Turn:
         raise DataError(f"{where}: the turn has no content. Give it one, or remove the turn.")
     turn: Turn = {"role": _ROLES[speaker], "content": _content(content, where)}
     turn |= {key: given[key] for key in ("name", "tool_call_id", "reasoning_content", "weight") if _has(given, key)}
+    if thinking := _thinking(given, content):
+        turn["thinking"] = thinking
     if calls := as_structure(calls):
         turn["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
     elif is_trained(turn) and not turn["content"].strip():
@@ -89,9 +96,22 @@ def _has(given: dict[str, Any], key: str) -> bool:
     return given.get(key) is not None
 
 
+def _thinking(given: dict[str, Any], content: Any) -> str:
+    """Reasoning under another name than `reasoning_content`, or as parts of the content."""
+    named = [given.get(key) for key in _THINKING_KEYS]
+    parts = [part["thinking"] for part in content if _is_thinking(part)] if isinstance(content, list) else []
+    found = next((text for text in (*named, "".join(parts)) if isinstance(text, str) and text.strip()), "")
+    return "" if is_first_version() else found
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("thinking"), str) and part.get("text") is None
+
+
 def _content(content: Any, where: str) -> str:
     if not isinstance(content, list):
         return to_text(content)
+    content = [part for part in content if not _is_thinking(part)]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         raise DataError(f"{where}: the turn has a part that is not text, such as an image. Give text alone.")
     return "".join(part["text"] for part in content)

@@ -8,6 +8,7 @@ from snugfit.config import Execution, Generation
 from snugfit.data.examples import Examples
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
+from snugfit.data.store.literals import TokenRules
 from snugfit.data.table import Table
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
@@ -24,8 +25,8 @@ class Predictor(ABC):
     @classmethod
     @abstractmethod
     def load(
-        cls, source: ModelSource, stored: dict[str, Any], execution: Execution, base: int | None,
-        process_group: ProcessGroup,
+        cls, source: ModelSource, stored: dict[str, Any], rules: TokenRules, execution: Execution,
+        base: int | None, process_group: ProcessGroup,
     ) -> "Predictor":  # fmt: skip
         """`stored` is the manifest, which is empty for a model that snugfit did not train."""
 

@@ -39,6 +39,7 @@ class Run:
         device: str | None = None,
         memory: int | str | None = None,
         processes: int | None = None,
+        special_tokens: bool | None = None,
     ) -> None:
         self.path = Path(path).expanduser()
         if (self.path / ledger.NAME).is_file():
@@ -46,6 +47,7 @@ class Run:
             if not self.path.is_dir():
                 raise FolderError(f"The sweep in {path} has no best run. Give the folder of one of its runs.")
         self._execution = Execution(device=device, memory=memory, processes=processes)  # type: ignore[arg-type]
+        self._special_tokens = Recipe(special_tokens=special_tokens).special_tokens
         self._folder = RunFolder(self.path)
 
     def __repr__(self) -> str:
@@ -176,7 +178,7 @@ class Run:
             if process_group.size == 1 or not process_group.leads:
                 yield self._predictor if process_group.leads else None
                 return
-            with shared_predictor(process_group, self._model, self._execution) as predictor:
+            with shared_predictor(process_group, self._model, self._execution, None, self._special_tokens) as predictor:
                 yield predictor
 
     def _for(self, predictor: Predictor, prompt: str | None, min_precision: float | None) -> Predictor:
@@ -196,7 +198,7 @@ class Run:
 
     @cached_property
     def _predictor(self) -> Predictor:
-        return open_predictor(self._model, self._execution)
+        return open_predictor(self._model, self._execution, special_tokens=self._special_tokens)
 
     @property
     def _model(self) -> str:

@@ -11,6 +11,7 @@ from snugfit.config import Execution, Generation
 from snugfit.data.examples import Examples, stream_examples
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
+from snugfit.data.store.literals import TokenRules
 from snugfit.data.table import Origin, Table
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import UserError
@@ -23,8 +24,9 @@ from snugfit.tasks.registry import all_specs, spec_of
 
 
 def open_predictor(
-    name: str, execution: Execution, base: int | None = None, process_group: ProcessGroup | None = None
-) -> Predictor:
+    name: str, execution: Execution, base: int | None = None, process_group: ProcessGroup | None = None,
+    special_tokens: bool | None = None,
+) -> Predictor:  # fmt: skip
     """`base` is the memory that the process held before any model, if that was measured earlier."""
     source = ModelSource.open(name)
     stored = manifest.read(source.folder) or {}
@@ -32,36 +34,42 @@ def open_predictor(
         spec = spec_of(stored["schema"]["task"])
     else:  # What is clearly nothing else is a classifier.
         spec = next((spec for spec in all_specs() if spec.opens(source)), all_specs()[0])
-    return spec.task_class().predictor_class().load(source, stored, execution, base, process_group or ProcessGroup())
+    rules = TokenRules.stored(stored)
+    rules = rules if special_tokens is None else replace(rules, special_tokens=special_tokens)
+    kind = spec.task_class().predictor_class()
+    return kind.load(source, stored, rules, execution, base, process_group or ProcessGroup())
 
 
 @contextmanager
 def shared_predictor(
-    process_group: ProcessGroup, name: str, execution: Execution, base: int | None = None
-) -> Iterator[Predictor]:
+    process_group: ProcessGroup, name: str, execution: Execution, base: int | None = None,
+    special_tokens: bool | None = None,
+) -> Iterator[Predictor]:  # fmt: skip
     """The other processes help with each table, if all can see the model and have room for it."""
-    with process_group.summoned(_stand_by, name, execution):
-        if predictor := _opened_by_all(process_group, name, execution, base):
+    with process_group.summoned(_stand_by, name, execution, special_tokens):
+        if predictor := _opened_by_all(process_group, name, execution, base, special_tokens):
             yield predictor
             process_group.dismiss()
     if not predictor:
-        yield open_predictor(name, execution, base)
+        yield open_predictor(name, execution, base, special_tokens=special_tokens)
 
 
-def _opened_by_all(process_group: ProcessGroup, name: str, execution: Execution, base: int | None) -> Predictor | None:
+def _opened_by_all(
+    process_group: ProcessGroup, name: str, execution: Execution, base: int | None, special_tokens: bool | None
+) -> Predictor | None:
     """Another machine may have no such folder, or an older one."""
     folder = Path(name)
     seen = [(path.stat().st_size, int(path.stat().st_mtime)) for path in sorted(folder.rglob("model*.*"))]
     if process_group.size == 1 or len(set(process_group.gather((folder.exists(), *seen)))) > 1:
         return None
     try:
-        return process_group.each(lambda: open_predictor(name, execution, base, process_group))
+        return process_group.each(lambda: open_predictor(name, execution, base, process_group, special_tokens))
     except UserError:
         return None
 
 
-def _stand_by(process_group: ProcessGroup, name: str, execution: Execution) -> None:
-    if predictor := _opened_by_all(process_group, name, execution, None):
+def _stand_by(process_group: ProcessGroup, name: str, execution: Execution, special_tokens: bool | None) -> None:
+    if predictor := _opened_by_all(process_group, name, execution, None, special_tokens):
         process_group.obey(predictor)
 
 

@@ -1,4 +1,4 @@
-"""A table as a model will get it: the rows that it truncates, and the tokens that it is trained on."""
+"""A row as a model will get it, with the tokens that it is trained on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,23 +8,14 @@ from typing import Any
 import numpy as np
 
 from snugfit.batching import Rows
-from snugfit.data.checks.describe import spread_of
 from snugfit.data.examples import Examples
 from snugfit.data.scan import Scan
-from snugfit.utils import rng as keys
 
-# A share is then known to within half a point.
-_MOST_ROWS = 50_000
+_CANDIDATES = 1000
 _SHOWN = 240
 
 
 class Preview(ABC):
-    max_length: int
-
-    @abstractmethod
-    def measure(self, examples: Examples) -> tuple[Any, int]:
-        """The tokens in each row as it is trained, and the rows that are truncated."""
-
     @abstractmethod
     def show(self, row: Examples) -> str: ...
 
@@ -32,13 +23,9 @@ class Preview(ABC):
         """Its place among these."""
         return 0
 
-    def summary(self, scan: Scan, seed: int) -> tuple[dict[str, int], dict[str, Any]]:
-        """The spread of the rows' tokens, and the fields of `Check` that need a model."""
-        rows = keys.sample(scan.size, _MOST_ROWS, seed, keys.SAMPLE)
-        lengths, cuts = zip(*map(self.measure, scan.examples(rows)), strict=True)
-        example = self.show(next(scan.examples(rows[self.row_to_show(scan, rows) :][:1])))
-        fields = {"max_length": self.max_length, "truncated": sum(cuts) / len(rows), "example": example}
-        return spread_of(np.concatenate(lengths)), fields
+    def example(self, scan: Scan) -> str:
+        rows = np.arange(min(scan.size, _CANDIDATES))
+        return self.show(next(scan.examples(rows[self.row_to_show(scan, rows) :][:1])))
 
 
 def marked(tokenizer: Any, ids: Any, marks: Sequence[str | None]) -> str:

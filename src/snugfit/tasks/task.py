@@ -3,18 +3,19 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from snugfit.batching import Rows
 from snugfit.config import Recipe
+from snugfit.data.checks.findings import Finding
 from snugfit.data.examples import Examples
-from snugfit.data.scan import Scan
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Array, Arrays, Stored, StoreWriter, release
 from snugfit.data.store.cache import cached, tokenizer_key
+from snugfit.data.store.literals import Literals, TokenRules
 from snugfit.data.store.tokens import Tokens
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
@@ -27,6 +28,7 @@ from snugfit.planning.planner import MemoryPlan
 from snugfit.speedups.networks import Network, Padded
 from snugfit.speedups.tuning import choose_network
 from snugfit.tasks.preview import Preview
+from snugfit.tasks.round_trip import RoundTrip
 from snugfit.utils.messages import Counting
 
 log = logging.getLogger(__name__)
@@ -37,10 +39,11 @@ class Task(ABC):
     """The data in one model's tokens. `recipe` has its lengths settled.
 
     `lengths` and `train_rows` are of its jobs' rows, of which a long text makes several. `owners` then has the
-    data's row for each.
+    data's row for each. `literals` are the special tokens that stay text.
     """
 
     metric_names: tuple[str, ...]
+    literals: Literals
     tokens: Tokens
     lengths: Rows
     train_rows: Rows
@@ -50,6 +53,7 @@ class Task(ABC):
         self.splits = splits
         self.source = source
         self.recipe = recipe
+        self.rules = TokenRules.of(recipe)
         self.head = Head(splits.schema.spec.auto_class)
         self.metric_names = (*splits.schema.spec.metrics, "loss")
         self.eval_rows = splits.eval_rows
@@ -59,10 +63,19 @@ class Task(ABC):
     def predictor_class() -> type[Predictor]:
         """What loads a saved model of this task."""
 
-    @staticmethod
     @abstractmethod
-    def preview(scan: Scan, source: ModelSource, recipe: Recipe) -> Preview:
+    def preview(self) -> Preview:
         """For `snugfit check`."""
+
+    def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
+        """Each row's text that the model reads, and any that it writes, as the tokenizer gets them."""
+        return [" ".join(row) for row in self.literals.escape_rows(examples.texts)], ()
+
+    def findings(self) -> Iterator[Finding]:
+        """Where the tokens are not what the user wrote."""
+        round_trip = RoundTrip(self.source, self.literals, self.sides, self.recipe.special_tokens is False)
+        for scan in filter(None, (self.splits.data.training, self.splits.data.evaluation)):
+            yield from round_trip.findings(scan) if scan.size else ()
 
     def census(self) -> Array:
         """How often each id occurs."""
@@ -89,7 +102,8 @@ class Task(ABC):
             return dict(totals)
 
         known = tokenizer_key(self.source.tokenizer)
-        stored, found = cached(known and [known, self.splits.fingerprints, self.splits.schema.task, settings], make)
+        key = [known, sorted(self.literals.tokens), self.splits.fingerprints, self.splits.schema.task, settings]
+        stored, found = cached(known and key, make)
         if found:
             log.info("Tokens:  from the cache")
         return stored

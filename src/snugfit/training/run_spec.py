@@ -12,6 +12,7 @@ import torch
 from snugfit import sharding
 from snugfit.batching import BatchSampler, Rows, Shapes, buckets
 from snugfit.config import Execution, Recipe
+from snugfit.data.checks.findings import report
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import blocks
 from snugfit.distributed.process_group import ProcessGroup
@@ -224,6 +225,7 @@ def set_up(
 ) -> RunSpec:
     """`model` stands in for the recipe's, in a later stage. Several processes shard a model that fits no other way."""
     process_group = process_group or ProcessGroup()
+    check_device(start.recipe, device)
     run_spec = _set_up(start, splits, device, model, process_group)
     if process_group.size > 1 and start.execution.shard is None and not run_spec.memory_plan().fits:
         with suppress(SettingsError):
@@ -234,11 +236,16 @@ def set_up(
     return run_spec
 
 
+def checked_task(recipe: Recipe, splits: DatasetSplits, own_metric: object) -> Task:
+    """After every check of `set_up` that does not depend on the machine."""
+    start = RunStart(recipe, Execution(speedups=False), own_metric=own_metric)
+    return _set_up(start, splits, Device("cpu"), None, ProcessGroup()).task
+
+
 def _set_up(
     start: RunStart, splits: DatasetSplits, device: Device, model: str | None, process_group: ProcessGroup
 ) -> RunSpec:
     schema, spec, recipe = splits.schema, splits.schema.spec, start.recipe
-    check_device(recipe, device)
     if recipe.time and (recipe.epochs or recipe.max_steps) and not start.previous:
         raise SettingsError("--time settles the length. Leave out --epochs and --max-steps, or give --stop-after.")
     extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
@@ -271,6 +278,7 @@ def _set_up(
     )
     census = task.census()
     _check_tokens(source, census, shape)
+    report(task.findings())
     is_stock = _needs_stock_path(start.execution, skeleton, head, recipe, device, process_group)
     speedups = start.execution.speedups and not is_stock
     sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
@@ -355,13 +363,3 @@ def _metric(recipe: Recipe, task: Task, extra: ExtraMetric | None) -> str:
 def _check_tokens(source: ModelSource, census: Rows, shape: Shape) -> None:
     if len(census) > shape.table // shape.table_width:
         raise ModelError(f"The tokenizer of {source.name} has tokens that its model lacks. Save the two together.")
-    unknown, tokenizer = source.tokenizer.unk_token_id, source.tokenizer
-    if (
-        unknown not in (None, tokenizer.pad_token_id, tokenizer.eos_token_id)
-        and (share := census[unknown : unknown + 1].sum() / census.sum()) > 0.05
-    ):
-        other = "google/mt5-small" if shape.has_source else "FacebookAI/xlm-roberta-base"
-        log.warning(
-            f"{source.name} does not know {share:.0%} of the tokens in this text. "
-            f"For languages other than English, try --model {other}."
-        )

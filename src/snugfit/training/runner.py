@@ -76,8 +76,8 @@ def new_record(
     record.oom_kills = host.kill_counts()
     # An accelerator's kernels may add in any order.
     record.lower_level("statistical" if not keyed else "identical" if device.is_cpu else "equivalent")
-    if start.recipe.precision not in (None, recipe.precision):
-        record.replaced = {"precision": start.recipe.precision}
+    asked = {name: getattr(start.recipe, name) for name in ("precision", "source_language", "target_language")}
+    record.replaced = {name: value for name, value in asked.items() if value not in (None, getattr(recipe, name))}
     if previous:
         record.before, record.replaced, record.tracked_as = previous.before, previous.replaced, previous.tracked_as
         record.lower_level(previous.level)

@@ -12,7 +12,7 @@ from snugfit.data import split
 from snugfit.data.checks.describe import describe
 from snugfit.data.checks.findings import report
 from snugfit.data.formats.sources import Source
-from snugfit.data.load import load_data
+from snugfit.data.load import LoadedData, load_data
 from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema
 from snugfit.data.schema.outline import Outline
@@ -34,14 +34,24 @@ def read_splits(
     """`model` stands in for the recipe's, in a later stage."""
     recipe, name = start.recipe, model or start.recipe.model
     outline = cache(lambda: ModelSource.open(name).outline if name else Outline())
-    most, spare = _rows_to_draw(recipe, holds_out=evaluation is None)
+    most = _rows_to_draw(recipe, holds_out=evaluation is None)[0]
     if start.previous:
         most = (start.previous.data["training"] or {}).get("drawn")
     found = load_data(data, evaluation, test, recipe, outline, most)
-    training, held = found.training, found.evaluation
+    training = found.training
     check_recipe(recipe, training.schema.task)
     _require_same_columns(start, training.schema)
     report(finding for finding in found.findings if finding.level == "error")
+    splits = split_data(found, start)
+    _show(splits, recipe)
+    check_labels(splits)
+    release(*training.arrays.values())
+    return splits
+
+
+def split_data(found: LoadedData, start: RunStart) -> DatasetSplits:
+    recipe, training, held = start.recipe, found.training, found.evaluation
+    spare = _rows_to_draw(recipe, holds_out=held is None)[1]
     fingerprints = {
         "training": training.fingerprint | ({"drawn": found.drawn} if found.drawn else {}),
         "evaluation": held.fingerprint if held else None,
@@ -58,12 +68,9 @@ def read_splits(
     is_trained = np.ones(training.size, bool)
     is_trained[eval_rows[eval_rows < training.size]] = False
     parts = [part.fingerprint(found.test.schema)["sha256"][:8] for part in found.test.examples()] if found.test else []
-    splits = DatasetSplits(
+    return DatasetSplits(
         found, np.flatnonzero(is_trained), eval_rows, fingerprints, {"eval": "eval", "test": "test " + "".join(parts)}
     )
-    _show(splits, recipe)
-    release(*training.arrays.values())
-    return splits
 
 
 def _rows_to_draw(recipe: Recipe, holds_out: bool) -> tuple[int | None, int]:
@@ -136,6 +143,10 @@ def _show(splits: DatasetSplits, recipe: Recipe) -> None:
     for line in describe(training, most_labels=12):
         log.info(line)
     report(splits.data.findings)
+
+
+def check_labels(splits: DatasetSplits) -> None:
+    training = splits.data.training
     if training.schema.labels and training.counts and len(splits.train_rows) < training.size:
         trained = np.zeros(len(training.counts), bool)
         for block in blocks(training.arrays["classes"], splits.train_rows):

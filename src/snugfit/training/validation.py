@@ -18,6 +18,8 @@ _TASK_SETTINGS = {
     "keep": "a task with labels or seq2seq, not {task}",
     "prompt": "a generative model, not {task}",
     "max_target_length": "--task seq2seq; elsewhere --max-length covers the whole row",
+    "source_language": "--task seq2seq",
+    "target_language": "--task seq2seq",
     "mask_share": "--task masked-lm",
 }
 

@@ -68,6 +68,11 @@ def report(findings: Iterable[Finding]) -> None:
         log.log(level, finding.message, extra={"finding": finding})
 
 
+def warn(kind: str, count: int, message: str) -> None:
+    """Of so many rows, in any of a run's files."""
+    report([Finding(kind, "warning", message, count=int(count))])
+
+
 class _Gatherer(logging.Handler):
     def __init__(self) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Rows of a language task as tokens, each with the token that the model should predict there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -88,12 +88,14 @@ class Encoded:
     """The first sequences are the rows, in order. Those after them are the further pieces of long plain texts.
 
     `owners` has the row of each. `cut` and `cut_targets` count the truncated rows and seq2seq targets.
+    `lost` has, for each kind of finding, whether a chat template loses that of each row.
     """
 
     sequences: Sequences
     owners: NDArray[np.int64]
     cut: int = 0
     cut_targets: int = 0
+    lost: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, sequences: Sequences, cut: int, cut_targets: int = 0) -> "Encoded":

@@ -1,6 +1,5 @@
 """The token store: every row's tokens end to end, with no padding. Its arrays may be mapped from disk."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.data.checks.findings import warn
 from snugfit.data.store import blocks, gather, release
+from snugfit.data.store.literals import encode
 from snugfit.errors import ModelError
 
-log = logging.getLogger(__name__)
 # The tokenizer's own objects take about a hundred bytes a character, so it gets little at a time.
 _CHARACTERS_A_CALL = 50_000
 _ROWS_A_BLOCK = 4096
@@ -146,16 +146,18 @@ def _kept(short: Any, whole: Any, keep: str) -> list[int]:
 
 def report_truncated(truncated: int, rows: int, max_length: int) -> None:
     if truncated:
-        log.warning(
+        warn(
+            "truncated",
+            truncated,
             f"{truncated:,} of {rows:,} rows are longer than {max_length} tokens and are truncated. "
-            "To keep more, train with a higher --max-length or a model for long texts; or try --keep head-tail."
+            "To keep more, train with a higher --max-length or a model for long texts; or try --keep head-tail.",
         )
 
 
 def _encode(tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int | None) -> Any:
     """A second column is the model's second segment; further ones follow it, between separator tokens."""
     joint = f" {tokenizer.sep_token} " if tokenizer.sep_token else "\n"
-    second = [joint.join(row[1:]) for row in texts] if len(texts[0]) > 1 else None
+    second = [[joint.join(row[1:]) for row in texts]] if len(texts[0]) > 1 else []
     first = [row[0] for row in texts]
     cut = {"truncation": True, "max_length": max_length} if max_length else {"verbose": False}
-    return tokenizer(first, second, return_attention_mask=False, **cut)
+    return encode(tokenizer, first, *second, return_attention_mask=False, **cut)

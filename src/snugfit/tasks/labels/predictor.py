@@ -13,6 +13,7 @@ from snugfit.config.values import share
 from snugfit.data.examples import Examples, Texts, chunks, texts_of
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns, match_texts, plain_texts
+from snugfit.data.store.literals import Literals, TokenRules
 from snugfit.data.store.tokens import report_truncated, tokenize
 from snugfit.data.table import CHUNK, Table
 from snugfit.distributed.process_group import ProcessGroup
@@ -35,6 +36,7 @@ class LabelPredictor(Predictor):
     schema: Schema
     max_length: int
     keep: str
+    literals: Literals
     problem: LabelProblem
     model: Model
     network: Network
@@ -45,6 +47,7 @@ class LabelPredictor(Predictor):
         cls,
         source: ModelSource,
         stored: dict[str, Any],
+        rules: TokenRules,
         execution: Execution,
         base: int | None,
         process_group: ProcessGroup,
@@ -54,7 +57,8 @@ class LabelPredictor(Predictor):
         model, room = load(source, Head.LABELS, stored, execution, base, process_group)
         network, room = tuned_network(source, model, Head.LABELS, room, max_length)
         problem = problem_of(schema, stored.get("fitted"))
-        return cls(source, schema, max_length, stored.get("keep", "head"), problem, model, network, room)
+        keep, literals = stored.get("keep", "head"), literals_for(source, rules)
+        return cls(source, schema, max_length, keep, literals, problem, model, network, room)
 
     def abstaining(self, min_precision: float) -> Predictor:
         if not isinstance(self.problem, Classification):
@@ -99,7 +103,8 @@ class LabelPredictor(Predictor):
     def _logits(self, parts: Iterable[Texts]) -> Iterator[Array]:
         counting, truncated = Counting("Read"), 0
         for texts in parts:
-            tokens, cut_short = tokenize(self.source.tokenizer, texts, self.max_length, self.keep)
+            escaped = self.literals.escape_rows(texts)
+            tokens, cut_short = tokenize(self.source.tokenizer, escaped, self.max_length, self.keep)
             truncated += cut_short
             objective = LabelObjective(self.model, self.network, self.room.memory.cost, self.problem, tokens)
             with self.room.running(objective, objective.cost.of_longest(objective.lengths)) as step_runner:
@@ -107,6 +112,13 @@ class LabelPredictor(Predictor):
             yield logits
             counting.add(len(texts))
         report_truncated(truncated, counting.rows, self.max_length)
+
+
+def literals_for(source: ModelSource, rules: TokenRules) -> Literals:
+    """BART's and T5's classifiers fail on a batch whose rows differ in their number of end tokens."""
+    if rules.lets_through and rules.data_version > 1 and source.config.is_encoder_decoder:
+        return Literals([source.tokenizer.eos_token or ""])
+    return rules.literals(source.tokenizer)
 
 
 def _schema_of(config: Any) -> Schema:

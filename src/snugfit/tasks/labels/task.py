@@ -1,12 +1,11 @@
 """A run that learns labels."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
-from snugfit.data.scan import Scan
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Arrays, blocks, gather
 from snugfit.data.store.tokens import Tokens, report_truncated, tokenize
@@ -20,7 +19,7 @@ from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
 from snugfit.speedups.networks import Packed
 from snugfit.tasks.labels.objective import LabelObjective
-from snugfit.tasks.labels.predictor import LabelPredictor
+from snugfit.tasks.labels.predictor import LabelPredictor, literals_for
 from snugfit.tasks.labels.preview import LabelPreview
 from snugfit.tasks.labels.spec import problem_of
 from snugfit.tasks.preview import Preview
@@ -32,12 +31,13 @@ class LabelTask(Task):
 
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
         super().__init__(splits, source, recipe)
-        max_length = source.max_length(recipe.max_length)
+        self._max_length = max_length = source.max_length(recipe.max_length)
+        self.literals = literals_for(source, self.rules)
         self.recipe = replace(recipe, max_length=max_length)
         self.problem = problem_of(splits.schema)
 
         def encode(examples: Examples) -> tuple[Arrays, dict[str, int]]:
-            tokens, truncated = tokenize(source.tokenizer, examples.texts, max_length, recipe.keep)
+            tokens, truncated = self._tokenize(examples)
             return tokens.to_arrays() | {"targets": examples.targets}, {"truncated": truncated}
 
         stored = self._stored([max_length, recipe.keep], encode)
@@ -50,9 +50,12 @@ class LabelTask(Task):
     def predictor_class() -> type[Predictor]:
         return LabelPredictor
 
-    @staticmethod
-    def preview(scan: Scan, source: ModelSource, recipe: Recipe) -> Preview:
-        return LabelPreview(scan, source, recipe)
+    def preview(self) -> Preview:
+        return LabelPreview(self.splits.schema, self.source.tokenizer, self._tokenize)
+
+    def _tokenize(self, examples: Examples) -> tuple[Tokens, int]:
+        texts = self.literals.escape_rows(examples.texts)
+        return tokenize(self.source.tokenizer, texts, self._max_length, self.recipe.keep)
 
     def read_model(self) -> tuple[Model, set[str]]:
         problem = self.problem
@@ -100,4 +103,5 @@ class LabelTask(Task):
     def finish(self, model: Model) -> dict[str, Any]:
         model.float()  # Half precision would coarsen a regression's outputs.
         self.source.tokenizer.model_max_length = self.recipe.max_length
-        return {"max_length": self.recipe.max_length, "keep": self.recipe.keep, "fitted": self.problem.fitted}
+        usage = {"max_length": self.recipe.max_length, "keep": self.recipe.keep, "fitted": self.problem.fitted}
+        return usage | asdict(self.rules)

@@ -13,20 +13,32 @@ from snugfit.tasks.language.reader import target_of
 class CausalLm(LanguageProblem):
     def encode(self, examples: Examples) -> Encoded:
         most = self.limits.max_length
-        prompts = self._prompts([text for (text,) in examples.texts], examples.places)
+        given = [text for (text,) in examples.texts]
         if not self.schema.label_columns:
             # Pieces overlap by one token, so that every token is predicted once.
-            texts = [np.array([*ids, self.end]) for ids in prompts]
+            texts = [
+                np.array([*self.opening(text), *ids, self.end])
+                for text, ids in zip(given, self.plain_ids(self.bare(given)), strict=True)
+            ]
             pieces, owners = in_pieces(
                 [[ids[at : at + most] for at in range(0, max(1, len(ids) - 1), most - 1)] for ids in texts]
             )
             return Encoded(Sequences.shifted([(ids, np.ones(len(ids), bool)) for ids in pieces]), owners)
-        completions = self.plain_ids([target_of(references) for references in examples.targets])
+        prompts, completions = self._prompts(given, examples.places), self.plain_ids(self._completions(examples))
         rows = [np.array([*prompt, *ids, self.end]) for prompt, ids in zip(prompts, completions, strict=True)]
         kept = [
             (ids[:most], np.arange(len(ids))[:most] >= len(prompt)) for ids, prompt in zip(rows, prompts, strict=True)
         ]
         return Encoded.of(Sequences.shifted(kept), sum(len(ids) > most for ids in rows))
+
+    def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
+        given = [text for (text,) in examples.texts]
+        if self.schema.label_columns:
+            return self.bare(given, closes=False), self._completions(examples)
+        return (), self.bare(given)
+
+    def _completions(self, examples: Examples) -> list[str]:
+        return self.bare([target_of(references) for references in examples.targets], opens=False)
 
     def _prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
         """Without a template, a line break tells the model that the prompt has ended."""

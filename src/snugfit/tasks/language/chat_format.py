@@ -5,21 +5,27 @@ The template needs no markers. A turn is found by writing the conversation again
 
 import json
 import logging
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
+from snugfit.data.checks.findings import warn
 from snugfit.data.conversations import Conversation, Turn, is_trained
+from snugfit.data.store.literals import MARK, Literals, unescape
 from snugfit.errors import DataError, ModelError
+from snugfit.tasks.language.chat_reasoning import Reasoning
 
 log = logging.getLogger(__name__)
 Span = tuple[int, int]
-_STAND_IN = "\ue000turn\ue001"
+STAND_IN = "\ue000turn\ue001"
 # The characters that mark the end of the turns before an answer.
 _CUE = 8
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
-_ASKED, _ANSWERED = {"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}
+ASKED, ANSWERED = {"role": "user", "content": "?"}, {"role": "assistant", "content": STAND_IN}
+CALLED = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_SPELT_MARK = ascii(MARK)[1:-1]
 # It needs no new token, so a base model's embedding stays as it is.
 _PLAIN_TEMPLATE = """\
 {%- if tools %}{{ 'Tools:\\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{% endif %}
@@ -31,7 +37,17 @@ _PLAIN_TEMPLATE = """\
 {%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
 
 
+@dataclass(frozen=True)
+class Rendered:
+    """A text, and each trained turn in it up to and with its stop token."""
+
+    text: str
+    spans: list[Span]
+
+
 class ChatFormat:
+    """By itself, it gives the texts of `data_version` 1. `TurnFormat` gives today's."""
+
     def __init__(self, tokenizer: Any, end: str) -> None:
         self.tokenizer = tokenizer
         self.end = end
@@ -45,10 +61,22 @@ class ChatFormat:
             log.info(f"Chat:    the model has no chat template, so it gets this one: {example!r}")
 
     @cached_property
+    def literals(self) -> Literals:
+        return Literals()
+
+    @cached_property
+    def reasoning(self) -> Reasoning:
+        return Reasoning(self._tried([ASKED], ask=True), lambda turn: self._tried([ASKED, ANSWERED | turn]))
+
+    @cached_property
+    def stops(self) -> list[str]:
+        return [self.stop]
+
+    @cached_property
     def stop(self) -> str:
         """The token with which the template ends an assistant's turn or, if it has none, the end of a text."""
         try:
-            _, found, after = self._write([_ASKED, _ANSWERED], []).partition(_STAND_IN)
+            _, found, after = self._write([ASKED, ANSWERED], []).partition(STAND_IN)
         except (TemplateError, TypeError) as error:
             raise ModelError(f"The model's chat template fails ({error}). Choose another --model.") from None
         if not found:
@@ -59,11 +87,27 @@ class ChatFormat:
         return max(marks, key=len, default=self.end)
 
     def question(self, conversation: Conversation, where: str) -> str:
-        return self._checked(self._suited(conversation), where, ask=True)
+        return self._asked(self._suited(conversation), where)
 
-    def answered(self, conversation: Conversation, where: str) -> tuple[str, list[Span]]:
-        """The whole text, and each trained turn in it up to and with its stop token."""
-        return self._answered(self._suited(conversation), where)
+    def answered(self, conversation: Conversation, where: str) -> list[Rendered]:
+        """The whole conversation comes first."""
+        return [Rendered(*self._answered(self._suited(conversation), where))]
+
+    def lost(self, conversation: Conversation, texts: list[Rendered]) -> tuple[bool, bool]:
+        """Whether these lack any reasoning that is to be trained, and any other text but a tool's."""
+        trained = unescape("".join(one.text[start:end] for one in texts for start, end in one.spans))
+        whole, turns = unescape(texts[0].text), [(turn, self.reasoning.of(turn)) for turn in conversation.turns]
+        return (
+            any(thought.text not in trained for turn, thought in turns if is_trained(turn)),
+            any(thought.answer.strip() not in whole for turn, thought in turns if turn["role"] != "tool"),
+        )
+
+    def _asked(self, conversation: Conversation, where: str) -> str:
+        text = self._checked(conversation, where, ask=True)
+        for turn in conversation.turns:
+            if turn["role"] in ("system", "user") and turn["content"].strip()[:40] not in text:
+                log.warning(f"The model's chat template changes or leaves out {turn['role']} turns.")
+        return text
 
     def _answered(self, conversation: Conversation, where: str) -> tuple[str, list[Span]]:
         text = self._checked(conversation, where, ask=False)
@@ -71,20 +115,27 @@ class ChatFormat:
             self._find(text, conversation, n, where) for n, turn in enumerate(conversation.turns) if is_trained(turn)
         ]
         spans, added = [], 0
-        for start, end in found:
+        for number, (start, end) in enumerate(found, 1):
             start, end = start + added, end + added
-            after = text[end:].lstrip()
-            if after.startswith(self.stop):
-                end = len(text) - len(after)
-            else:
-                text, added = text[:end] + self.stop + text[end:], added + len(self.stop)
-            spans.append((start, end + len(self.stop)))
+            closed = self._closed(text, end, is_last=number == len(found))
+            if closed is None:
+                text, added, closed = text[:end] + self.stop + text[end:], added + len(self.stop), end + len(self.stop)
+            spans.append((start, closed))
         return text, spans
 
+    def _closed(self, text: str, end: int, *, is_last: bool) -> int | None:
+        """Where the token ends with which the template closes an answer, if there is one."""
+        after = text[end:].lstrip()
+        return len(text) - len(after) + len(self.stop) if after.startswith(self.stop) else None
+
+    def _cue(self, conversation: Conversation, number: int, where: str) -> str:
+        """What the model reads at inference before it writes this turn."""
+        return self._checked(Conversation(conversation.turns[:number], conversation.tools), where, ask=True)
+
     def _find(self, text: str, conversation: Conversation, number: int, where: str) -> Span:
-        turns, tools = conversation.turns, conversation.tools
+        turns = conversation.turns
         try:
-            before, found, after = self._with(conversation, number, _ANSWERED, where)
+            before, found, after = self._with(conversation, number, ANSWERED, where)
         except DataError:
             if "tool_calls" not in turns[number]:
                 raise
@@ -96,7 +147,7 @@ class ChatFormat:
         start = _in_common(before, text)
         if number:
             # What a template writes after its own cue, such as an empty thought, the model must write too.
-            cue = self._checked(Conversation(turns[:number], tools), where, ask=True)
+            cue = self._cue(conversation, number, where)
             start = len(cue) if text.startswith(cue) and len(cue) < start else start
         if text.endswith(after):
             return start, len(text) - len(after)
@@ -106,9 +157,9 @@ class ChatFormat:
     def _find_call(self, text: str, conversation: Conversation, number: int, where: str) -> Span:
         """Where a template takes no plain answer before a tool's result, the stand-in is the tool's name."""
         turn = conversation.turns[number]
-        calls = [{**call, "function": {**call["function"], "name": _STAND_IN}} for call in turn["tool_calls"]]
+        calls = [{**call, "function": {**call["function"], "name": STAND_IN}} for call in turn["tool_calls"]]
         inside = len(self._with(conversation, number, {**turn, "tool_calls": calls}, where)[0])
-        cue = self._checked(Conversation(conversation.turns[:number], conversation.tools), where, ask=True)[-_CUE:]
+        cue = self._cue(conversation, number, where)[-_CUE:]
         start, stop = text.rfind(cue, 0, inside), text.find(self.stop, inside)
         if min(start, stop) < 0:
             raise DataError(f"{where}: the chat template hides where turn {number + 1} is. Choose another --model.")
@@ -117,30 +168,34 @@ class ChatFormat:
     def _with(self, conversation: Conversation, number: int, turn: Turn, where: str) -> tuple[str, str, str]:
         """The text with another turn in that place, parted at the stand-in."""
         turns = [*conversation.turns[:number], turn, *conversation.turns[number + 1 :]]
-        return self._checked(Conversation(turns, conversation.tools), where, ask=False).partition(_STAND_IN)
+        return self._checked(Conversation(turns, conversation.tools), where, ask=False).partition(STAND_IN)
 
     def _write(self, turns: list[Turn], tools: list[Any], ask: bool = False) -> str:
-        return self.tokenizer.apply_chat_template(turns, tools=tools or None, tokenize=False, add_generation_prompt=ask)
+        """A template may write a call's arguments in ASCII, which spells out the marks in them."""
+        text = self.tokenizer.apply_chat_template(turns, tools=tools or None, tokenize=False, add_generation_prompt=ask)
+        return text.replace(_SPELT_MARK, MARK)
+
+    def _tried(self, turns: list[Turn], ask: bool = False) -> str:
+        """Nothing, if the template refuses them."""
+        try:
+            return self._write(turns, [], ask)
+        except (TemplateError, TypeError):
+            return ""
 
     def _checked(self, conversation: Conversation, where: str, ask: bool) -> str:
         try:
-            text = self._write(conversation.turns, conversation.tools, ask)
+            return self._write(conversation.turns, conversation.tools, ask)
         except (TemplateError, TypeError) as error:
             raise DataError(
                 f"{where}: the model's chat template refuses the conversation ({error}). "
                 "Correct its turns, or choose another --model."
             ) from None
-        for turn in conversation.turns:
-            if turn["role"] in ("system", "user") and turn["content"].strip()[:40] not in text:
-                log.warning(f"The model's chat template changes or leaves out {turn['role']} turns.")
-        return text
 
     @cached_property
     def _knows_tools(self) -> bool:
-        called = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": "probe_result", "tool_call_id": _CALL["id"]}
         offered = {"name": "probe_offer", "description": "", "parameters": {"type": "object", "properties": {}}}
-        turns: list[Any] = [_ASKED, called, result, {"role": "assistant", "content": "!"}]
+        turns: list[Any] = [ASKED, CALLED, result, {"role": "assistant", "content": "!"}]
         try:
             text, spans = self._answered(Conversation(turns, [{"type": "function", "function": offered}]), "")
         except DataError:
@@ -148,13 +203,19 @@ class ChatFormat:
         trained = "".join(text[start:end] for start, end in spans)
         is_written = "probe_offer" in text and "probe_result" in text
         if not (knows := is_written and "probe_tool" in trained and "probe_result" not in trained):
-            log.warning(
+            warn(
+                "tools-as-text",
+                0,
                 "The model's chat template has no place for tools that can be trained on, so they go in the text: "
-                "the list in the first turn, <tool_call> in the assistant's, and <tool_response> in the user's."
+                "the list in the first turn, <tool_call> in the assistant's, and <tool_response> in the user's.",
             )
         return knows
 
     def _suited(self, conversation: Conversation) -> Conversation:
+        turns = [{key: value for key, value in turn.items() if key != "thinking"} for turn in conversation.turns]
+        return self._with_tools(Conversation(turns, conversation.tools))
+
+    def _with_tools(self, conversation: Conversation) -> Conversation:
         has_tools = conversation.tools or any("tool_calls" in t or t["role"] == "tool" for t in conversation.turns)
         return _without_tools(conversation) if has_tools and not self._knows_tools else conversation
 
@@ -165,6 +226,7 @@ def _without_tools(conversation: Conversation) -> Conversation:
         if turn["role"] != "tool":
             calls = "".join(f"<tool_call>{_json(call['function'])}</tool_call>" for call in turn.get("tool_calls", ()))
             turns.append({"role": turn["role"], "content": turn["content"] + calls, "weight": turn.get("weight")})
+            turns[-1] |= {"thinking": turn["thinking"]} if "thinking" in turn else {}
             continue
         if not number or conversation.turns[number - 1]["role"] != "tool":
             turns.append({"role": "user", "content": ""})

@@ -20,7 +20,10 @@ def fill_masks(
     problem: MaskedLm, objective_for: Callable[[Sequences], LanguageObjective], running: Running, texts: Sequence[str]
 ) -> tuple[list[dict[str, Any]], int]:
     """A prediction for each text, and how many were truncated."""
-    tokens, truncated = tokenize(problem.tokenizer, [(text,) for text in texts], problem.limits.max_length)
+    literals = problem.literals.without(problem.tokenizer.mask_token)
+    tokens, truncated = tokenize(
+        problem.tokenizer, [(literals.escape(text),) for text in texts], problem.limits.max_length
+    )
     objective = objective_for(
         Sequences(tokens, tokens).with_ids(tokens.ids, np.where(tokens.ids == problem.mask, 0, NO_TARGET))
     )

@@ -1,5 +1,7 @@
 """An encoder learns to fill in hidden tokens of unlabelled text."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from snugfit.batching import Rows
@@ -26,7 +28,7 @@ class MaskedLm(LanguageProblem):
     def encode(self, examples: Examples) -> Encoded:
         opening, closing = self.frame
         room = self.limits.max_length - len(opening) - len(closing)
-        texts = self.plain_ids([text for (text,) in examples.texts])
+        texts = self.plain_ids(self.sides(examples)[0])
         pieces, owners = in_pieces(
             [
                 [
@@ -41,6 +43,9 @@ class MaskedLm(LanguageProblem):
         return Encoded(
             Sequences(inputs, inputs).with_ids(inputs.ids, np.where(is_special, NO_TARGET, inputs.ids)), owners
         )
+
+    def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
+        return self.bare([text for (text,) in examples.texts]), ()
 
     def counts(self, sequences: Sequences) -> Rows:
         """A fixed number for each row, so that a step's denominator is known before its masks are."""

@@ -1,7 +1,7 @@
 """A saved language model."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from snugfit.data.examples import Examples, chunks
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns, plain_texts
 from snugfit.data.schema.prompts import prompted_columns
+from snugfit.data.store.literals import TokenRules
 from snugfit.data.store.sequences import Sequences, probe_of
 from snugfit.data.store.tokens import tokenize
 from snugfit.data.table import CHUNK, Table
@@ -26,6 +27,7 @@ from snugfit.models.source import Head, ModelSource
 from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.tuning import choose_vocabulary
 from snugfit.speedups.vocabulary import Vocabulary
+from snugfit.tasks.language import languages
 from snugfit.tasks.language.ctranslate import CTranslateGenerator
 from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
 from snugfit.tasks.language.generator import Prediction, TextGenerator, Watch
@@ -54,6 +56,7 @@ class LanguagePredictor(Predictor):
         cls,
         source: ModelSource,
         stored: dict[str, Any],
+        rules: TokenRules,
         execution: Execution,
         base: int | None,
         process_group: ProcessGroup,
@@ -64,7 +67,7 @@ class LanguagePredictor(Predictor):
         schema = Schema.from_json(stored["schema"]) if stored else Schema(problem, (), (), ())
         head = Head(schema.spec.auto_class)
         known = {setting.name: stored[setting.name] for setting in fields(Limits) if setting.name in stored}
-        limits = Limits(**{"max_length": source.max_length(None, _LONGEST_ROW), **known})
+        limits = Limits(**{"max_length": source.max_length(None, _LONGEST_ROW), **known, **asdict(rules)})
         model, room = load(source, head, stored, execution, base, process_group)
         tokens = tokenize(source.tokenizer, PROBE, limits.max_length)[0]
         probe = probe_of(Sequences(tokens, tokens, tokens if schema.task == "seq2seq" else None))
@@ -117,13 +120,24 @@ class LanguagePredictor(Predictor):
         how = how or (Generation() if schema.task == "seq2seq" or keeps else None)
         if how and not schema.kind:
             raise SettingsError(f"{what} has no references to compare writing with. Leave out the options for that.")
-        predictor = self
+        predictor = self if self.schema.text_columns else replace(self, limits=self._with_languages(schema, what))
         if how:
             memory = self.room.memory
             grown = memory.base + text_metrics.load_libraries(str(schema.kind))
-            predictor = replace(self, room=replace(self.room, memory=replace(memory, base=grown)))
+            predictor = replace(predictor, room=replace(self.room, memory=replace(memory, base=grown)))
         findings = predictor._writer(schema).examine(parts, how)
         return findings.assess(schema.kind), findings.spelt() if keeps else None
+
+    def _with_languages(self, schema: Schema, what: str) -> Limits:
+        """A translation model that snugfit did not train takes them from the table."""
+        if not languages.codes_of(self.source.tokenizer):
+            return self.limits
+        read, written = languages.from_columns(self.source.tokenizer, (schema.text_columns, schema.label_columns))
+        if not (read and written):
+            raise SettingsError(
+                f"{self.source.name} must be told its languages. Name the columns of {what} after them, as en and de."
+            )
+        return replace(self.limits, source_language=read, target_language=written)
 
     def _for_conversations(self) -> Schema:
         if self.schema.task != "chat" and (self.schema.text_columns or self.schema.task == "seq2seq"):
@@ -133,6 +147,8 @@ class LanguagePredictor(Predictor):
     def _writer(self, schema: Schema) -> TextGenerator:
         usual = _NEW_TOKENS_OF_AN_ANSWER if schema.kind == "squad" else _USUAL_NEW_TOKENS
         problem = problem_class(schema)(self.source, schema, self.limits)
+        if not self.schema.text_columns:
+            problem.steer(self.vocabulary.model)
         kind = CTranslateGenerator if isinstance(self.vocabulary.model, CTranslateModel) else TextGenerator
         kind = FixedShapeGenerator if self.room.memory.shapes else kind
         return kind(problem, self.vocabulary, self.room.memory, self.room.running, self.most or usual)

@@ -1,26 +1,18 @@
 """A row's tokens and targets, as `snugfit check` shows them."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from snugfit.config import Recipe
 from snugfit.data.examples import Examples
-from snugfit.data.scan import Scan
 from snugfit.data.store.sequences import NO_TARGET
-from snugfit.models.source import ModelSource
-from snugfit.tasks.language.spec import problem_class
+from snugfit.tasks.language.problem import LanguageProblem
 from snugfit.tasks.preview import Preview, marked
 
 
+@dataclass(frozen=True)
 class LanguagePreview(Preview):
-    def __init__(self, scan: Scan, source: ModelSource, recipe: Recipe) -> None:
-        self.problem = problem_class(scan.schema).for_training(source, scan.schema, recipe)
-        self.max_length = self.problem.limits.max_length
-
-    def measure(self, examples: Examples) -> tuple[Any, int]:
-        encoded = self.problem.encode(examples)
-        return encoded.sequences.lengths[:, 0], max(encoded.cut, encoded.cut_targets)
+    problem: LanguageProblem
 
     def show(self, row: Examples) -> str:
         batch = self.problem.batch(self.problem.encode(row).sequences.take(np.zeros(1, np.int64)), None)

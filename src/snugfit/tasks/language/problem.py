@@ -1,9 +1,8 @@
 """What every language task provides. Training, evaluation and prediction all go through it."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -11,16 +10,16 @@ import numpy as np
 
 from snugfit.batching import Rows
 from snugfit.config import Recipe
+from snugfit.data.checks.findings import warn
 from snugfit.data.examples import Examples
 from snugfit.data.schema import Schema
+from snugfit.data.store.literals import Literals, TokenRules, encode
 from snugfit.data.store.sequences import Encoded, Sequences
 from snugfit.data.store.tokens import Tokens, portions
 from snugfit.errors import ModelError
 from snugfit.metrics import text as text_metrics
 from snugfit.models.source import Model, ModelSource
 from snugfit.utils.rng import RngKey
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,10 @@ class Limits:
     max_target_length: int | None = None
     mask_share: float = 0.15
     keep: str = "head"
+    special_tokens: bool | None = None
+    data_version: int = 2
+    source_language: str | None = None
+    target_language: str | None = None
 
 
 class LanguageProblem(ABC):
@@ -43,14 +46,20 @@ class LanguageProblem(ABC):
         self.tokenizer = source.tokenizer
         self.schema = schema
         self.limits = limits
+        self.rules = TokenRules.of(limits)
 
     @classmethod
     def for_training(cls, source: ModelSource, schema: Schema, recipe: Recipe) -> "LanguageProblem":
         most, usual = None, cls.usual_target_length
         if usual:
             most = source.max_length(recipe.max_target_length, usual, "--max-target-length")
-        limits = Limits(source.max_length(recipe.max_length, cls.usual_length), most, recipe.mask_share, recipe.keep)
-        return cls(source, schema, limits)
+        named = {setting.name: getattr(recipe, setting.name) for setting in fields(Limits)}
+        named |= {"max_length": source.max_length(recipe.max_length, cls.usual_length), "max_target_length": most}
+        return cls(source, schema, Limits(**named))
+
+    @cached_property
+    def literals(self) -> Literals:
+        return self.rules.literals(self.tokenizer)
 
     @property
     def text_metric_names(self) -> tuple[str, ...]:
@@ -62,6 +71,13 @@ class LanguageProblem(ABC):
 
     @abstractmethod
     def encode(self, examples: Examples) -> Encoded: ...
+
+    @abstractmethod
+    def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
+        """Each row's text that the model reads, and any that it writes, as the tokenizer gets them."""
+
+    def steer(self, model: Model) -> None:  # noqa: B027
+        """Put in its configs what it needs to write such targets."""
 
     def counts(self, sequences: Sequences) -> Rows:
         """The targets that `batch` gives each row."""
@@ -81,7 +97,27 @@ class LanguageProblem(ABC):
         )
 
     def _prompts(self, texts: Sequence[str], places: Sequence[str]) -> list[list[int]]:
-        return [self.frame[0] + ids for ids in self.plain_ids(texts)]
+        return [
+            self.opening(text) + ids
+            for text, ids in zip(texts, self.plain_ids(self.bare(texts, closes=False)), strict=True)
+        ]
+
+    def opening(self, text: str) -> list[int]:
+        """The tokens before a text. It may bring a start token that the tokenizer would not add."""
+        start = self._ends[0] if self.rules.data_version > 1 else None
+        return self.frame[0] or (
+            [self.tokenizer.convert_tokens_to_ids(start)] if start and text.startswith(start) else []
+        )
+
+    def bare(self, texts: Sequence[str], *, opens: bool = True, closes: bool = True) -> list[str]:
+        """Escaped, and without the start and end tokens that preformatted texts bring, since each gets one anyway."""
+        start, end = self._ends if self.rules.data_version > 1 else ("", "")
+        return [self.literals.escape(_between(text, start * opens, end * closes)) for text in texts]
+
+    @cached_property
+    def _ends(self) -> tuple[str, str]:
+        tokenizer = self.tokenizer
+        return tokenizer.bos_token or tokenizer.cls_token or "", tokenizer.eos_token or tokenizer.sep_token or ""
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
@@ -107,8 +143,18 @@ class LanguageProblem(ABC):
         return (encoded["input_ids"][: own[0]], encoded["input_ids"][own[-1] + 1 :]) if len(own) else ([], [])
 
     def plain_ids(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """Of texts that are escaped already."""
         for start, end in portions([(text,) for text in texts]):
-            yield from self.tokenizer(list(texts[start:end]), add_special_tokens=False, verbose=False)["input_ids"]
+            yield from encode(self.tokenizer, texts[start:end], add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _between(text: str, start: str, end: str) -> str:
+    """HTML has `<s>` and `</s>` too, so an end token that closes such a pair inside the text stays."""
+    if start and text.startswith(start):
+        text = text.removeprefix(start)
+    elif start and start != end and text.count(start) >= text.count(end):
+        return text
+    return text.rstrip().removesuffix(end).rstrip(" ") if end and text.rstrip().endswith(end) else text
 
 
 def in_pieces(pieces: Sequence[Sequence[Any]]) -> tuple[list[Any], Rows]:
@@ -121,17 +167,23 @@ def in_pieces(pieces: Sequence[Sequence[Any]]) -> tuple[list[Any], Rows]:
 def report_cuts(limits: Limits, rows: int, cut: int, cut_targets: int = 0, idle: int = 0) -> None:
     """`idle` counts the rows with no target."""
     if cut:
-        log.warning(
+        warn(
+            "truncated",
+            cut,
             f"{cut:,} of {rows:,} rows are longer than {limits.max_length} tokens and are truncated. "
-            "To keep more, train with a higher --max-length."
+            "To keep more, train with a higher --max-length.",
         )
     if cut_targets:
-        log.warning(
+        warn(
+            "truncated",
+            cut_targets,
             f"{cut_targets:,} of {rows:,} targets are longer than {limits.max_target_length} tokens and are truncated. "
-            "To keep more, raise --max-target-length."
+            "To keep more, raise --max-target-length.",
         )
     if idle:
-        log.warning(
+        warn(
+            "no-target",
+            idle,
             f"{idle:,} of {rows:,} rows are left with no target token, and take no part in the loss. "
-            "They are empty, or their prompt alone fills --max-length."
+            "They are empty, or their prompt alone fills --max-length.",
         )

@@ -93,7 +93,7 @@ class Seq2SeqSpec(LanguageSpec):
     name = "seq2seq"
     problem = "snugfit.tasks.language.seq2seq:Seq2Seq"
     auto_class = "AutoModelForSeq2SeqLM"
-    settings = LanguageSpec.settings | {"keep", "max_target_length"}
+    settings = LanguageSpec.settings | {"keep", "max_target_length", "source_language", "target_language"}
     models = ("google/flan-t5-small", "google/flan-t5-base")
     needs_targets = True
 

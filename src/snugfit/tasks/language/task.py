@@ -1,6 +1,7 @@
 """A run that learns to write, or to fill masks."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,8 +10,8 @@ import numpy as np
 
 from snugfit.batching import Rows
 from snugfit.config import Generation, Recipe
+from snugfit.data.checks.findings import Finding, report
 from snugfit.data.examples import Examples
-from snugfit.data.scan import Scan
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Array, Arrays
 from snugfit.data.store.sequences import Sequences, probe_of
@@ -18,7 +19,7 @@ from snugfit.engine.fallback import OomFallback
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
-from snugfit.errors import DataError
+from snugfit.errors import DataError, shortened
 from snugfit.inference.predictor import Predictor
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
@@ -31,18 +32,30 @@ from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary, probe_places
 from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
 from snugfit.tasks.language.generator import TextGenerator
+from snugfit.tasks.language.inherited_rules import broken_rules, generation_config
 from snugfit.tasks.language.objective import LanguageObjective
 from snugfit.tasks.language.predictor import LanguagePredictor
 from snugfit.tasks.language.preview import LanguagePreview
 from snugfit.tasks.language.problem import report_cuts
 from snugfit.tasks.language.spec import problem_class
 from snugfit.tasks.preview import Preview
+from snugfit.tasks.round_trip import rows_finding
 from snugfit.tasks.task import Scores, Task
 
 log = logging.getLogger(__name__)
 _FEWEST_NEW_TOKENS = 32
 # Writing a token takes about as long as reading this many, since few rows share each pass over the weights.
 _WRITING_TIME = 5
+_TEMPLATE_LOSSES = {
+    "lost-reasoning": (
+        "rows whose reasoning the chat template leaves out, so it is not trained",
+        "To train it, start each answer's content with it between <think> and </think>, or choose a --model that reasons.",
+    ),
+    "lost-turns": (
+        "rows with a turn whose text the chat template changes or leaves out",
+        "If that text matters, move it to another turn, or choose another --model.",
+    ),
+}
 
 
 class LanguageTask(Task):
@@ -51,7 +64,7 @@ class LanguageTask(Task):
         schema = splits.schema
         self.problem = problem_class(schema).for_training(source, schema, recipe)
         self.recipe = replace(recipe, prompt=schema.prompt, **asdict(self.problem.limits))
-        self.metric_names = self.problem.metric_names
+        self.metric_names, self.literals = self.problem.metric_names, self.problem.literals
         stored = self._stored(
             [asdict(schema), asdict(self.problem.limits), source.config.to_json_string()], self._encode
         )
@@ -64,6 +77,8 @@ class LanguageTask(Task):
         self._further = np.flatnonzero(further)
         if not self.counts[self._owned_by(splits.eval_rows)].any():
             self.eval_rows = self.eval_rows[:0]
+        self._lost = {kind: stored.arrays[kind] for kind in _TEMPLATE_LOSSES if kind in stored.arrays}
+        self._dropped: dict[str, Any] = {}
         self._report(stored.facts)
         if self.writes:
             text_metrics.load_libraries(str(schema.kind))
@@ -72,7 +87,7 @@ class LanguageTask(Task):
         encoded, rows = self.problem.encode(examples), len(examples.texts)
         arrays = {"owners": encoded.owners, "further": np.arange(len(encoded.owners)) >= rows}
         idle = int((encoded.sequences.counts[:rows] == 0).sum())
-        return encoded.sequences.to_arrays() | arrays, {
+        return encoded.sequences.to_arrays() | arrays | encoded.lost, {
             "cut": encoded.cut,
             "targets": encoded.cut_targets,
             "idle": idle,
@@ -96,16 +111,39 @@ class LanguageTask(Task):
                 "Raise --max-length, or check the columns."
             )
         if len(self.lengths) > rows:
-            log.info(f"Pieces:  long texts are cut, which makes {len(self.lengths):,} rows in all")
-        tokenizer, targets = self.source.tokenizer, self.sequences.targets
-        unknown = tokenizer.unk_token_id
-        if unknown not in (None, tokenizer.eos_token_id, tokenizer.pad_token_id) and (
-            found := np.count_nonzero(targets.count_in_rows(lambda ids: ids == unknown))
-        ):
-            log.warning(
-                f"{found:,} targets have characters that "
-                f"{self.source.name} has no token for, and cannot write. If they matter, choose another --model."
-            )
+            why = "long texts are cut"
+            if self.splits.schema.task == "chat":
+                why = "turns that the template writes otherwise in a history are trained apart"
+            log.info(f"Pieces:  {why}, which makes {len(self.lengths):,} rows in all")
+
+    def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
+        return self.problem.sides(examples)
+
+    def findings(self) -> Iterator[Finding]:
+        yield from super().findings()
+        data, limits = self.splits.data, self.problem.limits
+        for scan, first in ((data.training, 0), (data.evaluation, data.training.size)):
+            for kind, is_lost in self._lost.items():
+                if scan and len(rows := np.flatnonzero(is_lost[first : first + scan.size])):
+                    yield rows_finding(scan, kind, "warning", *_TEMPLATE_LOSSES[kind], scan.arrays["numbers"][rows])
+        if limits.target_language:
+            pair = f"reads {limits.source_language} and writes {limits.target_language}"
+            yield Finding("languages", "note", f"The model {pair}. --source-language and --target-language set others.")
+        if self.splits.schema.task != "masked-lm":
+            yield from self._drop_rules(generation_config(self.source))
+
+    def _drop_rules(self, config: Any) -> list[Finding]:
+        """Unset those that the targets break. The note is of those that were not known yet."""
+        if self.rules.data_version == 1:
+            return []
+        broken = broken_rules(config, self.sequences, self.train_rows)
+        for name in broken:
+            setattr(config, name, None)
+        known = {*self._dropped, *["forced_bos_token_id"] * bool(self.problem.limits.target_language)}
+        self._dropped |= broken
+        named = ", ".join(f"{name} {shortened(str(value))}" for name, value in broken.items() if name not in known)
+        text = f"The targets break rules in the generation config of {self.source.name}, which are dropped: {named}."
+        return [Finding("generation-rules", "note", text)] if named else []
 
     @property
     def writes(self) -> bool:
@@ -122,12 +160,15 @@ class LanguageTask(Task):
     def predictor_class() -> type[Predictor]:
         return LanguagePredictor
 
-    @staticmethod
-    def preview(scan: Scan, source: ModelSource, recipe: Recipe) -> Preview:
-        return LanguagePreview(scan, source, recipe)
+    def preview(self) -> Preview:
+        return LanguagePreview(self.problem)
 
     def read_model(self) -> tuple[Model, set[str]]:
-        return self.source.load_language_model(self.head, self.storage)
+        model, new = self.source.load_language_model(self.head, self.storage)
+        if self.splits.schema.task != "masked-lm":
+            report(self._drop_rules(model.generation_config))
+            self.problem.steer(model)
+        return model, new
 
     def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
         probe = probe_of(self.sequences.take(*probe_places(self.lengths[:, 0])))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.batching import Cost, Rows
+from snugfit.data.checks.findings import warn
 from snugfit.data.examples import Examples
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.inference.loading import Running
@@ -82,7 +83,9 @@ class SpanDecoder:
 
 def report_cut_questions(count: int, max_length: int) -> None:
     if count:
-        log.warning(
+        warn(
+            "truncated",
+            count,
             f"{count:,} questions are longer than {max_length // 2} tokens and are truncated. "
-            "To keep more, train with a higher --max-length."
+            "To keep more, train with a higher --max-length.",
         )

@@ -11,6 +11,7 @@ from snugfit.config import Execution, Generation
 from snugfit.data.examples import Examples, chunks, texts_of
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns, plain_texts
+from snugfit.data.store.literals import TokenRules
 from snugfit.data.table import Table, in_chunks, to_cell
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.inference.loading import InferenceBudget, load, refuse_writing, tuned_network
@@ -41,6 +42,7 @@ class SpanPredictor(Predictor):
         cls,
         source: ModelSource,
         stored: dict[str, Any],
+        rules: TokenRules,
         execution: Execution,
         base: int | None,
         process_group: ProcessGroup,
@@ -48,7 +50,9 @@ class SpanPredictor(Predictor):
         schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source)
         kind, head = problem_class(schema), Head(schema.spec.auto_class)
         max_length = stored.get("max_length") or source.max_length(None, kind.usual_length)
-        problem = kind(source.tokenizer, schema.labels, max_length, stored.get("stride"), stored.get("fitted", {}))
+        problem = kind(
+            source.tokenizer, schema.labels, max_length, stored.get("stride"), stored.get("fitted", {}), rules
+        )
         model, room = load(source, head, stored, execution, base, process_group)
         network, room = tuned_network(source, model, head, room, max_length)
         return cls(

@@ -1,25 +1,18 @@
 """A row's tokens and targets, as `snugfit check` shows them."""
 
-from typing import Any
+from dataclasses import dataclass
 
 from snugfit.batching import Rows
-from snugfit.config import Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.scan import Scan
-from snugfit.models.source import ModelSource
 from snugfit.tasks.preview import Preview, marked
 from snugfit.tasks.spans.extractive_qa import END, START
-from snugfit.tasks.spans.spec import problem_class
+from snugfit.tasks.spans.problem import SpanProblem
 
 
+@dataclass(frozen=True)
 class SpanPreview(Preview):
-    def __init__(self, scan: Scan, source: ModelSource, recipe: Recipe) -> None:
-        self.problem = problem_class(scan.schema).for_training(source, scan.schema.labels, recipe)
-        self.max_length = self.problem.max_length
-
-    def measure(self, examples: Examples) -> tuple[Any, int]:
-        windows = self.problem.encode(examples)
-        return windows.sequences.inputs.lengths, windows.cut
+    problem: SpanProblem
 
     def show(self, row: Examples) -> str:
         windows, labels = self.problem.encode(row).rows[0], self.problem.labels
@@ -34,4 +27,4 @@ class SpanPreview(Preview):
 
     def row_to_show(self, scan: Scan, rows: Rows) -> int:
         """The first that has something to mark."""
-        return int(scan.arrays["classes"][rows[:1000]].reshape(len(rows[:1000]), -1).any(1).argmax())
+        return int(scan.arrays["classes"][rows].reshape(len(rows), -1).any(1).argmax())

@@ -12,6 +12,7 @@ from torch import Tensor
 from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
+from snugfit.data.store.literals import MARK, TokenRules, encode, unescaped_offsets
 from snugfit.data.store.sequences import Sequences
 from snugfit.data.store.tokens import Tokens, portions
 from snugfit.engine.objective import Objective
@@ -89,11 +90,13 @@ class SpanProblem(ABC):
     first_fitted: ClassVar[dict[str, Any]] = {}
 
     def __init__(
-        self, tokenizer: Any, labels: Sequence[str], max_length: int, stride: int | None, fitted: dict[str, Any]
-    ) -> None:
+        self, tokenizer: Any, labels: Sequence[str], max_length: int, stride: int | None, fitted: dict[str, Any],
+        rules: TokenRules | None = None,
+    ) -> None:  # fmt: skip
         if not tokenizer.is_fast:
             raise ModelError("This model's tokenizer gives no offsets, which spans need. Choose another --model.")
         self.tokenizer = tokenizer
+        self.literals = (rules or TokenRules()).literals(tokenizer)
         self.labels = labels
         self.max_length = max_length
         self.stride = max_length // 3 if stride is None else stride
@@ -104,7 +107,7 @@ class SpanProblem(ABC):
     @classmethod
     def for_training(cls, source: ModelSource, labels: Sequence[str], recipe: Recipe) -> "SpanProblem":
         max_length = source.max_length(recipe.max_length, cls.usual_length)
-        return cls(source.tokenizer, labels, max_length, recipe.stride, dict(cls.first_fitted))
+        return cls(source.tokenizer, labels, max_length, recipe.stride, dict(cls.first_fitted), TokenRules.of(recipe))
 
     @abstractmethod
     def encode(self, examples: Examples) -> Windows: ...
@@ -170,16 +173,16 @@ class SpanProblem(ABC):
 
     def wholes(self, texts: Sequence[tuple[str, ...]]) -> Iterator[Whole]:
         for start, end in portions(texts):
-            columns = [list(column) for column in zip(*texts[start:end], strict=True)]
-            encoded = self.tokenizer(*columns, return_attention_mask=False, verbose=False)
-            for row in encoded.encodings:
-                ids = np.array(row.ids or [self.tokenizer.pad_token_id])
-                yield Whole(
-                    ids,
-                    np.array(row.type_ids) if row.ids and "token_type_ids" in encoded else np.zeros_like(ids),
-                    np.array(row.offsets or [(0, 0)]),
-                    np.array([-1 if segment is None else segment for segment in row.sequence_ids] or [-1]),
-                )
+            escaped = self.literals.escape_rows(texts[start:end])
+            encoded = encode(self.tokenizer, *zip(*escaped, strict=True), return_attention_mask=False, verbose=False)
+            for row, parts in zip(encoded.encodings, escaped, strict=True):
+                ids, offsets = np.array(row.ids or [self.tokenizer.pad_token_id]), np.array(row.offsets or [(0, 0)])
+                segments = np.array([-1 if segment is None else segment for segment in row.sequence_ids] or [-1])
+                for segment, text in enumerate(parts):
+                    if MARK in text:
+                        offsets[segments == segment] = unescaped_offsets(offsets[segments == segment], text)
+                types = np.array(row.type_ids) if row.ids and "token_type_ids" in encoded else np.zeros_like(ids)
+                yield Whole(ids, types, offsets, segments)
 
     def slide(self, count: int, room: int) -> list[tuple[int, int]]:
         """Where each window starts and ends among so many tokens."""

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
-from snugfit.data.scan import Scan
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Arrays
 from snugfit.data.store.sequences import Sequences
@@ -40,6 +39,7 @@ class SpanTask(Task):
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
         super().__init__(splits, source, recipe)
         self.problem = problem = problem_class(splits.schema).for_training(source, splits.schema.labels, recipe)
+        self.literals = problem.literals
         self.recipe = replace(recipe, max_length=problem.max_length, stride=problem.stride)
         problem.prepare(splits.examples(splits.train_rows[:: 1 + len(splits.train_rows) // _ROWS_TO_PREPARE_FROM]))
 
@@ -61,9 +61,8 @@ class SpanTask(Task):
     def predictor_class() -> type[Predictor]:
         return SpanPredictor
 
-    @staticmethod
-    def preview(scan: Scan, source: ModelSource, recipe: Recipe) -> Preview:
-        return SpanPreview(scan, source, recipe)
+    def preview(self) -> Preview:
+        return SpanPreview(self.problem)
 
     def read_model(self) -> tuple[Model, set[str]]:
         labels = self.problem.labels or ("start", "end")
@@ -112,4 +111,5 @@ class SpanTask(Task):
     def finish(self, model: Model) -> dict[str, Any]:
         model.float()
         self.source.tokenizer.model_max_length = self.problem.max_length
-        return {"max_length": self.problem.max_length, "stride": self.problem.stride, "fitted": self.problem.fitted}
+        usage = {"max_length": self.problem.max_length, "stride": self.problem.stride, "fitted": self.problem.fitted}
+        return usage | asdict(self.rules)
