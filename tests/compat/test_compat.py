@@ -343,7 +343,7 @@ def test_words_are_labels_if_the_model_has_their_numbers():
         trained(rows=rows)
 
 
-@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("fixtures/format-*/script")), ids=str)
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parents[1].glob("fixtures/format-*/script")), ids=str)
 def test_checkpoints_of_every_release_resume(folder):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "checkpoint-5")
     history = json.loads((folder / "checkpoint-8" / "trainer_state.json").read_text())["log_history"]
