@@ -7,7 +7,8 @@ from snugfit.config.settings import Execution, Generation, Recipe, flag, help_te
 INTRODUCTION = """# Settings
 
 Each setting is a flag (`--batch-size 16`), a keyword (`batch_size=16`) and a key in a YAML, JSON or TOML file given
-with `--config` (`batch_size: 16`). Flags and keywords win over the file, which may also hold `eval`, `test` and `out`.
+with `--config` (`batch_size: 16`). Flags and keywords win over the file, which may also hold `data`, `eval`,
+`test` and `out`.
 An on/off flag has a `--no-` form. `scripts/settings_page.py` writes this page.
 """
 MEANINGS = {

@@ -60,7 +60,9 @@ def test_folds_predict_each_kept_row_under_its_own_number(model, tmp_path):
     snugfit.sweep(write_rows(tmp_path / "a.jsonl", rows), folds=2, out=tmp_path / "folds", **settings)
     [file] = (tmp_path / "folds").glob("out-of-fold.jsonl")
     found = [json.loads(line) for line in file.read_text().splitlines()]
-    assert [(row["row"], row["input"]["text"]) for row in found] == [(n + 1, rows[n]["text"]) for n in range(25) if n != 1]
+    assert [(row["row"], row["input"]["text"]) for row in found] == [
+        (n + 1, rows[n]["text"]) for n in range(25) if n != 1
+    ]
 
 
 def test_a_bad_date_to_split_by_is_skipped(tmp_path):

@@ -12,7 +12,7 @@ from snugfit.data.checks.findings import Notes
 from snugfit.data.formats.readers import read_table
 from snugfit.data.schema import Schema
 from snugfit.data.table import as_structure
-from tests.data.tables import TOWNS, each, sentence, span, write_rows
+from tests.data.tables import PAIRS, TOWNS, each, sentence, span, write_rows
 
 SIX_EACH = dict.fromkeys(sorted(TOWNS), 6)
 

@@ -49,7 +49,8 @@ def _literal(name: str, word: str, after: str) -> str | None:
     """The word after a flag, as Python writes it. None if it is no value, but goes on with the sentence."""
     if word[0] in "'\"" or re.fullmatch(r"[A-Z]+|\d+(\.\d+)?(e-?\d+)?", word):
         return word
-    parse = values.share if name in _NUMBERS else _SETTINGS.get(name, {}).get("parse", values.name)
+    own = _SETTINGS[name].get("parse", values.name) if name in _SETTINGS else values.name
+    parse = values.share if name in _NUMBERS else own
     if parse in _OPEN:
         is_last = not re.match(r" \w", after) and word not in _PROSE
         return f'"{word}"' if is_last or not word.isalpha() else None

@@ -107,34 +107,31 @@ def encode(tokenizer: Any, *columns: Sequence[str], as_target: bool = False, **o
             for row in zip(*columns, strict=True)
         ]
         return {name: [row[name] for row in rows] for name in rows[0]}
-    from tokenizers.pre_tokenizers import PreTokenizer
-
     backend, own = tokenizer.backend_tokenizer, tokenizer.backend_tokenizer.pre_tokenizer
-    backend.pre_tokenizer = PreTokenizer.custom(_Unmarking(tokenizer))
+    backend.pre_tokenizer = _unmarking(tokenizer)
     try:
         return call(*map(list, columns))
     finally:
         backend.pre_tokenizer = own
 
 
-class _Unmarking:
-    """A tokenizer's own pre-tokenizer, on the text without its marks."""
+def _unmarking(tokenizer: Any) -> Any:
+    """The tokenizer's own pre-tokenizer, on the text without its marks."""
+    from tokenizers import Regex, pre_tokenizers
 
-    def __init__(self, tokenizer: Any) -> None:
-        from tokenizers import Regex
-        from tokenizers.pre_tokenizers import Split
+    backend = tokenizer.backend_tokenizer
+    steps = [pre_tokenizers.PreTokenizer.custom(_RemoveMarks())]
+    steps += [] if backend.pre_tokenizer is None else [backend.pre_tokenizer]
+    # Where the model would put a special token together again, a word ends after its first character.
+    if rejoined := [token for token in sorted(special_tokens(tokenizer)) if _is_one_piece(backend.model, token)]:
+        pattern = "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in rejoined)
+        steps.append(pre_tokenizers.Split(Regex(pattern), "merged_with_previous"))
+    return pre_tokenizers.Sequence(steps)
 
-        backend = tokenizer.backend_tokenizer
-        self.steps = [] if backend.pre_tokenizer is None else [backend.pre_tokenizer]
-        # Where the model would put a special token together again, a word ends after its first character.
-        if rejoined := [token for token in sorted(special_tokens(tokenizer)) if _is_one_piece(backend.model, token)]:
-            pattern = "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in rejoined)
-            self.steps.append(Split(Regex(pattern), "merged_with_previous"))
 
+class _RemoveMarks:
     def pre_tokenize(self, text: Any) -> None:
         text.normalize(lambda part: part.replace(MARK, ""))
-        for step in self.steps:
-            step.pre_tokenize(text)
 
 
 def _is_one_piece(model: Any, token: str) -> bool:

@@ -71,11 +71,12 @@ def generation_config(source: ModelSource) -> Any:
 
 def _targets(batch: Sequences) -> list[_Target]:
     """One for each run of trained tokens, such as a turn."""
-    found, sources = [], batch.source.rows() if batch.source else [np.empty(0)] * len(batch.inputs.lengths)
+    found = []
+    sources = [row.tolist() for row in batch.source.rows()] if batch.source else [[]] * len(batch.inputs.lengths)
     for source, inputs, targets in zip(sources, batch.inputs.rows(), batch.targets.rows(), strict=True):
         ids = [*inputs.tolist(), int(targets[-1])]
         edges = np.flatnonzero(np.diff(targets != NO_TARGET, prepend=False, append=False)) + 1
-        found += [_Target(source.tolist(), ids[:end], start) for start, end in edges.reshape(-1, 2).tolist()]
+        found += [_Target(source, ids[:end], start) for start, end in edges.reshape(-1, 2).tolist()]
     return found
 
 

@@ -49,7 +49,7 @@ _WRITING_TIME = 5
 _TEMPLATE_LOSSES = {
     "lost-reasoning": (
         "rows whose reasoning the chat template leaves out, so it is not trained",
-        "To train it, start each answer's content with it between <think> and </think>, or choose a --model that reasons.",
+        "Put it between <think> and </think> at the start of each answer, or choose a --model that reasons.",
     ),
     "lost-turns": (
         "rows with a turn whose text the chat template changes or leaves out",
