@@ -10,7 +10,7 @@ from tests import tiny, tiny_language
 def with_added(folder, family):
     base = tiny_language.save_model(folder, family)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
-    tokenizer.add_tokens(["red", "rot"])
+    tokenizer.add_tokens(["white", "weiss"])
     tokenizer.save_pretrained(base)
     return base, len(tokenizer)
 

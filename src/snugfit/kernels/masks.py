@@ -44,7 +44,8 @@ class _Drop(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, offsets: Tensor, rate: float) -> Tensor:
         ctx.offsets, ctx.rate = offsets, rate
-        return masked(values, offsets, rate)
+        # Autograd forbids writing to a view that is made here, and Longformer writes to its dropout's result.
+        return masked(values, offsets, rate).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 import torch
 
+from snugfit.batching import ForwardOptions, Rows
+from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.engine.step_runner import StepRunner
 from snugfit.models.source import Head, Model
 from snugfit.planning.planner import MemoryPlan
@@ -27,10 +29,14 @@ def try_out(run_spec: RunSpec, step_runner: StepRunner, memory_plan: MemoryPlan)
     task, source = run_spec.task, run_spec.source
     if source.config.model_type in FAMILIES or run_spec.start.previous:
         return
-    longest = np.unique(task.lengths.argmax(0))
+    objective, longest = step_runner.objective, np.unique(task.lengths.argmax(0))
+
+    def forward(places: Rows, microbatch: MicrobatchConfig) -> list[float]:
+        return objective.forward(longest[places], None, ForwardOptions(chunk=microbatch.chunk))[0].tolist()
+
     with source.failing(task.head, f"fails on a row of {task.lengths.max()} tokens, so a lower --max-length may do"):
-        step_runner.outputs(longest)
-    if task.head is Head.CAUSAL and _reads_ahead(run_spec, step_runner.objective.module):
+        step_runner.each(objective.lengths[longest], objective.cost, forward)
+    if task.head is Head.CAUSAL and _reads_ahead(run_spec, objective.module):
         raise source.refusal(task.head, "reads the tokens that it is to predict, so it would learn only to copy them")
     if task.writes:
         with source.failing(task.head, "fails to write"):

@@ -22,7 +22,16 @@ from snugfit.data.schema.names import (
 from snugfit.data.schema.outline import Outline
 from snugfit.data.schema.prompts import prompted_columns
 from snugfit.data.schema.reading import Evidence, Reading
-from snugfit.data.schema.values import Cells, are_labels, are_sentences, holds_objects, is_empty, is_prose, repeats
+from snugfit.data.schema.values import (
+    Cells,
+    are_labels,
+    are_sentences,
+    holds_objects,
+    is_empty,
+    is_numeric,
+    is_prose,
+    repeats,
+)
 from snugfit.data.table import Nested, Table, as_text
 from snugfit.errors import DataError, listing
 from snugfit.tasks.language.reader import references_in
@@ -47,7 +56,7 @@ def language_readings(table: Table, cells: Cells, recipe: Recipe, outline: Calla
         yield reading("chat", given, Evidence.LAYOUT)
     elif recipe.prompt:
         yield reading(_task(cells, outline), given, Evidence.LABEL)
-    elif len(pair := _languages(cells)) == 2 and not given and outline().form != "encoder":
+    elif len(pair := _languages(cells, outline)) == 2 and not given and outline().form != "encoder":
         for target in (name for name in reversed(pair) if name not in texts):
             yield reading(_task(cells, outline), [target], Evidence.TARGET_NAME)
     elif targets := given or _named_targets(cells, texts) or _written_labels(cells, texts):
@@ -135,10 +144,13 @@ def _evidence(cells: Cells, target: str, outline: Callable[[], Outline]) -> Evid
     return Evidence.WEAK if is_headline else Evidence.TARGET_NAME
 
 
-def _languages(cells: Cells) -> list[str]:
+def _languages(cells: Cells, outline: Callable[[], Outline]) -> list[str]:
     """The columns of text that are named by a language's code, such as de, pt-BR or translation.deu_Latn."""
     code = r"(translation\.)?([a-z]{2}([-_][A-Z]{2})?|[a-z]{3}_[A-Z][a-z]{3})"
-    return [name for name in cells if re.fullmatch(code, name) and _is_text(cells, name)]
+    named = [name for name in cells if re.fullmatch(code, name)]
+    if len(named) == len(cells) == 2 and not any(is_numeric(cells[name]) for name in named) and outline().writes:
+        return named  # A glossary has single words.
+    return [name for name in named if _is_text(cells, name)]
 
 
 def _written_labels(cells: Cells, texts: Sequence[str]) -> list[str]:
