@@ -93,7 +93,7 @@ def test_spans_that_miss_their_text_are_found():
         ({"label": [1, 2, 3] * 10}, "taken as classes. If they are scores, give --task regression"),
         ({"price": [*range(0, 290, 10), 0]}, "taken as scores. If they are classes, give --task classification"),
         ({"label": ["a", "b", "a b"] * 10}, "If spaces join several, give --task multi-label"),
-        ({"label": list("ab") * 15, "topic": list("xyz") * 10}, "If it is 'topic', name it with --label"),
+        ({"label": list("ab") * 15, "topic": list("xyz") * 10}, "give --task classification --label topic"),
         ({"price": [*np.arange(29) / 2, 190]}, "190, is far above all others. If it is a total, remove it (row 30)"),
     ],
 )

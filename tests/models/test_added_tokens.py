@@ -31,6 +31,9 @@ def test_they_get_rows_that_are_trained(train, tmp_path, family, lora):
     assert len(end) == size == len(old) + 2
     assert ((end - start)[-2:].norm(dim=1) > 1e-3).all()
     assert torch.equal(end[:-2], old) == lora
+    if lora:
+        train(rows, out="next", **settings | {"model": str(tmp_path / "run/adapter"), "lr": 1e-9})
+        torch.testing.assert_close(embedding(tmp_path / "next/model", family), end)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "flan-t5"])

@@ -51,7 +51,7 @@ def prose(*columns, count=8):
 @pytest.mark.parametrize("indent", [None, 2])
 def test_squad_gives_the_usual_prompt_and_every_reference(tmp_path, indent):
     (path := tmp_path / "squad.json").write_text(json.dumps(SQUAD, indent=indent))
-    schema, examples = read(path)
+    schema, examples = read(path, T5)
     assert (schema.task, schema.kind) == ("seq2seq", "squad")
     assert examples.texts == [("question: Who {x}? context: Ann B ran.",), ("question: Why? context: Ann B ran.",)]
     assert examples.targets.tolist() == [("Ann", "Ann B"), ()]

@@ -101,8 +101,10 @@ class Table(Origin):
 
 def to_cell(value: Any) -> Cell:
     """A missing value is the empty text; nothing else is interpreted."""
+    if type(value) is Number:
+        return str(value)
     if isinstance(value, str):
-        return to_text(value)
+        return value if type(value) is str and value.isascii() else to_text(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple | set):

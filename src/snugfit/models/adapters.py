@@ -26,26 +26,42 @@ _EMBEDDING_NORMS = (".embeddings.", "layernorm_embedding.", "encoder.LayerNorm."
 
 @dataclass(frozen=True)
 class Adapter:
-    """peft puts its modules inside the stock model, so the rest of snugfit goes on using that."""
+    """peft puts its modules inside the stock model, so the rest of snugfit goes on using that.
+
+    `aliases` are the further names of the input embedding at which peft put no adapter for added tokens, as in Flan-T5.
+    """
 
     wrapper: Any
+    aliases: Sequence[str] = ()
+
+    def share_embedding(self, *, is_adapted: bool) -> None:
+        """Training needs the adapter under every name. peft saves and merges only what it made itself."""
+        model = self.wrapper.get_base_model()
+        for name in self.aliases:
+            table = model.get_input_embeddings()
+            model.set_submodule(name, table if is_adapted else table.token_adapter.get_base_layer())
 
     def load(self, folder: Path) -> None:
         from peft import set_peft_model_state_dict
 
+        self.share_embedding(is_adapted=False)
         try:
             set_peft_model_state_dict(self.wrapper, load_file(folder / "adapter_model.safetensors"))
         except (OSError, SafetensorError) as error:
             raise FolderError(f"Cannot read the adapter in {folder}: {error}. Copy the run again, whole.") from None
+        self.share_embedding(is_adapted=True)
 
     def save(self, folder: Path) -> None:
+        self.share_embedding(is_adapted=False)
         with writing():
             # Left to decide about the embeddings, peft would ask the Hub for the base model's config.
             self.wrapper.save_pretrained(folder, save_embedding_layers=False)
+        self.share_embedding(is_adapted=True)
         (folder / "README.md").unlink(missing_ok=True)  # An empty form.
 
     def merge(self) -> None:
         """Leave the stock model, with the adapter added to its weights."""
+        self.share_embedding(is_adapted=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # Flan-T5's never were.
             self.wrapper.merge_and_unload()
@@ -97,9 +113,14 @@ def _add_lora(
         modules_to_save=_whole_modules(model, head, new) or None,
         trainable_token_indices={name: list(added) for name in tokens.tables(model)} if added else None,
     )
+    table = model.get_input_embeddings()
+    names = [name for name, part in model.named_modules(remove_duplicate=False) if part is table and added]
     with quietly(), tokens.tied_as_it_is(model) if added else nullcontext(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it rightly for GPT-2, and says so.
-        return Adapter(get_peft_model(model, config))
+        wrapper = get_peft_model(model, config)
+    adapter = Adapter(wrapper, [name for name in names if model.get_submodule(name) is table])
+    adapter.share_embedding(is_adapted=True)
+    return adapter
 
 
 def _targets(model: Model, wanted: tuple[str, ...] | None, frozen: set[nn.Module]) -> list[str]:

@@ -42,7 +42,7 @@ def check_with_model(
     return findings, spread_of(lengths), fields
 
 
-class _Gatherer(logging.Handler):
+class _SetupGatherer(logging.Handler):
     """What is neither a finding nor a warning is shown as usual."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class _Gatherer(logging.Handler):
 
 @contextmanager
 def _gathering() -> Iterator[list[Finding]]:
-    gatherer = _Gatherer()
+    gatherer = _SetupGatherer()
     with ExitStack() as stack:
         for name in _LOGGERS:
             stack.enter_context(handled_by(gatherer, name))

@@ -16,6 +16,8 @@ _SUFFIXES = {".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes"}
 _UNIVERSAL = ("id", "tokens", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _DOCUMENT = "-DOCSTART-"
 _LOOKED_AT = 2000
+# A word comes with a few features and tags, as in the dozens of columns of CoNLL-2012.
+_MOST_COLUMNS = 100
 Word = tuple[int, bool, list[str]]
 """Its line, whether it starts a sentence, and its cells."""
 
@@ -71,7 +73,8 @@ def _tag_column(columns: dict[int, Sequence[str]]) -> int | None:
         return not {"B-NP", "I-NP"} & {*columns[place]}, sum(cell != "O" for cell in columns[place])
 
     def holds_tags(cells: Sequence[str]) -> bool:
-        is_shown = any(len(cell) > 2 and is_tag(cell) for cell in cells) or {*cells} in ({"O"}, {"O", "B", "I"})
+        distinct = {*cells}
+        is_shown = any(len(cell) > 2 and is_tag(cell) for cell in distinct) or distinct in ({"O"}, {"O", "B", "I"})
         return is_shown and are_tags([cell.strip() for cell in cells])
 
     return max((place for place in reversed(columns) if holds_tags(columns[place])), key=rank, default=None)
@@ -122,6 +125,8 @@ def _sentences(words: Iterable[Word], names: Sequence[str], name: str) -> Iterat
 
 def in_sentences(table: Table) -> Table:
     """If each row is a word. A sentence ends at a blank row, or where a column that numbers them changes."""
+    if len(table.columns) > _MOST_COLUMNS:
+        return table
     # A word is short, so the start of a cell tells enough.
     rows = [{name: str(cells[name][:100]) for name in table.columns} for _, cells in islice(table.scan(), _LOOKED_AT)]
     columns = [[cells[name] for cells in rows] for name in table.columns]

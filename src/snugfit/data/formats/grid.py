@@ -77,9 +77,8 @@ def count_titles(sample: list[Record], expected: Collection[str] = ()) -> int:
         if names_a_column(cells, expected) and filled[count] > 1:
             above = zip(sample[:count], filled, strict=False)
             is_data = any(n > 1 and n >= filled[count] and len(row) == len(cells) for (_, row), n in above)
-            is_value = any(
-                cell in row for _, row in sample[count + 1 :] for cell in cells if names_a_column([cell], ())
-            )
+            names = {cell for cell in cells if names_a_column([cell], ())}
+            is_value = any(not names.isdisjoint(row) for _, row in sample[count + 1 :])
             if not (count and (is_data or is_value or len(cells) != len(sample[-1][1]))):
                 return count
     if not is_first_version() and (count := _count_details(sample)):

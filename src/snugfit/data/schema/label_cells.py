@@ -30,7 +30,8 @@ def bare(label: str) -> str:
 
 
 def bit(cell: Cell) -> bool | None:
-    return _BITS.get(clean(as_text(cell)).lower())
+    text = as_text(cell)
+    return _BITS.get(text if text in _BITS else clean(text).lower())
 
 
 def split(cell: Cell, separator: str | None) -> list[str]:

@@ -1,6 +1,7 @@
 """What the values of one column look like."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from snugfit.data.schema.dates import clock_for
@@ -37,7 +38,8 @@ def is_constant(values: Sequence[Cell]) -> bool:
 
 def is_numeric(values: Sequence[Cell]) -> bool:
     some = spread(values, 200)
-    others = sum(as_number(cell) is None for cell in some) / max(1, len(some))
+    counts = Counter(cell if isinstance(cell, str) else "" for cell in some)
+    others = sum(count for cell, count in counts.items() if as_number(cell) is None) / max(1, len(some))
     return others * (len(values) - values.count("")) <= 0.1 * len(values) + 1e-9
 
 

@@ -131,7 +131,7 @@ def _evidence(cells: Cells, target: str, outline: Callable[[], Outline]) -> Evid
         return Evidence.NONE
     has_name = bool(_named_targets({target: column}, ()))
     if repeats(column) and not holds_objects(column) and not (outline().writes and is_prose(column)):
-        is_written = outline().writes and (is_asked or name in _WRITTEN_NAMES)
+        is_written = outline().writes and ((is_asked and has_name) or name in _WRITTEN_NAMES)
         return Evidence.TARGET_NAME if is_written else Evidence.WEAK if has_name else Evidence.NONE
     if "instruction" in names or (is_asked and name == "completion"):
         return Evidence.LAYOUT
