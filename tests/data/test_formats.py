@@ -155,6 +155,29 @@ def test_decimal_commas_between_semicolons_are_numbers(tmp_path):
     assert (schema.task, [target[0] for _, target in rows]) == ("regression", [4.5, 1.25, 3])
 
 
+@pytest.mark.parametrize("cell", ["B1000000", "CV1000000", "XFD1048576"])
+def test_a_stray_space_far_from_the_table_is_ignored_or_named(tmp_path, cell):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in TABLE:
+        book.active.append(row)
+    book.active[cell] = " "
+    book.save(path := tmp_path / "a.xlsx")
+    if cell[0] == "B":
+        assert labelled(path) == ROWS
+    else:
+        with pytest.raises(DataError, match=r"(?i)delete"):
+            read_table(path)
+
+
+def test_numbers_stay_as_written_in_flat_and_in_nested_rows(tmp_path):
+    lines = '{"text": 1.50, "label": 1e3}\n{"text": 1.50, "label": [1e3]}\n{"text": "é", "label": null}\n'
+    assert [cells for _, cells in read_table(saved(tmp_path, "a.jsonl", lines)).scan()] == [
+        {"text": "1.50", "label": "1e3"},
+        {"text": "1.50", "label": ["1e3"]},
+        {"text": "é", "label": ""},
+    ]
+
+
 def test_a_workbook_is_read_by_sheet(tmp_path):
     book = pytest.importorskip("openpyxl").Workbook()
     book.active.append(["Read me first"])
@@ -414,6 +437,8 @@ def test_a_json_list_reads_back_wherever_its_buffer_ends(tmp_path_factory, rows,
         ("a.csv", lambda: f'text,label\n"{"a" * (limits.CELL + 1)}",x\n', "line 2: a cell is longer than the limit"),
         ("a.jsonl", lambda: as_lines([{"text": "a" * (limits.CELL + 1)}]), "line 1: a cell is longer than the limit"),
         ("a.csv.gz", lambda: gzip.compress(b"a" * (limits.ROW + 9), 1), "a line is longer than the limit"),
+        ("a.csv.gz", lambda: gzip.compress(b"text,label\n" + b"\n" * 10**7, 1), "nearly all blank"),
+        ("a.jsonl.gz", lambda: gzip.compress(b" \r\n" * 10**7, 1), "nearly all blank"),
         ("a.csv", lambda: "a," * limits.COLUMNS + "b\n", "more columns than the limit"),
         ("a.jsonl", lambda: '{"text": ' + "[" * 70 + "]" * 70 + "}\n", "nested deeper than the limit"),
         ("a.json", lambda: "[" * 100_000, "nested deeper than the limit"),

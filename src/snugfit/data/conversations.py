@@ -46,6 +46,8 @@ def is_trained(turn: Turn) -> bool:
 
 
 def holds_turns(cell: Any) -> bool:
+    if type(cell) is str and "{" not in cell:
+        return False
     listed = as_structure(cell)
     turns = [one.keys() for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
     return any(keys >= {"role", "content"} or keys >= {"from", "value"} for keys in turns)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from snugfit.errors import DataError, did_you_mean, listing
 
@@ -25,6 +25,8 @@ _to_json = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).enco
 
 class Number(str):
     """A number in a JSON file, as it was written."""
+
+    __slots__ = ()
 
 
 class Unlabelled(str):
@@ -190,6 +192,10 @@ def _plain(value: Any) -> Any:
 
 def as_text(cell: Cell) -> str:
     return cell if isinstance(cell, str) else " ".join(cell)
+
+
+def as_texts(cells: Sequence[Cell]) -> Sequence[str]:
+    return [*map(as_text, cells)] if list in map(type, cells) else cast(Sequence[str], cells)
 
 
 def as_number(cell: Cell) -> float | None:

@@ -113,7 +113,7 @@ def _separated(file: TextFile, expected: Collection[str]) -> _Dialect:
 def _fit(dialect: _Dialect, expected: Collection[str]) -> tuple[float, bool, bool, bool]:
     """How even its rows are. A tie goes to a known header, then to a tab, then to one that leaves 3,5 whole."""
     rows = max((variant.sample(strict=False) for variant in _variants(dialect)), key=_evenness)
-    has_decimals = any(re.fullmatch(r"-?\d+,\d+", cell) for row in rows for cell in row)
+    has_decimals = any(re.fullmatch(r"-?\d+,\d+", cell) for row in rows for cell in row if "," in cell)
     is_named = len(rows) > 1 and names_a_column(rows[0], expected)
     return _evenness(rows), is_named, dialect.separator == "\t", has_decimals
 

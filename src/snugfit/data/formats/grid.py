@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator
-from itertools import islice, pairwise, takewhile
+from itertools import islice, pairwise, takewhile, zip_longest
 
 from snugfit.data import tags
 from snugfit.data.checks import limits
@@ -131,7 +131,7 @@ def _is_header(rows: list[list[str]], expected: Collection[str]) -> bool:
     if len(first) > 1 and first == [str(place) for place in range(len(first))]:
         return True
     others = [row for row in rows[1:] if row[1:] != rows[0][1:] or not names_a_column(row, expected)]
-    below = [{row[place].strip() for row in others if place < len(row)} for place in range(len(first))]
+    below = [{*map(str.strip, {*column[1:]} - {None})} for column in zip_longest(first, *others)][: len(first)]
     is_value = [
         cell != ""
         and (as_number(cell) is not None or cell in seen or (len(cell) > 2 and tags.is_tag(cell) and "O" in seen))

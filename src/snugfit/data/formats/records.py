@@ -1,6 +1,6 @@
 """Rows that are objects with named values, from a file or from Python, as a Table."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -57,7 +57,8 @@ def from_records(name: str, records: Records, unit: str = "row") -> Table:
 
     def scan() -> Iterator[Row]:
         for number, record in layouts.spread(records()):
-            cells = {column: to_cell(record.get(key)) for key, column in columns.items()}
+            values = [*map(record.get, columns)]
+            cells = dict(zip(columns.values(), values if _are_plain(values) else map(to_cell, values), strict=True))
             for path, field in fields.items():
                 cells[field] = to_cell(_inside(record, path))
             yield number, cells
@@ -75,6 +76,8 @@ def _names(records: Records, origin: Origin) -> tuple[dict[Any, str], dict[Path,
                 f"{origin.where(number)}, is a {type(record).__name__} with no column names. "
                 'Write each row like {"text": "...", "label": "..."}.'
             )
+        if record.keys() <= columns.keys() and _are_plain(record.values()):
+            continue
         for key, value in record.items():
             if key not in columns:
                 columns[key] = to_text(str(key))
@@ -87,6 +90,11 @@ def _names(records: Records, origin: Origin) -> tuple[dict[Any, str], dict[Path,
             elif isinstance(value, dict) and key != "answers":
                 _add_fields(fields, (key,), value)
     return columns, {path: field for path, field in fields.items() if field not in columns}
+
+
+def _are_plain(values: Collection[Any]) -> bool:
+    """Whether they are cells as they are, and within the limits."""
+    return {*map(type, values)} == {str} and len(joined := "".join(values)) <= limits.CELL and joined.isascii()
 
 
 def _add_fields(fields: dict[Path, str], parent: Path, value: dict[Any, Any]) -> None:

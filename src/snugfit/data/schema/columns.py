@@ -7,7 +7,7 @@ from snugfit.data.schema.label_cells import bit, looks_multiple
 from snugfit.data.schema.names import LABEL_NAMES, TEXT_NAMES, USUAL_NAMES, is_bookkeeping, is_identifier, is_provenance
 from snugfit.data.schema.reading import Evidence
 from snugfit.data.schema.values import Cells
-from snugfit.data.table import Cell, Table, as_text
+from snugfit.data.table import Cell, Table, as_text, as_texts
 from snugfit.errors import DataError, listing
 
 LabelOption = tuple[Evidence, tuple[str, ...]]
@@ -135,11 +135,11 @@ def _leaf(table: Table, name: str) -> str:
 
 
 def _holds_bits(column: Sequence[Cell]) -> bool:
-    return all(bit(cell) is not None for cell in dict.fromkeys(map(as_text, column)))
+    return all(bit(cell) is not None for cell in dict.fromkeys(as_texts(column)))
 
 
 def _could_be_label(name: str, column: Sequence[Cell]) -> bool:
-    distinct = set(map(as_text, column))
+    distinct = set(as_texts(column))
     if is_identifier(name) or name.lower() in TEXT_NAMES or len(distinct) == 1 < len(column):
         return False
     if values.is_numeric(column):

@@ -34,6 +34,11 @@ def bit(cell: Cell) -> bool | None:
     return _BITS.get(text if text in _BITS else clean(text).lower())
 
 
+def plain_bits(cells: Sequence[Cell | None]) -> list[bool] | None:
+    """`bit` of each, quickly, if all are written 0 or 1."""
+    return [cell == "1" for cell in cells] if cells.count("0") + cells.count("1") == len(cells) else None
+
+
 def split(cell: Cell, separator: str | None) -> list[str]:
     """The labels in a list, a list written as text, or a joined string."""
     items = as_list(cell)

@@ -30,4 +30,6 @@ class Sample:
 
 
 def _bytes(row: Row) -> int:
-    return 200 + sum(60 + len(cell) * (1 if isinstance(cell, str) else 60) for cell in row[1].values())
+    cells = row[1].values()
+    items = sum(len(cell) for cell in cells if isinstance(cell, list)) if list in map(type, cells) else 0
+    return 200 + 60 * len(cells) + sum(map(len, cells)) + 59 * items

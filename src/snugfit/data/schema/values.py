@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from snugfit.data.schema.dates import clock_for
 from snugfit.data.schema.label_cells import looks_multiple
-from snugfit.data.table import Cell, Nested, as_number, as_text
+from snugfit.data.table import Cell, Nested, as_number, as_text, as_texts
 from snugfit.data.words import is_spaceless
 from snugfit.errors import DataError
 
@@ -14,6 +14,7 @@ Cells = Mapping[str, Sequence[Cell]]
 NEARLY_EMPTY = 0.2
 """The share of filled cells up to which a column is taken for stray notes."""
 _OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_PLAIN_NUMBERS = re.compile(r"(?:-?\d{1,99}+(?:\.\d++)?+(?:\0|\Z))++")
 _LIST_MARKS = re.compile("[,;|\u3001\uff0c\uff1b]")
 
 
@@ -38,6 +39,8 @@ def is_constant(values: Sequence[Cell]) -> bool:
 
 def is_numeric(values: Sequence[Cell]) -> bool:
     some = spread(values, 200)
+    if _PLAIN_NUMBERS.fullmatch("\0".join(as_texts(some))) and list not in map(type, some):
+        return True
     counts = Counter(cell if isinstance(cell, str) else "" for cell in some)
     others = sum(count for cell, count in counts.items() if as_number(cell) is None) / max(1, len(some))
     return others * (len(values) - values.count("")) <= 0.1 * len(values) + 1e-9
@@ -65,7 +68,9 @@ def is_long(values: Sequence[Cell]) -> bool:
 
 def is_prose(values: Sequence[Cell]) -> bool:
     """Varied cells of several words. Dates and codes are not."""
-    texts = [text for cell in values if (text := as_text(cell).strip())]
+    texts = [*filter(None, map(str.strip, as_texts(values)))]
+    if " " not in (joined := "".join(texts[:2000])) and joined.isascii():
+        return False
     varied = len(set(texts)) > len(texts) / 2 or is_long(texts)
     return varied and sum(map(_has_words, texts[:2000])) > len(texts[:2000]) / 2
 
@@ -80,7 +85,7 @@ def _has_words(text: str) -> bool:
 
 
 def repeats(values: Sequence[Cell]) -> bool:
-    return len(set(map(as_text, values))) <= len(values) / 2
+    return len(set(as_texts(values))) <= len(values) / 2
 
 
 def are_labels(values: Sequence[Cell]) -> bool:
@@ -95,5 +100,5 @@ def is_free_text(values: Sequence[Cell]) -> bool:
 
 def are_sentences(values: Sequence[Cell]) -> bool:
     """Free text beyond doubt: many rows, nearly each with a text of its own."""
-    is_varied = len(values) >= 10 and len(set(map(as_text, values))) > 0.9 * len(values)
+    is_varied = len(values) >= 10 and len(set(as_texts(values))) > 0.9 * len(values)
     return is_varied and is_prose(values) and not looks_multiple(values)

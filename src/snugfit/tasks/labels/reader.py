@@ -46,6 +46,8 @@ class LabelReader:
             for name in label_cells.split(cells[self.columns[0]], self.schema.separator):
                 marked[self._place(name, number)] = True
             return marked
+        if self.form == "classes" and (flags := label_cells.plain_bits([*map(cells.get, self.columns)])):
+            return flags
         values = [self._filled(cells, column, number) for column in self.columns]
         parse, kind = (as_number, "a number") if self.form != "classes" else (label_cells.bit, "0 or 1")
         parsed = [parse(value) for value in values]
