@@ -93,6 +93,7 @@ _SPECIAL = {
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_shape": [8, 8], "axial_pos_embds_dim": [16, 16]},
     "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
+    "t5": {"decoder_start_token_id": 1},
     "vibevoice_asr": {f"{part}_tokenizer_encoder_config": _SOUND for part in ("acoustic", "semantic")},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
     | {"attention_hidden_size": 64, "attention_head_dim": 32},

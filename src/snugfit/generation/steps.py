@@ -1,6 +1,7 @@
 """A model's logits for the next token of many rows, from its own cache of keys and values."""
 
 import inspect
+import logging
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +12,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from snugfit.data.store.tokens import Tokens
 from snugfit.models.source import Model
+from snugfit.runtime.device import is_out_of_memory
+
+log = logging.getLogger(__name__)
 
 
 class Steps(Protocol):
@@ -35,22 +39,41 @@ class _Cached:
 
 
 class DecoderSteps(_Cached):
-    """Prompts are padded on the left, so that all rows end together."""
+    """Prompts are padded on the left, so that all rows end together.
+
+    A model that has no cache, or whose cache cannot follow a batch, reads each row again for every token.
+    """
 
     def __init__(self, model: Model, prompts: Tokens, device: torch.device) -> None:
         super().__init__(model)
-        ids, real = (torch.from_numpy(a).to(device, torch.long) for a in prompts.padded(prompts.ids[0], left=True))
-        self.real = real
-        self._feed(ids)
+        padded = prompts.padded(prompts.ids[0], left=True)
+        self.ids, self.real = (torch.from_numpy(array).to(device, torch.long) for array in padded)
+        self.has_cache = True
+        self._feed(None, self.ids)
 
     def advance(self, parents: Tensor | None, tokens: Tensor, *, same_sources: bool = False) -> None:
         if parents is not None:
-            self.cache.reorder_cache(parents)
-            self.real = self.real[parents]
+            self.ids, self.real = self.ids[parents], self.real[parents]
+        self.ids = torch.cat([self.ids, tokens[:, None]], 1)
         self.real = torch.cat([self.real, self.real.new_ones(len(tokens), 1)], 1)
-        self._feed(tokens[:, None])
+        self._feed(parents, tokens[:, None])
 
-    def _feed(self, ids: Tensor) -> None:
+    def _feed(self, parents: Tensor | None, ids: Tensor) -> None:
+        if self.has_cache:
+            try:
+                return self._feed_cache(parents, ids)
+            except (AttributeError, KeyError, ValueError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                log.debug("Writing without a cache, which failed with %r", error)
+                self.has_cache, self.cache = False, None
+        rows = (row[real.bool()][None] for row, real in zip(self.ids, self.real, strict=True))
+        outputs = (self.model(input_ids=row, attention_mask=torch.ones_like(row), use_cache=False) for row in rows)
+        self.logits = torch.cat([output.logits[:, -1].to(torch.float32, copy=True) for output in outputs])
+
+    def _feed_cache(self, parents: Tensor | None, ids: Tensor) -> None:
+        if parents is not None:
+            self.cache.reorder_cache(parents)
         extras = {"position_ids": (self.real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
         self._run(input_ids=ids, attention_mask=self.real, **{k: v for k, v in extras.items() if k in self.takes})
 

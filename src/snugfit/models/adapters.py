@@ -124,7 +124,7 @@ def _add_lora(
 
 
 def _targets(model: Model, wanted: tuple[str, ...] | None, frozen: set[nn.Module]) -> list[str]:
-    names = [name for name, linear in matrices(model).items() if linear not in frozen]
+    names = [name for name, linear in matrices(model).items() if linear not in frozen and _is_a_product(linear)]
     fused = [name for name in names if _is_fused(model, name)]
     names = [name for name in names if name not in fused]
     if not names:
@@ -144,6 +144,11 @@ def _targets(model: Model, wanted: tuple[str, ...] | None, frozen: set[nn.Module
     return [name for name in names if not wanted or name.endswith(tuple(f".{ending}" for ending in wanted))]
 
 
+def _is_a_product(linear: nn.Module) -> bool:
+    """Some subclasses of Linear choose experts, or multiply in groups. An adapter's output does not fit theirs."""
+    return not type(linear).__name__.endswith(("Router", "GroupedLinear"))
+
+
 def _is_fused(model: Model, name: str) -> bool:
     """A Mamba layer hands these weights to its scan, and does not call their modules."""
     parent, _, ending = name.rpartition(".")
@@ -155,6 +160,13 @@ def _whole_modules(model: Model, head: Head, new: Collection[str]) -> list[str]:
     names = {name.rpartition(".")[0] for name in new}
     if not head.has_vocabulary:
         heads = [name for name, part in model.named_children() if part is not model.base_model and [*part.parameters()]]
-        return [*heads, *sorted(name for name in names if name.partition(".")[0] not in heads)]
+        others = sorted(name for name in names if name.partition(".")[0] not in heads)
+        return [*(name for one in heads for name in _beside_outputs(model, one)), *others]
     output = model.get_output_embeddings()
     return sorted(name for name in names if output not in model.get_submodule(name).modules())
+
+
+def _beside_outputs(model: Model, head: str) -> list[str]:
+    """peft wraps `qa_outputs` itself, and cannot merge one wrapper inside another, as BigBird's head would have."""
+    parts = dict(model.get_submodule(head).named_children())
+    return [f"{head}.{name}" for name in parts if [*parts[name].parameters()]] if "qa_outputs" in parts else [head]

@@ -41,7 +41,7 @@ class Shape:
     def of(cls, model: Model, head: Head) -> "Shape":
         config = model.config.get_text_config()
         table = model.get_input_embeddings().weight
-        width, heads = getattr(config, "hidden_size", table.shape[1]), getattr(config, "num_attention_heads", 1)
+        width, heads = getattr(config, "hidden_size", table.shape[1]), _size(config, "num_attention_heads") or 1
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         layers = _size(config, "num_hidden_layers", "num_decoder_layers", "decoder_layers", every=True) or 1
         frozen = [not any(w.requires_grad for w in layer.parameters()) for stack in stacks(model) for layer in stack]
@@ -70,6 +70,8 @@ class Shape:
 
 
 def _size(config: Any, *names: str, every: bool = False) -> int:
-    """The first of these that the config has or, with `every`, the largest."""
+    """The first of these that the config has or, with `every`, the largest. Where layers differ, the largest's."""
+    if getattr(config, "is_heterogeneous", False):
+        return max(_size(layer, *names, every=every) for layer in config.per_layer_config)
     sizes = [size for name in names if isinstance(size := getattr(config, name, None), int)]
     return max(sizes if every else sizes[:1], default=0)

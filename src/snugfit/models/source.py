@@ -132,9 +132,8 @@ class ModelSource:
         kind = self.config.model_type
         if self.config.is_encoder_decoder:
             return "encoder-decoder"
-        is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-            self.config, "is_decoder", 0
-        )
+        reads_both_ways = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind == "xlnet"
+        is_encoder = reads_both_ways and not getattr(self.config, "is_decoder", False)
         return "decoder" if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder else "encoder"
 
     @property
@@ -180,10 +179,10 @@ class ModelSource:
         if form != self.form:
             suited = [spec for spec in all_specs() if not spec.has_new_head]
             other = " or ".join(spec.name for spec in suited if _NEEDS[Head(spec.auto_class)][0] == self.form)
-            raise ModelError(
-                f"{task} needs {'a' if form == 'decoder' else 'an'} {form} model, and {self.name} is not one: "
-                f"it suits {other}. Give another --model, such as {example}, or another --task."
-            )
+            start = f"{task} needs {'a' if form == 'decoder' else 'an'} {form} model, and {self.name} is not one"
+            if self.form == "encoder" and self.config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+                raise ModelError(f"{start}. Give another --model, such as {example}.")
+            raise ModelError(f"{start}: it suits {other}. Give another --model, such as {example}, or another --task.")
 
     def skeleton(self, head: Head, outputs: int = 0) -> Model:
         """The model with shapes but no weights."""
