@@ -23,6 +23,8 @@ from tests.models.architectures import refusal_of
         ("big_bird", Head.ANSWERS, True),
         ("phimoe", Head.CAUSAL, True),
         ("gemma4_text", Head.CAUSAL, False),
+        ("t5gemma", Head.SEQ2SEQ, True),
+        ("switch_transformers", Head.SEQ2SEQ, False),
         ("led", Head.SEQ2SEQ, False),
         ("albert", Head.MASKED, True),
         ("mpnet", Head.ANSWERS, False),

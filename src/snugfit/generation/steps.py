@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_outputs import MoEModelOutput
 
 from snugfit.data.store.tokens import Tokens
 from snugfit.models.source import Model
@@ -90,5 +90,6 @@ class Seq2SeqSteps(_Cached):
         elif parents is not None:
             self.cache.reorder_cache(parents)
             self.states, self.real = self.states[parents], self.real[parents]
-        source = BaseModelOutput(last_hidden_state=self.states)
+        # A superset of `BaseModelOutput`, with the fields that a mixture of experts reads.
+        source = MoEModelOutput(last_hidden_state=self.states)
         self._run(encoder_outputs=source, attention_mask=self.real, decoder_input_ids=tokens[:, None])

@@ -62,9 +62,14 @@ class Adapter:
     def merge(self) -> None:
         """Leave the stock model, with the adapter added to its weights."""
         self.share_embedding(is_adapted=False)
+        config = self.wrapper.get_base_model().config
+        is_tied = getattr(config, "tie_word_embeddings", False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # Flan-T5's never were.
             self.wrapper.merge_and_unload()
+        if is_tied and not hasattr(config, "scale_decoder_outputs"):
+            # peft compares only those two, and clears the flag that ties others too, as in T5Gemma and LUKE.
+            config.tie_word_embeddings = True
 
 
 def adapt(

@@ -198,7 +198,8 @@ class ModelSource:
             model = head.loader.from_config(config)
         with self.failing(head, "has no table of token embeddings, which snugfit needs"):
             tokens.require_table(model)
-        if head is Head.SEQ2SEQ and self.is_t5 and not getattr(config, "scale_decoder_outputs", False):
+        is_t5 = self.is_t5 and "gemma" not in config.model_type
+        if head is Head.SEQ2SEQ and is_t5 and not getattr(config, "scale_decoder_outputs", False):
             # From T5 1.1 on, the config claims a tied output layer and the checkpoint has one of its own.
             model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
         with torch.device("meta"):

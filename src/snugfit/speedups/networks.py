@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_outputs import MoEModelOutput
 
 from snugfit.data.store.sequences import Sequences
 from snugfit.data.store.tokens import Tokens
@@ -28,9 +28,7 @@ from snugfit.utils.rng import RngKey
 
 def in_rows(states: Tensor, tokens: Tokens) -> Any:
     """An encoder's packed output, padded as the stock decoder takes it."""
-    return BaseModelOutput(
-        last_hidden_state=pad_sequence(list(states.split(tokens.lengths.tolist())), batch_first=True)
-    )
+    return MoEModelOutput(last_hidden_state=pad_sequence(list(states.split(tokens.lengths.tolist())), batch_first=True))
 
 
 def _logits(output: Any) -> Tensor:
