@@ -34,7 +34,7 @@ def test_classification_scores_equal_scikit_learns(draw):
 def test_multi_label_scores_equal_scikit_learns(draw):
     generator, weights, rows = draw
     truth, predicted = generator.random((2, 60, 3)) < 0.3
-    scores = metrics.multi_label(truth, predicted, COLOURS)(weights)
+    scores = metrics.multi_label(metrics.sparse.marked(truth), metrics.sparse.marked(predicted), COLOURS)(weights)
     for kind in ("micro", "macro"):
         assert scores[f"{kind}_f1"] == pytest.approx(reference.f1_score(truth[rows], predicted[rows], average=kind))
 

@@ -103,9 +103,9 @@ def test_thresholds_are_tuned_for_each_frequent_label():
     truth = np.random.default_rng(0).random((200, 2)) < 0.4
     logits = np.where(truth, 1.0, -1.0) + np.array([-3.0, 2.0])
     task = MultiLabel(["a", "b"])
-    assert (task.answers(logits) != truth).any()
+    assert (task.chosen(logits) != truth).any()
     task.tune(logits, truth)
-    assert (task.answers(logits) == truth).all()
+    assert (task.chosen(logits) == truth).all()
 
 
 def test_a_plain_model_folder_takes_labels_by_number(tmp_path):

@@ -39,7 +39,16 @@ class Examples:
         return [self.origin.where(number) for number in self.numbers] if self.origin else ["a row"] * len(self.texts)
 
     def first(self, count: int) -> "Examples":
-        return Examples(self.texts[:count], self.targets[:count], self.numbers[:count], self.origin)
+        return self._part(slice(count))
+
+    def split(self, characters: int) -> Iterator["Examples"]:
+        """Into equal numbers of rows, with about so many characters each."""
+        parts = 1 + sum(len(text) for row in self.texts for text in row) // characters
+        size = -(-len(self.texts) // parts)
+        return (self._part(slice(start, start + size)) for start in range(0, len(self.texts), size or 1))
+
+    def _part(self, rows: slice) -> "Examples":
+        return Examples(self.texts[rows], self.targets[rows], self.numbers[rows], self.origin)
 
     def fingerprint(self, schema: Schema) -> dict[str, Any]:
         fingerprint = Fingerprint(schema)
@@ -69,8 +78,9 @@ def objects(items: Sequence[Any]) -> NDArray[Any]:
     return np.fromiter(items, object, len(items))
 
 
-def chunks(table: Table) -> Iterator[list[Row]]:
-    return in_chunks(table.scan(), lambda row: sum(map(len, row[1].values())))
+def chunks(table: Table, extra: int = 0) -> Iterator[list[Row]]:
+    """Each row counts for `extra` characters more."""
+    return in_chunks(table.scan(), lambda row: extra + sum(map(len, row[1].values())))
 
 
 def texts_of(rows: Sequence[Row], columns: Sequence[str]) -> Texts:
@@ -87,7 +97,7 @@ def stream_examples(table: Table, schema: Schema) -> Iterator[Examples]:
 def good_rows(table: Table, schema: Schema, notes: Notes) -> Iterator[tuple[list[Row], Examples]]:
     """The bad ones go to `notes`."""
     read = schema.spec.reader(table, schema, notes)
-    for rows in chunks(table):
+    for rows in chunks(table, 8 * len(schema.labels) * (schema.spec.label_form == "classes")):
         kept, texts, targets = [], [], []
         for row in rows:
             try:

@@ -66,8 +66,18 @@ class Checkpoints:
             )
         return None
 
-    def save(self, module: nn.Module, updater: Updater, state: State, run: dict[str, Any], keep: int) -> None:
-        tensors = chain(_weights(module), _named("optimizer", updater.state()))
+    def save(
+        self,
+        module: nn.Module,
+        updater: Updater,
+        state: State,
+        run: dict[str, Any],
+        keep: int,
+        *,
+        is_last: bool = False,
+    ) -> None:
+        """After the last step, the optimizer's state is of no more use."""
+        tensors = chain(_weights(module), () if is_last else _named("optimizer", updater.state()))
         best = None if state.best_step is None else self._best(state.best_step)
         path = self.folder / f"step-{state.step:08}"
 
@@ -166,6 +176,9 @@ class Checkpoints:
     def prune(self, keep: int) -> None:
         for path in self._paths()[: -keep or None]:
             self._discard(path)
+
+    def discard_newest(self) -> None:
+        self._discard(self._paths()[-1])
 
     def tidy(self, keep: int) -> None:
         """Leave only the newest `keep` checkpoints."""

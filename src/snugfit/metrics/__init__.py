@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.metrics import sparse
+
 Array = NDArray[Any]
 Scorer = Callable[[Array], dict[str, float]]
 RESAMPLES = 1000
@@ -32,15 +34,21 @@ def classification(truth: Array, predicted: Array, labels: Sequence[str]) -> Sco
 
 
 def multi_label(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
-    hit_cells, marked_cells = np.nonzero(truth & predicted), np.nonzero(np.concatenate([truth, predicted]))
+    """Both are in the form of `sparse.marked`."""
+    kinds = label_counts(truth, predicted, len(labels))
 
     def score(weights: Array) -> dict[str, float]:
-        hits = np.bincount(hit_cells[1], weights[hit_cells[0]], len(labels))
-        marked = np.bincount(marked_cells[1], weights[marked_cells[0] % len(truth)], len(labels))
-        macro, each = _f1(hits, marked, labels)
-        return {"micro_f1": _ratio(2 * hits.sum(), marked.sum()), "macro_f1": macro, **each}
+        hits, true, found = (np.bincount(cells, weights[rows], len(labels)) for rows, cells in kinds)
+        macro, each = _f1(hits, true + found, labels)
+        return {"micro_f1": _ratio(2 * hits.sum(), (true + found).sum()), "macro_f1": macro, **each}
 
     return score
+
+
+def label_counts(truth: Array, predicted: Array, size: int) -> list[tuple[Array, Array]]:
+    """The rows and the labels of those that are right, true and predicted."""
+    true, found = sparse.unpack(truth), sparse.unpack(predicted)
+    return [np.divmod(np.intersect1d(*(rows * size + cells for rows, cells in (true, found))), size), true, found]
 
 
 def regression(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
@@ -87,27 +95,33 @@ def kappa(truth: Array, predicted: Array) -> Scorer:
 
 
 def count_entities(truth: Sequence[Iterable[Any]], found: Sequence[Iterable[Any]], types: Sequence[str]) -> Array:
-    """For each row, its right, true and predicted entities of each type. An entity is a start, an end and a type."""
+    """For each row, its right, true and predicted entities. An entity is a start, an end and a type.
+
+    They are packed as the place of the type, plus 0, 1 or 2 times the number of types.
+    """
     places = {kind: place for place, kind in enumerate(types)}
-    counts = np.zeros((len(truth), 3, len(types)), np.int32)
-    for row, *entities in zip(counts, truth, found, strict=True):
+
+    def cells(*entities: Iterable[Any]) -> list[int]:
         true, predicted = ({*map(tuple, some)} for some in entities)
-        for tally, some in zip(row, (true & predicted, true, predicted), strict=True):
-            for _, _, kind in some:
-                tally[places[kind]] += 1
-    return counts
+        parts = enumerate((true & predicted, true, predicted))
+        return sorted(part * len(types) + places[kind] for part, some in parts for _, _, kind in some)
+
+    return sparse.pack(cells(*pair) for pair in zip(truth, found, strict=True))
 
 
-def entities(counts: Array, types: Sequence[str]) -> Scorer:
-    """Micro-averaged, as in CoNLL: an entity is right if its span and its type both are."""
-    rows, cells = np.nonzero(flat := counts.reshape(len(counts), -1))
-    values = flat[rows, cells]
+def entities(counts: Array, types: Sequence[str], *, finds: bool = True) -> Scorer:
+    """Micro-averaged, as in CoNLL: an entity is right if its span and its type both are.
+
+    Without `finds`, these are the scores of a model that finds none.
+    """
+    rows, cells = sparse.unpack(counts)
+    values = finds | (cells // len(types) == 1)
 
     def three(hits: float, true: float, found: float) -> dict[str, float]:
         return {"f1": _ratio(2 * hits, true + found), "precision": _ratio(hits, found), "recall": _ratio(hits, true)}
 
     def score(weights: Array) -> dict[str, float]:
-        totals = np.bincount(cells, weights[rows] * values, flat.shape[1]).reshape(3, -1)
+        totals = np.bincount(cells, weights[rows] * values, 3 * len(types)).reshape(3, -1)
         scores = {f"entity_{name}": value for name, value in three(*totals.sum(1)).items()}
         for place in np.flatnonzero(totals.any(0)).tolist():
             scores |= {f"{name}/{types[place]}": value for name, value in three(*totals[:, place]).items()}

@@ -10,11 +10,15 @@ _BINS, _CUTS, _FEWEST_ABOVE_A_CUT = 10, 200, 20
 _COLDEST, _HOTTEST, _MOST_LOGITS = 0.2, 5.0, 2**19
 
 
+def stride(rows: int, labels: int) -> int:
+    """One row in so many gives enough to fit on."""
+    return 1 + min(rows * labels // _MOST_LOGITS, rows // (2 * FEWEST_ROWS))
+
+
 def best_temperature(logits: Array, targets: Array) -> float:
     """The loss is convex in its inverse, so this halves the range by the slope. One error is assumed beside those
     that were seen, or rows that are all right would ask for certainty."""
-    every = 1 + min(logits.size // _MOST_LOGITS, len(targets) // (2 * FEWEST_ROWS))
-    logits, targets = logits[::every].astype(np.float64), targets[::every]
+    logits = logits.astype(np.float64)
     wanted = logits[np.arange(len(targets)), targets].sum() + logits.mean()
     wanted -= logits[np.arange(len(targets)), targets].mean()
     low, high = 1 / _HOTTEST, 1 / _COLDEST

@@ -46,7 +46,8 @@ class ExtraMetric:
             return metrics.kappa(expected.round(), predicted.round().clip(expected.min(), expected.max()))
         if self.name == "auc":
             return metrics.auc(_marked(expected, answers) if expected.ndim == 1 else expected, answers.probabilities)
-        return metrics.kappa(*(_marked(labels, answers).argmax(1) for labels in (expected, predicted)))
+        places = {label: place for place, label in enumerate(answers.labels)}
+        return metrics.kappa(*(np.array([places[label] for label in labels]) for labels in (expected, predicted)))
 
     def _call(self, function: Callable[..., Any], answers: Answers) -> float:
         try:

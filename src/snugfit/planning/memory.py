@@ -92,6 +92,8 @@ class ModelMemory:
     shapes: Shapes | None = None
     # Those of fused layers. None where the layers are not fused.
     kernels: Kernels | None = None
+    # What the final scores hold on the host.
+    scoring: int = 0
 
     @property
     def target(self) -> Target:
@@ -178,6 +180,8 @@ class ModelMemory:
         # The graphs keep a pool to themselves, beside what evaluation and any eager pass need.
         pool = ROOM * (SLACK * activations + logits) + largest + WARM_UP if microbatch.graphs else 0
         activations = max(activations + logits / SLACK, written * self._layer)
+        if self.device.is_cpu:
+            activations = max(activations, cost * self._layer + self.scoring / SLACK)
         in_place = self.device.is_cpu and self.family and self.precision == "fp32"
         other = pool + self.base + WARM_UP + (0 if in_place else largest) + self._casts + self._kernels
         footprint = training_footprint(

@@ -33,6 +33,7 @@ from snugfit.utils.messages import Counting
 
 log = logging.getLogger(__name__)
 Scores = dict[str, float]
+_BYTES_A_SCORED_ROW = 160
 
 
 class Task(ABC):
@@ -141,6 +142,10 @@ class Task(ABC):
     def writing_cost(self, memory: ModelMemory) -> float:
         """Of the largest row, if scoring makes the model write."""
         return 0
+
+    def scoring_bytes(self) -> int:
+        """What scoring all the validation or test rows holds on the host, beside the model."""
+        return _BYTES_A_SCORED_ROW * max(len(self.eval_rows), self.splits.test_size)
 
     def scored_rows(self, evaluations: int) -> int:
         """In all the run's scoring after its first step."""

@@ -315,6 +315,7 @@ def _set_up(
         storage=task.storage,
         chunked=speedups,
         kernels=kernels,
+        scoring=task.scoring_bytes(),
     )
     budget = start.execution.memory or device.default_budget(process_group.local_size)
     return RunSpec(

@@ -196,10 +196,14 @@ class Runner:
         try:
             # The end is near, so the first signal waits for it.
             with Stopper().listening():
+                is_extra = self._save_before_scoring()
                 result = loop.finish()
                 if loop.updater.is_sharded:  # `save` finds the whole weights there.
                     loop.checkpoints.save_best(loop.step_runner.objective.module, loop.updater, loop.state.step)
                 self.process_group.lead(lambda: self._store(save, result, warnings))
+                if is_extra:
+                    self.process_group.lead(loop.checkpoints.discard_newest)
+                self.process_group.lead(lambda: loop.checkpoints.tidy(1))
         except OSError as error:
             raise TrainingError(f"Cannot save the model: {error}. Free some disk space. {self._way_on()}") from None
 
@@ -214,7 +218,12 @@ class Runner:
             files.write_json(staged / "metrics.json", save(staged, result))
             record.status, record.steps = "finished", state.step
             files.write_json(staged / "run.json", record.to_json())
-        self.loop.checkpoints.tidy(1)
+
+    def _save_before_scoring(self) -> bool:
+        """Whatever then goes wrong, --resume has only the scoring left to do. Return whether this made a checkpoint."""
+        loop = self.loop
+        is_saved = self.process_group.lead(loop.checkpoints.last_step) == loop.state.step
+        return bool(self.durable and loop.evaluation and not is_saved) and self._save(is_last=True)
 
     def _open(self, model_bytes: int, trackers: Tracking) -> None:
         """The first changes to the folder. Everything that can refuse the run comes before them."""
@@ -236,6 +245,7 @@ class Runner:
         checkpoint = weights * (1 + KINDS[recipe.optimizer].state)
         # One more than is kept: the oldest goes only when the new one is whole, and the model then takes that room.
         needed = self.record.execution.keep_checkpoints * checkpoint + max(checkpoint, model_bytes)
+        needed = max(needed, checkpoint + weights + model_bytes)  # The weights are saved before the final scoring.
         self.folder.require_space(needed * self.durable + 2 * best)
         loop.checkpoints.try_save()
 
@@ -285,16 +295,14 @@ class Runner:
         self.folder.append_log(self._unwritten)
         self._unwritten.clear()
 
-    def _save(self) -> bool:
+    def _save(self, *, is_last: bool = False) -> bool:
         loop = self.loop
         self._saved_at = time.monotonic()
         try:
             self.process_group.lead(self._write_log)
             self.process_group.lead(self.folder.sync_log)
-            keep = self.record.execution.keep_checkpoints
-            loop.checkpoints.save(
-                loop.step_runner.objective.module, loop.updater, loop.state, self.record.to_json(), keep
-            )
+            module, keep = loop.step_runner.objective.module, 2 if is_last else self.record.execution.keep_checkpoints
+            loop.checkpoints.save(module, loop.updater, loop.state, self.record.to_json(), keep, is_last=is_last)
         except OSError as error:
             log.warning(f"Cannot save step {loop.state.step}: {error}. Free some disk space. {self._way_on()}")
             return False

@@ -19,6 +19,8 @@ from snugfit.tasks.labels.problem import LabelProblem, by_label, constant, resca
 from snugfit.tasks.labels.spec import ClassificationSpec
 
 log = logging.getLogger(__name__)
+# The last two are the confidence in the answer, named after their charts.
+_OUTPUT = np.dtype([("answer", "i8"), ("gap", "f4"), ("calibration", "f8"), ("uncalibrated", "f8")])
 
 
 class Classification(LabelProblem):
@@ -42,12 +44,20 @@ class Classification(LabelProblem):
         weights = None if self._weights is None else constant(self._weights, logits)
         return functional.cross_entropy(logits, targets, weights, reduction="none", label_smoothing=self._smoothing)
 
-    def answers(self, logits: Array) -> Array:
-        return logits.argmax(1)
+    def reduce(self, logits: Array, targets: Array) -> tuple[Array, Array]:
+        outputs = np.empty(len(logits), _OUTPUT)
+        outputs["answer"] = logits.argmax(1)
+        outputs["gap"] = logits.max(1) - logits[np.arange(len(targets)), targets]
+        outputs["calibration"] = calibration.confidences(logits)
+        outputs["uncalibrated"] = calibration.confidences(logits, self.fitted.get("temperature", 1))
+        return outputs, targets
+
+    def answers(self, outputs: Array) -> Array:
+        return outputs["answer"]
 
     def spelt(self, logits: Array, targets: Array) -> Answers:
         names = np.array(self.labels, object)
-        return Answers(names[targets], names[self.answers(logits)], np.exp(metrics.log_softmax(logits)), self.labels)
+        return Answers(names[targets], names[logits.argmax(1)], np.exp(metrics.log_softmax(logits)), self.labels)
 
     def trivial_answer(self, targets: Array) -> Array:
         return np.array(np.bincount(targets).argmax())
@@ -55,12 +65,20 @@ class Classification(LabelProblem):
     def scorer(self, targets: Array, answers: Array) -> Scorer:
         return metrics.classification(targets, answers, self.labels)
 
-    def calibrate(self, logits: Array, targets: Array, rescales: bool) -> None:
-        if rescales and len(targets) >= calibration.FEWEST_ROWS:
+    def tuning_stride(self, rows: int, recipe: Recipe) -> int:
+        return calibration.stride(rows, len(self.labels))
+
+    def tune(self, logits: Array, targets: Array, *, calibrates: bool = True) -> None:
+        self.fitted.pop("temperature", None)
+        if calibrates and len(targets) >= calibration.FEWEST_ROWS:
             self.fitted["temperature"] = calibration.best_temperature(logits, targets)
-            logits /= self.fitted["temperature"]
-        right = self.answers(logits) == targets
-        self.fitted["precision_curve"] = calibration.precision_curve(calibration.confidences(logits), right)
+
+    def calibrated(self, logits: Array) -> Array:
+        return logits / self.fitted.get("temperature", 1)
+
+    def settle(self, outputs: Array, targets: Array) -> None:
+        right = outputs["answer"] == targets
+        self.fitted["precision_curve"] = calibration.precision_curve(outputs["calibration"], right)
 
     def hand_back(self, output: nn.Linear) -> None:
         """The temperature goes into the weights, so that a stock pipeline is calibrated too."""
@@ -91,29 +109,27 @@ class Classification(LabelProblem):
                 "score": row[best],
                 "probabilities": dict(zip(self.labels, row, strict=True)),
             }
-            for row, best in zip(rows, self.answers(logits), strict=True)
+            for row, best in zip(rows, logits.argmax(1), strict=True)
         ]
 
-    def faults(self, logits: Array, targets: Array) -> Array:
-        gaps = logits.max(1) - logits[np.arange(len(targets)), targets]
-        return (gaps + 1e-6) * (self.answers(logits) != targets)
+    def faults(self, outputs: Array, targets: Array) -> Array:
+        return (outputs["gap"] + 1e-6) * (outputs["answer"] != targets)
+
+    def predictions(self, outputs: Array) -> list[dict[str, Any]]:
+        return [{"label": self.labels[row["answer"]], "score": float(row["calibration"])} for row in outputs]
 
     def case(self, prediction: dict[str, Any]) -> Case:
         return {"found": prediction["label"], "confidence": prediction["score"]}
 
-    def charts(self, logits: Array, targets: Array) -> dict[str, Any]:
-        answers, size = self.answers(logits), len(self.labels)
+    def charts(self, outputs: Array, targets: Array) -> dict[str, Any]:
+        answers, size = outputs["answer"], len(self.labels)
         right = answers == targets
         pairs, counts = np.unique(targets * size + answers, return_counts=True)
-        scales = {"calibration": 1} | (
-            {"uncalibrated": self.fitted["temperature"]} if "temperature" in self.fitted else {}
-        )
+        curves = ["calibration", *["uncalibrated"] * ("temperature" in self.fitted)]
         return {
             "confusion": np.column_stack([*np.divmod(pairs, size), counts]).tolist(),
             "by_label": by_label(
                 self.labels, *(np.bincount(part, None, size) for part in (targets[right], targets, answers))
             ),
-            **{
-                name: calibration.reliability(calibration.confidences(logits, by), right) for name, by in scales.items()
-            },
+            **{name: calibration.reliability(outputs[name], right) for name in curves},
         }

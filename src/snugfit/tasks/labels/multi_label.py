@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from snugfit import metrics
 from snugfit.config import Recipe
-from snugfit.metrics import Array, Scorer
+from snugfit.metrics import Array, Scorer, calibration, sparse
 from snugfit.metrics.assessment import Answers, Case
 from snugfit.tasks.labels.problem import LabelProblem, by_label, constant
 from snugfit.tasks.labels.spec import MultiLabelSpec
@@ -49,7 +49,11 @@ class MultiLabel(LabelProblem):
             1
         )
 
-    def tune(self, logits: Array, targets: Array) -> None:
+    def tuning_stride(self, rows: int, recipe: Recipe) -> int:
+        """A run of the first version tuned on all."""
+        return 1 if recipe.data_version == 1 else calibration.stride(rows, len(self.labels))
+
+    def tune(self, logits: Array, targets: Array, *, calibrates: bool = True) -> None:
         chances = _sigmoid(logits)
         common = _best_threshold(chances.ravel(), targets.ravel())
         self.fitted["thresholds"] = [
@@ -57,14 +61,23 @@ class MultiLabel(LabelProblem):
             for column, truth in zip(chances.T, targets.T, strict=True)
         ]
 
-    def answers(self, logits: Array) -> Array:
+    def chosen(self, logits: Array) -> Array:
         return _sigmoid(logits) >= self.fitted.get("thresholds", 0.5)
 
+    def reduce(self, logits: Array, targets: Array) -> tuple[Array, Array]:
+        outputs, chosen = np.empty(len(logits), [("answer", object), ("fault", "f8")]), self.chosen(logits)
+        outputs["answer"] = sparse.marked(chosen)
+        outputs["fault"] = (np.abs(_sigmoid(logits) - targets) * (chosen != targets)).sum(1)
+        return outputs, sparse.marked(targets)
+
+    def answers(self, outputs: Array) -> Array:
+        return outputs["answer"]
+
     def spelt(self, logits: Array, targets: Array) -> Answers:
-        return Answers(targets, self.answers(logits), _sigmoid(logits), self.labels)
+        return Answers(targets, self.chosen(logits), _sigmoid(logits), self.labels)
 
     def trivial_answer(self, targets: Array) -> Array:
-        return np.arange(len(self.labels)) == targets.sum(0).argmax()
+        return sparse.pack([[int(np.bincount(sparse.unpack(targets)[1], minlength=1).argmax())]])
 
     def scorer(self, targets: Array, answers: Array) -> Scorer:
         return metrics.multi_label(targets, answers, self.labels)
@@ -72,18 +85,21 @@ class MultiLabel(LabelProblem):
     def decode(self, logits: Array) -> list[dict[str, Any]]:
         return [
             {"labels": list(compress(self.labels, chosen)), "probabilities": dict(zip(self.labels, row, strict=True))}
-            for row, chosen in zip(_sigmoid(logits).tolist(), self.answers(logits), strict=True)
+            for row, chosen in zip(_sigmoid(logits).tolist(), self.chosen(logits), strict=True)
         ]
 
-    def faults(self, logits: Array, targets: Array) -> Array:
-        return (np.abs(_sigmoid(logits) - targets) * (self.answers(logits) != targets)).sum(1)
+    def faults(self, outputs: Array, targets: Array) -> Array:
+        return outputs["fault"]
+
+    def predictions(self, outputs: Array) -> list[dict[str, Any]]:
+        return [{"labels": [self.labels[n] for n in sparse.unpack(row)[1]]} for row in outputs["answer"][:, None]]
 
     def case(self, prediction: dict[str, Any]) -> Case:
         return {"found": ", ".join(prediction["labels"])}
 
-    def charts(self, logits: Array, targets: Array) -> dict[str, Any]:
-        answers = self.answers(logits)
-        return {"by_label": by_label(self.labels, (answers & targets).sum(0), targets.sum(0), answers.sum(0))}
+    def charts(self, outputs: Array, targets: Array) -> dict[str, Any]:
+        kinds = metrics.label_counts(targets, outputs["answer"], size := len(self.labels))
+        return {"by_label": by_label(self.labels, *(np.bincount(cells, None, size) for _, cells in kinds))}
 
 
 def _sigmoid(logits: Array) -> Array:

@@ -1,5 +1,6 @@
 """A saved classifier or regressor."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -27,6 +28,7 @@ from snugfit.tasks.labels.classification import Classification
 from snugfit.tasks.labels.objective import LabelObjective
 from snugfit.tasks.labels.problem import LabelProblem
 from snugfit.tasks.labels.spec import ClassificationSpec, MultiLabelSpec, RegressionSpec, problem_of
+from snugfit.tasks.labels.validation import row_blocks
 from snugfit.utils.messages import Counting
 
 
@@ -86,15 +88,20 @@ class LabelPredictor(Predictor):
     ) -> tuple[Assessment, Answers | None]:
         """With `keeps`, the answers come too."""
         refuse_writing(self.schema.task, how)
-        seen = []
+        seen: deque[Array] = deque()
 
         def texts() -> Iterator[Texts]:
             for examples in parts:
-                seen.append(examples.targets)
+                for rows in row_blocks(np.arange(len(examples.texts)), len(self.problem.labels)):
+                    seen.append(examples.targets[rows])
                 yield examples.texts
 
-        logits, targets = np.concatenate(list(self._logits(texts()))), np.concatenate(seen)
-        return self.problem.assess(logits, targets, what), self.problem.spelt(logits, targets) if keeps else None
+        def reduced(logits: Array) -> tuple[Array, ...]:
+            targets = seen.popleft()
+            return *self.problem.reduce(logits, targets), *((logits, targets) if keeps else ())
+
+        outputs, targets, *kept = map(np.concatenate, zip(*map(reduced, self._logits(texts())), strict=True))
+        return self.problem.assess(outputs, targets, what), self.problem.spelt(*kept) if keeps else None
 
     def _predict(self, parts: Iterable[Texts], how: Generation | None) -> Iterator[dict[str, Any]]:
         refuse_writing(self.schema.task, how)
@@ -107,9 +114,10 @@ class LabelPredictor(Predictor):
             tokens, cut_short = tokenize(self.source.tokenizer, escaped, self.max_length, self.keep)
             truncated += cut_short
             objective = LabelObjective(self.model, self.network, self.room.memory.cost, self.problem, tokens)
-            with self.room.running(objective, objective.cost.of_longest(objective.lengths)) as step_runner:
-                logits = step_runner.outputs(np.arange(len(texts)))[1]
-            yield logits
+            for rows in row_blocks(np.arange(len(texts)), len(self.problem.labels)):
+                with self.room.running(objective, objective.cost.of_longest(objective.lengths)) as step_runner:
+                    logits = step_runner.outputs(rows)[1]
+                yield logits
             counting.add(len(texts))
         report_truncated(truncated, counting.rows, self.max_length)
 

@@ -40,11 +40,27 @@ class LabelProblem(ABC):
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """One for each row."""
 
-    def tune(self, logits: Array, targets: Array) -> None:  # noqa: B027
-        """Learn from the validation rows how to turn logits into answers."""
+    def tuning_stride(self, rows: int, recipe: Recipe) -> int:
+        """`tune` gets one in so many validation rows, since it needs all their logits at once."""
+        return 1
 
-    def calibrate(self, logits: Array, targets: Array, rescales: bool) -> None:  # noqa: B027
-        """Learn from the final evaluation how sure to be. The logits become those that `hand_back` makes it give."""
+    def tune(self, logits: Array, targets: Array, *, calibrates: bool = True) -> None:  # noqa: B027
+        """Learn from validation rows how to turn logits into answers."""
+
+    def calibrated(self, logits: Array) -> Array:
+        """Those that the model will give after `hand_back`, if it changes how sure they are."""
+        return logits
+
+    def reduce(self, logits: Array, targets: Array) -> tuple[Array, Array]:
+        """The `outputs` and `targets` that scoring keeps of each row. With many labels, they must be far smaller."""
+        return logits, targets
+
+    def settle(self, outputs: Array, targets: Array) -> None:  # noqa: B027
+        """Learn from the final evaluation of all the validation rows."""
+
+    def predictions(self, outputs: Array) -> list[dict[str, Any]]:
+        """As much of what `decode` gives as `case` needs."""
+        return self.decode(outputs)
 
     def take_over(self, output: nn.Linear, trained: bool) -> None:  # noqa: B027
         """Ready the output layer for training. `trained` says that it already predicts these labels."""
@@ -53,8 +69,8 @@ class LabelProblem(ABC):
         """Ready the output layer for use without snugfit."""
 
     @abstractmethod
-    def answers(self, logits: Array) -> Array:
-        """In the form of the targets."""
+    def answers(self, outputs: Array) -> Array:
+        """In the form of the reduced targets."""
 
     @abstractmethod
     def spelt(self, logits: Array, targets: Array) -> Answers:
@@ -71,7 +87,7 @@ class LabelProblem(ABC):
     def decode(self, logits: Array) -> list[dict[str, Any]]: ...
 
     @abstractmethod
-    def faults(self, logits: Array, targets: Array) -> Array:
+    def faults(self, outputs: Array, targets: Array) -> Array:
         """How badly wrong each row is; 0 if it is right."""
 
     @abstractmethod
@@ -79,24 +95,24 @@ class LabelProblem(ABC):
         """A wrong prediction, for the report."""
 
     @abstractmethod
-    def charts(self, logits: Array, targets: Array) -> dict[str, Any]: ...
+    def charts(self, outputs: Array, targets: Array) -> dict[str, Any]: ...
 
-    def quick_scores(self, logits: Array, targets: Array) -> dict[str, float]:
-        scores = self.scorer(targets, self.answers(logits))(np.ones(len(targets)))
+    def quick_scores(self, outputs: Array, targets: Array) -> dict[str, float]:
+        scores = self.scorer(targets, self.answers(outputs))(np.ones(len(targets)))
         return {name: scores[name] for name in self.metric_names}
 
-    def assess(self, logits: Array, targets: Array, what: str) -> Assessment:
-        answers = self.answers(logits)
-        if len(np.unique(answers, axis=0)) == 1 < len(np.unique(targets, axis=0)):
+    def assess(self, outputs: Array, targets: Array, what: str) -> Assessment:
+        answers = self.answers(outputs)
+        if (answers == answers[:1]).all() and (targets != targets[:1]).any():
             log.warning(
                 f"The model predicts one class or value for all {len(answers):,} rows of {what}, so it is of no use "
                 "as it is. Try more --epochs or another --lr and, if labels are uneven, --class-weights balanced."
             )
         trivial = np.broadcast_to(self.trivial_answer(targets), targets.shape)
         found = Assessment.of(self.scorer(targets, answers), self.scorer(targets, trivial), len(targets))
-        faults = self.faults(logits, targets)
-        cases = [{"row": row, **self.case(self.decode(logits[row : row + 1])[0])} for row in worst_rows(faults)]
-        return replace(found, wrong=int((faults > 0).sum()), cases=cases, charts=self.charts(logits, targets))
+        faults = self.faults(outputs, targets)
+        cases = [{"row": row, **self.case(self.predictions(outputs[row : row + 1])[0])} for row in worst_rows(faults)]
+        return replace(found, wrong=int((faults > 0).sum()), cases=cases, charts=self.charts(outputs, targets))
 
     def given_weights(self, weights: dict[str, float]) -> Array:
         for label in weights.keys() - set(self.labels):

@@ -7,12 +7,12 @@ from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.splits import DatasetSplits
-from snugfit.data.store import Arrays, blocks, gather
+from snugfit.data.store import Arrays, blocks
 from snugfit.data.store.tokens import Tokens, report_truncated, tokenize
-from snugfit.engine.loop import Evaluation, Result, on_outputs
+from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
+from snugfit.engine.step_runner import StepRunner
 from snugfit.inference.predictor import Predictor
-from snugfit.metrics import Array
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Model, ModelSource, output_layer
 from snugfit.planning.memory import ModelMemory
@@ -22,8 +22,9 @@ from snugfit.tasks.labels.objective import LabelObjective
 from snugfit.tasks.labels.predictor import LabelPredictor, literals_for
 from snugfit.tasks.labels.preview import LabelPreview
 from snugfit.tasks.labels.spec import problem_of
+from snugfit.tasks.labels.validation import Reduced, scoring_bytes, validate
 from snugfit.tasks.preview import Preview
-from snugfit.tasks.task import Scores, Task
+from snugfit.tasks.task import Task
 
 
 class LabelTask(Task):
@@ -80,22 +81,31 @@ class LabelTask(Task):
             self.targets[rows],
         )
 
-    def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:
-        def score(logits: Array) -> Scores:
-            targets = gather(self.targets, rows)
-            self.problem.tune(logits, targets)
-            return self.problem.quick_scores(logits, targets)
+    @property
+    def _keeps_answers(self) -> bool:
+        return self.recipe.metric not in (None, *self.metric_names)
 
-        return on_outputs(rows, score)
+    def scoring_bytes(self) -> int:
+        rows = max(len(self.eval_rows), self.splits.test_size)
+        return scoring_bytes(self.problem, rows, self.recipe, keeps=self._keeps_answers)
+
+    def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:
+        def evaluate(step_runner: StepRunner) -> Result:
+            keeps = self._keeps_answers
+            loss, found = validate(step_runner, self.problem, rows, self.targets, self.recipe, keeps=keeps)
+            scores = self.problem.quick_scores(found.outputs, found.targets) if found else {}
+            return Result({**scores, "loss": loss}, found)
+
+        return evaluate
 
     def assess(self, result: Result) -> Assessment:
-        targets = gather(self.targets, self.eval_rows)
-        self.problem.tune(result.outputs, targets)
-        self.problem.calibrate(result.outputs, targets, self.recipe.calibrate)
-        return self.problem.assess(result.outputs, targets, "the validation data")
+        found: Reduced = result.outputs
+        self.problem.fitted = dict(found.fitted)
+        self.problem.settle(found.outputs, found.targets)
+        return self.problem.assess(found.outputs, found.targets, "the validation data")
 
     def answers(self, result: Result, rows: Rows) -> Answers:
-        return self.problem.spelt(result.outputs, gather(self.targets, rows))
+        return result.outputs.answers
 
     def hand_back(self, model: Model) -> None:
         self.problem.hand_back(output_layer(model))

@@ -22,6 +22,7 @@ from snugfit.tasks.spans.problem import Examined, Prediction, SpanObjective, Spa
 from snugfit.utils.messages import Counting
 
 log = logging.getLogger(__name__)
+_LOGIT_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class SpanDecoder:
 
     def _read(self, parts: Iterable[Examples]) -> Iterator[tuple[Examples, list[Prediction], tuple[float, float]]]:
         counting, cut = Counting("Read"), 0
-        for examples in parts:
+        most = _LOGIT_BYTES // max(2, len(self.problem.labels))  # A token's logit has about a byte for each character.
+        for examples in (some for part in parts for some in part.split(most)):
             windows = self.problem.encode(examples)
             objective = SpanObjective(self.model, self.network, self.cost, self.problem, windows.sequences)
             losses, logits = zip(*self._run(objective), strict=True)

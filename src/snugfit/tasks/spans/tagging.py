@@ -14,7 +14,7 @@ from snugfit.data import tags
 from snugfit.data.examples import Examples
 from snugfit.data.store.sequences import NO_TARGET, Sequences
 from snugfit.data.words import Span, words_in
-from snugfit.metrics import Array, Scorer
+from snugfit.metrics import Array, Scorer, sparse
 from snugfit.metrics.assessment import Case
 from snugfit.speedups.fixed import summed_cross_entropy
 from snugfit.tasks.spans.entity_reader import Tagged
@@ -84,7 +84,8 @@ class Tagging(SpanProblem):
         return metrics.count_entities([true for true, _ in examples.targets], found, list(self.types))
 
     def faults(self, judged: Array) -> Array:
-        return judged.sum(2) @ [-2, 1, 1]
+        rows, cells = sparse.unpack(judged)
+        return np.bincount(rows, np.where(cells < len(self.types), -2, 1), len(judged))
 
     def case(self, prediction: Prediction) -> Case:
         return {"found_spans": [[one["start"], one["end"], one["label"]] for one in prediction["entities"]]}
@@ -93,7 +94,7 @@ class Tagging(SpanProblem):
         return [*map(tuple, target[0])], [*map(tuple, self.case(prediction)["found_spans"])]
 
     def scorer(self, judged: Array, *, trivial: bool = False) -> Scorer:
-        return metrics.entities(judged * np.array([[0], [1], [0]], judged.dtype) if trivial else judged, [*self.types])
+        return metrics.entities(judged, [*self.types], finds=not trivial)
 
 
 def _first_pieces(words: Sequence[Span], offsets: Array) -> tuple[list[Span], list[int]]:
