@@ -216,3 +216,11 @@ def test_processes_talk_over_the_loopback_wherever_it_is_listed(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     with startup._own_share(1):
         assert os.environ["GLOO_SOCKET_IFNAME"] == "Loopback Pseudo-Interface 1"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
+@pytest.mark.parametrize(("arguments", "size"), [([], None), (["-l"], None), (["-c", "read; read"], 4)])
+def test_a_command_typed_in_sruns_shell_runs_alone(arguments, size):
+    with subprocess.Popen(["bash", *arguments], stdin=subprocess.PIPE) as task:
+        found = launchers.place({"SLURM_STEP_NUM_TASKS": "4", "SLURM_TASK_PID": str(task.pid)})
+    assert (found and found.size) == size

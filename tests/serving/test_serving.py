@@ -3,18 +3,23 @@
 import http.client
 import json
 import shutil
+import signal
 import socket
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
+import transformers
 from huggingface_hub import InferenceClient
 
 import snugfit
 from snugfit.api.serve import serving
 from snugfit.serving import batcher
-from snugfit.serving.service import Service
+from snugfit.serving.service import Listener, Service
 from tests import tiny, tiny_language
 
 openai = pytest.importorskip("openai")
@@ -213,3 +218,117 @@ def test_the_page_tries_the_model_and_shows_text_as_text(served):
         page.get_by_label("context").fill("<b>x</b>")
         page.click("button")
         playwright.expect(page.locator("pre")).to_contain_text('"answer": "<b>x</b>"')
+
+
+def chat(url, **fields):
+    return ask(url, {"messages": TALK, "max_tokens": 4} | fields, "/v1/chat/completions")
+
+
+def said(answer):
+    assert answer[0] == 200, answer
+    return answer[1]["choices"][0]["message"]["content"]
+
+
+def test_a_chat_field_is_honoured_or_refused_by_name(served):
+    url = served("chat")
+    greedy = said(chat(url))
+    for fields in ({"top_p": 0}, {"top_k": 1}):
+        assert {said(chat(url, temperature=2, seed=seed, **fields)) for seed in range(3)} == {greedy}
+    for seed in (-5, 2**64 + 1):
+        assert said(chat(url, temperature=2, seed=seed)) == said(chat(url, temperature=2, seed=seed, top_k=-1))
+    assert said(chat(url, user="a", tool_choice="none", repetition_penalty=1, tools=[], min_p=None)) == greedy
+    for name, value in {"repetition_penalty": 1.2, "tool_choice": "required", "best_of": 2, "colour": 0}.items():
+        status, answer = chat(url, **{name: value})
+        assert (status, repr(name) in answer["error"]["message"]) == (422, True)
+    assert ask(url, path="/v1/models/chat")[1]["id"] == "chat"
+    assert ask(url, path="/v1/models/other")[0] == 404
+    assert (
+        "'max_new_tokens'" in ask(served("tagging"), {"inputs": "a", "parameters": {"max_new_tokens": 2}})[1]["error"]
+    )
+
+
+def test_every_message_is_read(served, runs):
+    url, tokenizer = served("chat"), transformers.AutoTokenizer.from_pretrained(runs["chat"].path / "model")
+    for turns in (
+        [*TALK, {"role": "assistant", "content": "red blue"}],
+        [*TALK, {"role": "assistant", "content": ""}, *TALK],
+    ):
+        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        read = chat(url, messages=turns)[1]["usage"]["prompt_tokens"]
+        assert read == len(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+
+def test_a_conversation_is_served_whole_up_to_the_models_limit(served, runs, tmp_path):
+    shutil.copytree(runs["chat"].path, tmp_path / "short")
+    path = tmp_path / "short" / "model" / "snugfit.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"max_length": 8}))
+    runs["short"] = snugfit.load(tmp_path / "short")
+    url = served("short")
+    assert chat(url)[1]["usage"] == chat(served("chat"))[1]["usage"]
+    assert chat(url)[1]["usage"]["prompt_tokens"] > 8
+    status, answer = chat(url, messages=[{"role": "user", "content": "red " * 5000}], stream=True)
+    assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_masks_and_answers_come_as_the_pipelines_give_them(served, runs):
+    text = "red <mask> rot"
+    found = ask(served("masked-lm"), {"inputs": text, "parameters": {"top_k": 7}})[1]
+    stock = transformers.pipeline("fill-mask", str(runs["masked-lm"].path / "model"), device="cpu")(text, top_k=7)
+    assert [(one["token"], one["sequence"]) for one in found] == [(one["token"], one["sequence"]) for one in stock]
+    url, asked = served("extractive-qa"), {"inputs": {"question": "w2 w3", "context": "w4 blue w5 w6"}}
+    best, several = ask(url, asked)[1], ask(url, asked | {"parameters": {"top_k": 3}})[1]
+    assert several[0] == best
+    assert len({(one["start"], one["end"]) for one in several}) == 3
+    assert [one["score"] for one in several] == sorted((one["score"] for one in several), reverse=True)
+
+
+def posted(url, path, body, sent=None):
+    """A connection that has sent a request, or only the first bytes of its body."""
+    raw, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
+    connection.sendall(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(raw)}\r\n\r\n".encode())
+    connection.sendall(raw[:sent])
+    return connection
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": TALK, "max_tokens": 30}),
+        ("/predict", {"inputs": "green", "parameters": {"max_new_tokens": 30}}),
+        ("/predict", {"inputs": "green", "parameters": {"max_new_tokens": 30, "num_beams": 2}}),
+    ],
+)
+def test_writing_ends_when_the_client_leaves(served, monkeypatch, path, body):
+    url, began, told, hear = served("chat"), threading.Event(), [], Listener.hear
+
+    def hear_until_gone(listener, progress):
+        began.set()
+        for _ in range(0 if told else 1000):
+            time.sleep(0 if listener.gone else 0.01)
+        told.append(hear(listener, progress))
+        return told[-1]
+
+    monkeypatch.setattr(Listener, "hear", hear_until_gone)
+    with posted(url, path, body):
+        assert began.wait(20)
+    said(chat(url, max_tokens=1))
+    assert told == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT] * 2], ids=["term", "interrupts"])
+def test_a_signal_stops_it_whatever_clients_hold(runs, signals):
+    endless = "from snugfit.generation.search import Request as R; import time; done = R.is_done; "
+    endless += "R.is_done = lambda *given: time.sleep(2) or done(*given); from snugfit.cli import main; exit(main())"
+    command = [sys.executable, "-c", endless, "serve", runs["chat"].path, "--port", "0", "--device", "cpu"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, ExitStack() as stack:
+        stack.callback(server.kill)
+        url = next(line for line in server.stderr if "Serving" in line).split(" at ")[1].split(". ")[0]
+        stack.enter_context(posted(url, "/v1/chat/completions", {"messages": TALK, "max_tokens": 100}))
+        stack.enter_context(posted(url, "/predict", {"inputs": "green"}, sent=3))
+        assert ask(url, path="/health")[0] == 200
+        for number in signals:
+            server.send_signal(number)
+            time.sleep(0.5)
+        assert server.wait(30) in (0, -signal.SIGTERM)
+        assert "Traceback" not in server.stderr.read()

@@ -91,6 +91,7 @@ def test_push_sends_the_model_and_no_data(train, cli, monkeypatch, tmp_path):
     (cache / "refs").mkdir()
     (cache / "refs" / "main").write_text("0" * 40)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert snugfit.load("me/colours").text_columns == ["text"]
 
 

@@ -14,6 +14,7 @@ from snugfit.data.load import load_data
 from snugfit.data.schema.outline import Outline
 from snugfit.errors import shortened
 from snugfit.utils.messages import showing_messages
+from snugfit.utils.terminal import one_line
 
 _STREAM_ROWS = 10_000
 
@@ -47,7 +48,7 @@ class Check:
             lines.append(f"Example: {shortened(self.example, 1000)}")
         lines.append("")
         lines += [f"{finding.level.title()}: {finding.message}" for finding in self.findings] or ["Nothing is wrong."]
-        return "\n".join(lines)
+        return "\n".join(map(one_line, lines))
 
 
 def check(

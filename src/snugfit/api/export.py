@@ -126,6 +126,11 @@ def _judge(made: Export) -> None:
     for name, (old, new) in [*made.scores.items()][:1]:
         if ((new - old) / max(old, 1e-9) / 3 if direction_of(name) == MINIMISE else old - new) > _NOTABLE_FALL:
             log.warning(f"The export's {name} is {new:.4f}, against {old:.4f}. If that matters, leave out --int8.")
+    before, after = made.rows_a_second
+    if made.int8 and after <= before:
+        log.warning(
+            f"The export is smaller, but no faster on this CPU: {after:,.1f} rows a second against {before:,.1f}."
+        )
 
 
 def _refuse_to_replace(folder: Path, overwrite: bool) -> None:

@@ -17,6 +17,8 @@ from snugfit.serving.service import Service
 from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
+GRACE_SECONDS = 5
+"""For the requests in hand, after a signal to stop."""
 
 
 @contextmanager
@@ -46,9 +48,10 @@ def serving(
         service = Service(opened._predictor, opened.path.resolve().name)
         try:
             app = make_app(service, api_key, address if is_local else None)
-            yield uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off")), listening
+            config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=GRACE_SECONDS)
+            yield uvicorn.Server(config), listening
         finally:
-            service.batcher.close()
+            service.close()
 
 
 def serve(run: str, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None, **options: Any) -> None:

@@ -30,6 +30,7 @@ from snugfit.training.splits import read_splits
 from snugfit.training.start import RunStart
 from snugfit.utils import files, launchers
 from snugfit.utils.messages import showing_messages
+from snugfit.utils.terminal import one_line
 
 _USUAL_TRIALS = 12
 _LIMITS = ("trials", "seeds", "folds")
@@ -60,7 +61,7 @@ class Sweep:
         for split, scores in self.summary.items():
             lines += ["", f"{split:<18}{'mean':>8}{'std':>9}{'runs':>6}"]
             lines += [f"{name:<18}{s['mean']:>8.4f}{s['std']:>9.4f}{s['runs']:>6}" for name, s in scores.items()]
-        return "\n".join(lines).strip("\n")
+        return "\n".join(map(one_line, lines)).strip("\n")
 
 
 def _as_flags(settings: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from snugfit.config import Execution
 from snugfit.config.given import UserSettings, with_config
-from snugfit.data.formats.sources import Source, short_name
+from snugfit.data.formats.sources import Source, paths_of, short_name
 from snugfit.distributed.startup import launched, started
 from snugfit.engine.state import Callback
 from snugfit.inference.run import Run
@@ -44,7 +44,7 @@ def train(
     data, eval, test, out = (settings.pop(name) for name in ("data", "eval", "test", "out"))
     given, folder = (
         UserSettings.of(settings),
-        RunFolder(out or launchers.output_folder() or Path("runs", short_name(data))),
+        RunFolder(out or launchers.output_folder() or Path("runs", short_name(data)), paths_of(data, eval, test)),
     )
     execution = Execution(**given.execution)
     with ExitStack() as stack:

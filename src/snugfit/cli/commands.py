@@ -71,13 +71,14 @@ def evaluate(run: str, data: Any, as_json: bool = False, **options: Any) -> None
 def predict(
     run: str, file: str | None = None, inputs: list[str] | None = None, out: str | None = None, **options: Any
 ) -> None:
+    from snugfit.data.formats.sources import paths_of
     from snugfit.inference import outputs
 
     if file is not None and inputs is not None:
         raise SettingsError(_ONE_INPUT)
-    if file and out and Path(file).resolve() == Path(out).resolve():
-        raise SettingsError(f"--out would replace the input, {file}. Give it another name.")
     out = out if _leads({"processes": 1} | options) else None
+    if out:
+        outputs.refuse_to_replace(Path(out).expanduser(), paths_of(file))
     model = _load(run, options)
     if file is None and inputs is None:
         if not _takes_prompts(model) or out:

@@ -36,8 +36,8 @@ class Conversation:
         return json.dumps([self.turns, self.tools], ensure_ascii=False)
 
     def question(self) -> "Conversation":
-        """Without its last answer, so that a model can give its own."""
-        answered = len(self.turns) > 1 and self.turns[-1]["role"] == "assistant"
+        """Without its last answer, so that a model can give its own. One of weight 0 is only history, and stays."""
+        answered = len(self.turns) > 1 and is_trained(self.turns[-1])
         return Conversation(self.turns[:-1], self.tools) if answered else self
 
 
@@ -60,6 +60,20 @@ def read_turns(cell: Any, where: str) -> list[Turn]:
     if not isinstance(listed, list) or not all(isinstance(turn, dict) for turn in listed):
         raise DataError(f'{where}: the conversation is not a list of turns like {{"role": "user", "content": "..."}}.')
     return [_turn(turn, f"{where}, turn {number}") for number, turn in enumerate(listed, 1)]
+
+
+def read_history(turns: list[Turn], where: str) -> list[Turn]:
+    """Turns that a model is only to read. The assistant's may be empty, and none of them is an answer to take away."""
+
+    def as_history(turn: Turn) -> Turn:
+        is_answer = (
+            isinstance(turn, dict)
+            and _ROLES.get(to_text(turn.get("role") or turn.get("from")).strip().lower()) == "assistant"
+        )
+        is_empty = is_answer and turn.get("content") is None and "value" not in turn
+        return turn | {"weight": 0} | ({"content": ""} if is_empty else {}) if is_answer else turn
+
+    return read_turns([*map(as_history, turns)], where)
 
 
 def read_tools(cell: Any, where: str) -> list[Any]:

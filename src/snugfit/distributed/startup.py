@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,7 +28,8 @@ from snugfit.utils.messages import handled_by
 
 # The others wait while the leader reads or saves. A process that dies closes its connections, and needs no timeout.
 _PATIENCE = timedelta(days=1)
-_SECONDS_TO_EXIT = 2
+_SECONDS_TO_EXIT, _SECONDS_TO_NOTICE = 2, 20
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -72,7 +74,14 @@ def _join(place: launchers.Place) -> ProcessGroup:
 def _meet(place: launchers.Place) -> None:
     """The group stays for the next call. torchrun's store outlives a restart, so each attempt has its own keys."""
     meeting = distributed.rendezvous(place.address or "env://", place.rank, place.size, timeout=timedelta(minutes=30))
-    with talking():
+    waiting = (
+        f"This is process {place.rank} of a launcher's {place.size}, and waits up to 30 minutes for the others. "
+        "If they do not run this command, stop it, and give --processes 1."
+    )
+    notice = threading.Timer(_SECONDS_TO_NOTICE, log.warning, [waiting])
+    with talking(), ExitStack() as stack:
+        notice.start()
+        stack.callback(notice.cancel)
         store = distributed.PrefixStore(f"snugfit{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", next(meeting)[0])
         _begin(store, place.rank, place.size)
 

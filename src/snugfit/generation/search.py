@@ -17,7 +17,7 @@ from snugfit.utils import rng as keys
 class Request:
     """`context` is what the decoder has read, and `most` how many tokens it may add. `number` keys its sample.
 
-    `watch` is told the tokens so far after each one, and returns whether to stop. A beam search does not call it.
+    `watch` is told the tokens so far after each one, and returns whether to stop. A beam search tells it none.
     """
 
     context: list[int]
@@ -121,6 +121,8 @@ class _Beams:
                 running.append((score, ids))
                 parents.append(parent)
         self.running, self.finished = running, sorted(self.finished, key=lambda beam: -beam[0])[: self.width]
+        if running and self.request.watch and self.request.watch([]):
+            self.finished, running = self.finished or running, []
         return parents if running and self._may_gain(length) else []
 
     def _per_token(self, score: float, length: int) -> float:

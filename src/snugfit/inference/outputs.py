@@ -2,21 +2,43 @@
 
 import csv
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from snugfit.data.checks import limits
 from snugfit.data.table import as_number, to_text
 from snugfit.errors import SettingsError
 from snugfit.utils import files
 
 Predictions = Iterable[dict[str, Any]]
+# JSON allows these as they are, but they steer a terminal or end a line.
+_UNSEEN = re.compile("[\x7f-\x9f\u2028\u2029]")
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
 def write_lines(predictions: Predictions, stream: TextIO) -> None:
     for prediction in predictions:
-        stream.write(json.dumps(prediction, ensure_ascii=False) + "\n")
+        stream.write(_UNSEEN.sub(_escaped, json.dumps(prediction, ensure_ascii=False)) + "\n")
+
+
+def refuse_to_replace(path: Path, inputs: Collection[Path]) -> None:
+    """Only earlier predictions or an empty file may be replaced, and not those if they are to be read."""
+    if path.resolve() in inputs:
+        raise SettingsError(f"--out would replace the input, {path}. Give it another name.")
+    if path.is_file() and path.stat().st_size and not _holds_predictions(path):
+        raise SettingsError(f"{path} holds no predictions of snugfit's, and is not replaced. Choose another --out.")
+
+
+def _holds_predictions(path: Path) -> bool:
+    with suppress(OSError, ValueError, csv.Error, LookupError, TypeError), path.open(encoding="utf-8-sig") as file:
+        if separator := _SEPARATORS.get(path.suffix.lower()):
+            return next(csv.reader(file, delimiter=separator), [])[-1].startswith("predicted_")
+        row = json.loads(file.readline(limits.ROW))
+        return isinstance(row["input"], dict) and len(row) > 1 and [*row][-1] == "input"
+    return False
 
 
 def write_file(predictions: Predictions, path: Path) -> None:
@@ -39,6 +61,10 @@ def write_file(predictions: Predictions, path: Path) -> None:
             aside.unlink()
 
 
+def _escaped(match: re.Match[str]) -> str:
+    return f"\\u{ord(match[0]):04x}"
+
+
 def _write_table(predictions: Predictions, file: TextIO, separator: str) -> None:
     writer = csv.writer(file, delimiter=separator)
     for number, prediction in enumerate(predictions):
@@ -55,4 +81,5 @@ def _write_table(predictions: Predictions, file: TextIO, separator: str) -> None
 def safe_cell(value: Any) -> str:
     """A spreadsheet would run text that starts like a formula. An apostrophe keeps it text."""
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else to_text(value)
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and as_number(text) is None else text
+    is_formula = re.match(r"[\t\r]|[\s\x00-\x1f\u200b\ufeff]*[-=+@\uff1d\uff0b\uff0d\uff20]", text)
+    return f"'{text}" if is_formula and as_number(text) is None else text

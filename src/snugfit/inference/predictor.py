@@ -38,6 +38,10 @@ class Predictor(ABC):
         """One that gives no label where it is too unsure."""
         raise SettingsError(f"--min-precision is for classification, not {self.schema.task}. Leave it out.")
 
+    def serving(self, top_k: int | None = None) -> "Predictor":
+        """One for the server, which cuts no prompt short, and gives so many candidates where the task ranks them."""
+        return self
+
     def match(self, table: Table, text: Columns, label: Columns) -> Schema:
         return self.schema.spec.match(table, self.schema, text, label, self.source.outline)
 

@@ -21,7 +21,7 @@ from snugfit.errors import FolderError, SettingsError
 from snugfit.inference.predictor import Predictor
 from snugfit.inference.running import assess, open_predictor, predict, shared_predictor
 from snugfit.metrics.extra import ExtraMetric, extra_metric
-from snugfit.runs import ledger
+from snugfit.runs import ledger, manifest
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.push import push
 from snugfit.utils.messages import showing_messages
@@ -154,8 +154,7 @@ class Run:
 
     def push(self, repo: str, *, public: bool = False) -> str:
         """Upload the model and its card to the Hugging Face Hub, and return the address. No data goes with it."""
-        model = self._folder.current("model")
-        return push(model if model.is_dir() else self.path, repo, public)
+        return push(Path(self._model), repo, public)
 
     def _extra_metric(self, given: object, schema: Schema) -> ExtraMetric | None:
         """By default the run's own, unless that is a function."""
@@ -209,8 +208,15 @@ class Run:
                     f"The run in {self.path} has no model yet. Finish it: repeat its command with --resume."
                 )
             log.warning(f"The run in {self.path} is not finished; this is the model from before it.")
-        elif self._folder.record() and not model.is_dir():
+        elif not self._folder.record():
+            if not model.is_dir():
+                self._folder.refuse_damaged_record()
+        elif not model.is_dir():
             raise FolderError(f"The run in {self.path} has no model/. Of a sweep's trials, only the best keeps it.")
+        elif not (model / manifest.NAME).exists():
+            raise FolderError(
+                f"{model / manifest.NAME} is missing, and with it how the model reads a row. Copy the run again, whole."
+            )
         return str(model) if model.is_dir() else self.path.as_posix()
 
 

@@ -1,5 +1,6 @@
 """Open a saved model as the kind that it is, and run it on a table. Other processes may share the rows."""
 
+import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,13 +15,18 @@ from snugfit.data.schema.matching import Columns
 from snugfit.data.store.literals import TokenRules
 from snugfit.data.table import Origin, Table
 from snugfit.distributed.process_group import ProcessGroup
-from snugfit.errors import UserError
+from snugfit.errors import UserError, listing
 from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Assessment
 from snugfit.metrics.extra import ExtraMetric
+from snugfit.models import hub
 from snugfit.models.source import ModelSource
 from snugfit.runs import manifest
 from snugfit.tasks.registry import all_specs, spec_of
+
+log = logging.getLogger(__name__)
+# transformers loads a model without these, and says nothing.
+_USED = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
 
 
 def open_predictor(
@@ -30,6 +36,15 @@ def open_predictor(
     """`base` is the memory that the process held before any model, if that was measured earlier."""
     source = ModelSource.open(name)
     stored = manifest.read(source.folder) or {}
+    if Path(source.name).is_dir() and (
+        gone := [n for n in _USED if n in stored.get("files", ()) and not (source.folder / n).exists()]
+    ):
+        log.warning(f"{source.name} has lost {listing(gone)}, so it may not answer as it was trained to.")
+    if source.commit and not hub.knows_of(source.pinned, manifest.NAME):
+        log.warning(
+            f"The Hub cannot be reached to ask whether {name} has a {manifest.NAME}. If snugfit trained it, its "
+            "prompt and thresholds are there, and its answers will be wrong: load it once with a network."
+        )
     if "schema" in stored:
         spec = spec_of(stored["schema"]["task"])
     else:  # What is clearly nothing else is a classifier.

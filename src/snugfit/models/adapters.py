@@ -51,7 +51,9 @@ class Adapter:
             raise FolderError(f"Cannot read the adapter in {folder}: {error}. Copy the run again, whole.") from None
         self.share_embedding(is_adapted=True)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, commit: str | None = None) -> None:
+        """`commit` is the base model's."""
+        self.wrapper.peft_config["default"].revision = commit
         self.share_embedding(is_adapted=False)
         with writing():
             # Left to decide about the embeddings, peft would ask the Hub for the base model's config.

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from snugfit.errors import ModelError, listing
 from snugfit.models import tokens
-from snugfit.models.hub import fetch, load_tokenizer, quietly
+from snugfit.models.hub import at_commit, fetch, load_tokenizer, quietly
 from snugfit.utils import files
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class SavedAdapter:
         if not name or folder.resolve() in above:
             raise ModelError(f"The adapter in {folder} names no base model. {fix}")
         try:
-            base = open_base(name, (*above, folder.resolve()))
+            base = open_base(at_commit(name, stored.get("revision")), (*above, folder.resolve()))
         except ModelError as error:
             raise ModelError(
                 f"The adapter in {folder} needs its base model. {error.args[0]} If it has moved: {fix}"

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -13,15 +13,17 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
 from snugfit.data.schema.outline import Outline
 from snugfit.errors import ModelError, SettingsError, SnugfitError, listing
-from snugfit.models import positions, quantized, tokens
-from snugfit.models.hub import fetch, folder_of, load_config, load_tokenizer, quietly
+from snugfit.models import hub, positions, quantized, tokens
+from snugfit.models.hub import fetch, load_tokenizer, quietly
 from snugfit.models.saved_adapter import SavedAdapter, is_adapter
 from snugfit.runtime.device import is_out_of_memory
 from snugfit.tasks.registry import all_specs
+from snugfit.utils import files
 
 log = logging.getLogger(__name__)
 EXPORT = "export.json"
@@ -69,7 +71,7 @@ _NEEDS = {
 class ModelSource:
     """Opening one reads no weights. With an `adapter`, it is the base model with that merged in.
 
-    `rules` is the `data_version` of the run that it is opened for.
+    `rules` is the `data_version` of the run that it is opened for. Only a model from the Hub has a `commit`.
     """
 
     name: str
@@ -77,6 +79,7 @@ class ModelSource:
     tokenizer: Any
     adapter: SavedAdapter | None = None
     rules: int = 2
+    commit: str | None = None
 
     @classmethod
     def open(cls, name: str, above: tuple[Path, ...] = ()) -> "ModelSource":
@@ -93,7 +96,11 @@ class ModelSource:
         if folder.exists() and not (folder / "config.json").is_file():
             raise ModelError(f"{folder} has no config.json. Give the folder that save_pretrained wrote, or a hub name.")
         name = str(folder) if folder.exists() else name
-        return cls._padded(name, fetch(name, load_config), fetch(name, load_tokenizer))
+        commit = hub.latest_commit(name)
+        if commit:
+            _download_own_files(hub.at_commit(name, commit))
+        parts = (fetch(hub.at_commit(name, commit), load) for load in (AutoConfig.from_pretrained, load_tokenizer))
+        return replace(cls._padded(name, *parts), commit=commit)
 
     @classmethod
     def _padded(cls, name: str, config: Any, tokenizer: Any, adapter: SavedAdapter | None = None) -> "ModelSource":
@@ -108,8 +115,13 @@ class ModelSource:
         return replace(self, rules=rules)
 
     @property
+    def pinned(self) -> str:
+        """A name for these very files."""
+        return hub.at_commit(self.name, self.commit)
+
+    @property
     def folder(self) -> Path:
-        return folder_of(self.name)
+        return hub.folder_of(self.pinned)
 
     @property
     def is_export(self) -> bool:
@@ -284,8 +296,15 @@ class ModelSource:
         if self.adapter:
             model, report = self.adapter.load(loader, **options)
         else:
-            model, report = fetch(self.name, loader.from_pretrained, **options)
+            model, report = fetch(self.pinned, loader.from_pretrained, **options)
         return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+
+
+def _download_own_files(name: str) -> None:
+    """Those that snugfit adds to a model, and an export's weights."""
+    hub.download(name, ["snugfit.json", EXPORT], if_there=True)
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        hub.download(name, [Path(file).name for file in files.read_json(hub.folder_of(name) / EXPORT)["files"]])
 
 
 def _name_labels(config: Any, labels: Sequence[str], problem_type: str | None) -> None:

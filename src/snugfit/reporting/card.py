@@ -2,25 +2,30 @@
 
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from snugfit import metrics
+from snugfit.data.schema import Schema
 from snugfit.reporting.pages import settings_of
 from snugfit.reporting.verdict import without_folders
 from snugfit.runs.record import Record
-from snugfit.tasks.registry import spec_of
 
 NAME = "README.md"
 _SPLITS = {"test": "Test", "eval": "Evaluation"}
 _MOST_LABELS = 200
+# The Hub no longer lists it as a pipeline.
+_ONLY_A_TAG = "text2text-generation"
 # A link that nothing uses, which is Markdown's way to write a comment.
 _SEAL = "\n[checksum]: # ("
 
 
-def card(record: Record, scores: dict[str, dict[str, float]], data: str, rows: dict[str, int]) -> str:
+def card(
+    record: Record, scores: dict[str, dict[str, float]], data: str, rows: dict[str, int], hub_base: str | None = None
+) -> str:
     """`data` names the training data, and `rows` counts the rows of `train`, `eval` and `test`. No row is shown."""
     recipe, schema, settings = record.recipe, record.schema or {}, settings_of(record)
     base = settings["--model"]
@@ -42,7 +47,15 @@ def card(record: Record, scores: dict[str, dict[str, float]], data: str, rows: d
         lines += ["", "## Warnings", "", *(f"- {_text(without_folders(warning))}" for warning in record.warnings)]
     lines += ["", "## Recipe", "", *_table(["Setting", "Value"], [*map(list, settings.items())])]
     lines += ["", _text(", ".join(f"{name} {version}" for name, version in record.versions.items())), ""]
-    return _sealed(f"---\n{_header(record, scores, data, base)}---\n\n" + "\n".join(lines))
+    return _sealed(f"---\n{_header(record, scores, data, hub_base)}---\n\n" + "\n".join(lines))
+
+
+def base_model_in(folder: Path) -> str | None:
+    """The one that a folder's card names."""
+    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+        base = yaml.safe_load((folder / NAME).read_text(encoding="utf-8").split("---\n")[1])["base_model"]
+        return base if isinstance(base, str) else None
+    return None
 
 
 def is_untouched(text: str) -> bool:
@@ -54,10 +67,12 @@ def _sealed(text: str) -> str:
     return f"{text}{_SEAL}{zlib.crc32(text.encode()):08x})\n"
 
 
-def _header(record: Record, scores: dict[str, dict[str, float]], data: str, base: str) -> str:
-    task, name = spec_of(str(record.recipe.task)).pipeline, re.sub(r"[^\w.-]+", "-", data).strip("-") or "data"
-    header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task, "tags": ["snugfit"]}
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base) and not Path(base).exists():
+def _header(record: Record, scores: dict[str, dict[str, float]], data: str, base: str | None) -> str:
+    schema, name = Schema.from_json(record.schema or {}), re.sub(r"[^\w.-]+", "-", data).strip("-") or "data"
+    task = schema.spec.hub_task(schema)
+    header: dict[str, Any] = {"library_name": "transformers"}
+    header |= {"tags": ["snugfit", task]} if task == _ONLY_A_TAG else {"pipeline_tag": task, "tags": ["snugfit"]}
+    if base:
         header["base_model"] = base
     results = [
         {

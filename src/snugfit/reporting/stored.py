@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.errors import FolderError
 from snugfit.metrics import Array
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import Record
@@ -29,8 +28,7 @@ class StoredRun:
     @classmethod
     def open(cls, path: str | PathLike[str]) -> "StoredRun":
         folder = RunFolder(path)
-        if not (record := folder.record()):
-            raise FolderError(f"{path} holds no run.json. Give the folder that snugfit train wrote.")
+        record = folder.require_record("Give the folder that snugfit train wrote.")
         lines = []
         # The last line may be half written.
         with suppress(OSError, ValueError), (folder.path / "log.jsonl").open("rb") as file:
@@ -39,6 +37,7 @@ class StoredRun:
         is_done = record.status == "finished"
         memory = StepFile(folder.path).read()[: len(lines), 0]
         metrics, details = (folder.metrics(), folder.details()) if is_done else ({}, {})
+        details = {name: value for name, value in details.items() if name in metrics or name not in ("eval", "test")}
         return cls(folder.path.resolve().name, record, metrics, details, lines, memory)
 
     @property

@@ -1,9 +1,10 @@
 """A run's folder. It changes only files that snugfit wrote, and a kill at any moment leaves it usable."""
 
 import json
+import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -17,6 +18,7 @@ from snugfit.runs import manifest, steps
 from snugfit.runs.record import Record
 from snugfit.utils import files
 
+log = logging.getLogger(__name__)
 DETAILS, LABEL_ERRORS = _DETAILS = "details.json", "label-errors.csv"
 # run.json is last: a folder that is being filled becomes a run, or a finished one, only once the rest is there.
 _ENTRIES = ("model", "adapter", "metrics.json", *_DETAILS, steps.NAME, "log.jsonl", "checkpoints", "run.json")
@@ -24,7 +26,10 @@ _LOCK, _READY = ".snugfit.lock", ".snugfit-ready"
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    """`inputs` are the files that the run reads, which may lie inside it."""
+
+    def __init__(self, path: str | os.PathLike[str], inputs: Collection[Path] = ()) -> None:
+        self.inputs = inputs
         self.path = Path(path).expanduser()
         self.checkpoints = self.path / "checkpoints"
         self._log = self.path / "log.jsonl"
@@ -71,9 +76,35 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
+    def require_record(self, advice: str) -> Record:
+        if record := self.record():
+            return record
+        self.refuse_damaged_record()
+        raise FolderError(f"{self.path} holds no run.json. {advice}")
+
+    def refuse_damaged_record(self) -> None:
+        """For a folder with no `record`, if its other files show that it is a run's."""
+        has_checkpoint = any(self.checkpoints.glob("step-*/checksums.json"))
+        if has_checkpoint or (self._log.exists() and self.checkpoints.is_dir()):
+            way = "train it again with --resume, which has a checkpoint to go on from"
+            raise FolderError(
+                f"{self.path / 'run.json'} is {'damaged' if self.current('run.json').exists() else 'missing'}. "
+                f"Copy the run again, whole, or {way if has_checkpoint else 'train it again under another --out'}."
+            )
+
+    def damage(self) -> str | None:
+        """What is wrong with a finished run's model or adapter."""
+        folders = [self.current("model"), *filter(Path.is_dir, [self.current("adapter")])]
+        return next(filter(None, map(manifest.damage, folders)), None)
+
     def metrics(self) -> dict[str, dict[str, float]]:
-        path = self.current("metrics.json")
-        return files.read_json(path) if path.is_file() else {}
+        path, record = self.current("metrics.json"), self.record()
+        with suppress(OSError, ValueError):
+            return files.read_json(path)
+        if path.exists() or (record and record.status == "finished"):
+            fault = "damaged" if path.exists() else "missing"
+            log.warning(f"{path} is {fault}, so its scores are lost. snugfit evaluate scores the model on any file.")
+        return {}
 
     def details(self) -> dict[str, Any]:
         """Empty for a run of an older format."""
@@ -93,15 +124,22 @@ class RunFolder:
     def refuse_foreign_entries(self, *, adapter: bool) -> None:
         """Before a run takes over the folder: nothing of the user's may have the name of something it writes."""
         ours = set(_ENTRIES) if self.record() or any(self.checkpoints.glob("step-*/checksums.json")) else set()
-        ours -= {name for name in ("model", "adapter") if not manifest.read(self.path / name)}
-        # Before format 3, a file with one of these names was the user's.
-        ours -= set() if (self.path / steps.NAME).exists() else set(_DETAILS)
+        ours -= {name for name in ("model", "adapter") if not (self.path / name / manifest.NAME).exists()}
+        ours -= set() if self._has_details else set(_DETAILS)
         ours |= set() if adapter else {"adapter"}
         if foreign := [name for name in self.entries() if name in _ENTRIES and name not in ours]:
             raise FolderError(
                 f"{self.path} holds {listing(foreign)}, which snugfit did not write and will not replace. "
                 "Move that away, or choose another --out."
             )
+
+    @property
+    def _has_details(self) -> bool:
+        """Before format 3, a file with the name of one of them was the user's."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if files.read_json(self.path / "run.json")["format_version"] >= 3 and self.details():
+                return True
+        return (self.path / steps.NAME).exists()
 
     def require_space(self, needed: float) -> None:
         """`needed` includes the checkpoints that are already there."""
@@ -144,22 +182,24 @@ class RunFolder:
         self._move_in()
 
     def copy_from(self, source: "RunFolder") -> None:
-        with self.staging() as aside:
-            for entry in _ENTRIES:
-                if source.current(entry).exists():
-                    files.copy(source.current(entry), aside / entry)
+        try:
+            with self.staging() as aside:
+                for entry in _ENTRIES:
+                    if source.current(entry).exists():
+                        files.copy(source.current(entry), aside / entry)
+        except OSError as error:
+            raise FolderError(f"Cannot copy the run to {self.path}: {error}. Free some disk space.") from None
 
     def _move_in(self) -> None:
         """Safe to repeat, so the next claim finishes what a kill interrupted."""
         ready = self.path / _READY
         if (ready / "model").exists():
             self._retire("model")
-            if (self.path / steps.NAME).exists():
-                for entry in _DETAILS:
-                    files.remove(self.path / entry)
-            if (ready / "adapter").exists() or manifest.read(self.path / "adapter"):
+            if self._has_details:
+                files.remove(self.path / DETAILS)
+            if (ready / "adapter").exists() or (self.path / "adapter" / manifest.NAME).exists():
                 self._retire("adapter")
-        for entry in _ENTRIES:
+        for entry in [*(path.name for path in ready.glob("label-errors-*.csv")), *_ENTRIES]:
             if (ready / entry).exists():
                 (ready / entry).replace(self.path / entry)
         files.sync(self.path)
@@ -170,7 +210,7 @@ class RunFolder:
         old, ready = self.path / entry, self.path / _READY
         if old.exists():
             # A card that the user has changed gets no new one, and stays.
-            written = {*(manifest.read(old) or {}).get("files", ())} - {"README.md"}
+            written = manifest.written(old) - {"README.md"}
             for path in old.iterdir():
                 if path.name not in written and not (ready / entry / path.name).exists():
                     (ready / entry).mkdir(exist_ok=True)

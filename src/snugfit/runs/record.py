@@ -47,6 +47,7 @@ class Record:
     steps: int
     speedups: list[str] = field(default_factory=list)
     base_checksum: int | None = None
+    base_commit: str | None = None
     plan: dict[str, Any] | None = None
     warnings: list[str] = field(default_factory=list)
     key_versions: dict[str, int] = field(default_factory=lambda: dict(keys.VERSIONS))

@@ -1,13 +1,15 @@
 """Places for tensors that need not be on the device now."""
 
 import tempfile
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from snugfit.errors import FolderError
 from snugfit.runtime.device import Device
 
 
@@ -41,15 +43,18 @@ class DiskOffloadStore:
     """A nameless file, so that a killed run leaves nothing. It is read, not mapped: mapped pages count as resident."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._folder = folder or tempfile.gettempdir()
+        with self._writing():
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._slots: dict[Hashable, tuple[int, torch.Size, torch.dtype]] = {}
 
     def put(self, key: Hashable, tensor: Tensor) -> None:
         if key not in self._slots:
             self._slots[key] = (self._file.seek(0, 2), tensor.shape, tensor.dtype)
-        self._file.seek(self._slots[key][0])
-        self._file.write(raw_bytes(tensor))
-        self._file.flush()
+        with self._writing():
+            self._file.seek(self._slots[key][0])
+            self._file.write(raw_bytes(tensor))
+            self._file.flush()
 
     def get(self, key: Hashable) -> Tensor:
         offset, shape, dtype = self._slots[key]
@@ -59,7 +64,17 @@ class DiskOffloadStore:
         return tensor
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # It tries again to write what the disk had no room for.
+            self._file.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FolderError(
+                f"Cannot write a work file in {self._folder}: {error}. Free some disk space, or choose another --out."
+            ) from None
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

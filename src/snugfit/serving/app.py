@@ -1,7 +1,9 @@
 """The routes, and what guards them."""
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -20,11 +22,13 @@ from snugfit.serving import chat_api, inference_api
 from snugfit.serving.batcher import Busy
 from snugfit.serving.inference_api import TooLarge
 from snugfit.serving.service import Service
+from snugfit.tasks.language.problem import ContextTooLong
 
 MOST_BYTES = 2**20
 Body = TypeVar("Body", bound=BaseModel)
+Answer = TypeVar("Answer")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_STATUS: dict[type[Exception], int] = {Busy: 429, TooLarge: 413, BudgetError: 413, UserError: 422}
+_STATUS: dict[type[Exception], int] = {Busy: 429, TooLarge: 413, BudgetError: 413, ContextTooLong: 400, UserError: 422}
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 )
@@ -49,19 +53,25 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
 
     @app.get("/v1/models", **guarded)
     async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model(service.name)]}
+
+    @app.get("/v1/models/{name:path}", **guarded)
+    async def model(name: str) -> dict[str, Any]:
+        if name != service.name:
+            raise HTTPException(404, f"The only model here is {service.name!r}.")
         is_one = schema.spec.reads_words or (schema.spec.takes_conversations and not schema.prompt)
         inputs = columns_in(schema.prompt) if schema.prompt else () if is_one else schema.text_columns
-        model = {"id": service.name, "object": "model", "created": 0, "owned_by": "snugfit"}
-        return {"object": "list", "data": [model | {"task": schema.task, "inputs": inputs or ["text"]}]}
+        usual = {"id": service.name, "object": "model", "created": 0, "owned_by": "snugfit"}
+        return usual | {"task": schema.task, "inputs": inputs or ["text"]}
 
     @app.post("/", include_in_schema=False, **guarded)
     @app.post("/predict", openapi_extra=_described(inference_api.Prediction), **guarded)
     async def predict(request: Request) -> Response:
-        return JSONResponse(await inference_api.predict(service, await _body(request, inference_api.Prediction)))
+        return JSONResponse(await _answer(request, inference_api.Prediction, partial(inference_api.predict, service)))
 
     @app.post("/v1/chat/completions", openapi_extra=_described(chat_api.ChatRequest), **guarded)
     async def chat(request: Request) -> Response:
-        return await chat_api.complete(service, await _body(request, chat_api.ChatRequest))
+        return await _answer(request, chat_api.ChatRequest, partial(chat_api.complete, service))
 
     return app
 
@@ -78,6 +88,23 @@ def _watchdog(api_key: str | None, loopback: str | None) -> Callable[..., Awaita
             raise HTTPException(403, "This server answers only to localhost. Behind a proxy, give it an API key.")
 
     return watchdog
+
+
+async def _answer(request: Request, kind: type[Body], work: Callable[[Body], Awaitable[Answer]]) -> Answer:
+    """The work is cancelled if the client leaves first, or the server's time to stop runs out."""
+    tasks: list[asyncio.Future[Any]] = []
+    try:
+        tasks.append(asyncio.ensure_future(work(await _body(request, kind))))
+        tasks.append(asyncio.ensure_future(request.receive()))  # After the body, only a disconnection comes.
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not tasks[0].done():
+            raise ClientDisconnect
+        return tasks[0].result()
+    except asyncio.CancelledError:
+        raise HTTPException(503, "The server is stopping.") from None
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def _body(request: Request, kind: type[Body]) -> Body:
@@ -109,7 +136,7 @@ async def _refusal(request: Request, error: Exception) -> Response:
         status = 400 if faults[0]["type"] == "json_invalid" else 422
         message = "; ".join(f"{'.'.join(map(str, fault['loc'])) or 'The body'}: {fault['msg']}" for fault in faults)
     headers |= {"Retry-After": "1"} if status == 429 else {}
-    is_chat = request.url.path.startswith("/v1/")
-    return JSONResponse(
-        {"error": {"message": message, "type": "invalid_request_error"} if is_chat else message}, status, headers
-    )
+    code = {"code": "context_length_exceeded"} if isinstance(error, ContextTooLong) else {}
+    if request.url.path.startswith("/v1/"):
+        return JSONResponse({"error": {"message": message, "type": "invalid_request_error", **code}}, status, headers)
+    return JSONResponse({"error": message, **code}, status, headers)

@@ -41,7 +41,7 @@ class Batcher:
     @property
     def waiting(self) -> int:
         with self._changed:
-            return sum(len(work.inputs) for work in self._waiting)
+            return sum(len(work.inputs) for work in self._waiting if not work.result.cancelled())
 
     def submit(self, work: Work) -> None:
         with self._changed:
@@ -50,12 +50,12 @@ class Batcher:
             self._waiting.append(work)
             self._changed.notify()
 
-    def close(self) -> None:
-        """After the batch in hand."""
+    def close(self, seconds: float | None = None) -> None:
+        """Wait so long for the batch in hand."""
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._thread.join()
+        self._thread.join(seconds)
 
     def _serve(self) -> None:
         while batch := self._next():

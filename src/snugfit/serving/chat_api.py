@@ -10,14 +10,22 @@ from typing import Any
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from snugfit.data.conversations import read_turns
+from snugfit.data.conversations import read_history
 from snugfit.errors import SettingsError, listing
-from snugfit.serving.inference_api import MOST_NEW_TOKENS, stops_of
+from snugfit.serving.inference_api import MOST_NEW_TOKENS, sampling, stops_of
 from snugfit.serving.service import Listener, Service
 
-# Any other value of these would change the answer. Fields that would not, such as `user`, are passed over.
-_ONLY = {"n": 1, "frequency_penalty": 0, "presence_penalty": 0, "response_format": {"type": "text"}}
-_ONLY |= dict.fromkeys(["tools", "functions", "logit_bias", "logprobs"])
+# Any other value of these would change the answer.
+_ONLY: dict[str, list[Any]] = {
+    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p", "top_logprobs", "logprobs")},
+    **{name: [1] for name in ("n", "best_of", "repetition_penalty")},
+    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+}
+# No value of these would.
+_IDLE = {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
+_IDLE |= {"prompt_cache_key", "prompt_cache_retention"}
 
 
 class ChatRequest(BaseModel):
@@ -27,19 +35,20 @@ class ChatRequest(BaseModel):
     max_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
     max_completion_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
     temperature: float | None = Field(None, ge=0, le=2, description="Without one, it takes the likeliest tokens.")
-    top_p: float | None = Field(None, gt=0, le=1)
-    seed: int | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, description="0 and -1 mean all.")
+    seed: int | None = None
     stop: str | list[str] | None = Field(None, max_length=200)
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
 
 
 async def complete(service: Service, asked: ChatRequest) -> Response:
-    extra = asked.model_extra or {}
-    if refused := [name for name, only in _ONLY.items() if extra.get(name) and extra[name] != only]:
+    extra = {name: value for name, value in (asked.model_extra or {}).items() if name not in _IDLE}
+    if refused := [name for name, value in extra.items() if value not in (None, [], {}, *_ONLY.get(name, ()))]:
         raise SettingsError(f"This server does not support {listing(refused)}. Leave that out.")
     options: dict[str, Any] = {"max_new_tokens": asked.max_completion_tokens or asked.max_tokens}
-    options |= {"temperature": asked.temperature, "top_p": asked.top_p, "seed": asked.seed} if asked.temperature else {}
+    options |= sampling(asked.temperature, asked.top_p, max(asked.top_k or 0, 0) or None, asked.seed)
     loop, pieces = asyncio.get_running_loop(), asyncio.Queue[str | None]()
     listener = Listener(stops_of([asked.stop] if isinstance(asked.stop, str) else asked.stop or []))
     if asked.stream:
@@ -48,8 +57,12 @@ async def complete(service: Service, asked: ChatRequest) -> Response:
     result.add_done_callback(lambda _: pieces.put_nowait(None))
     head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": service.name}
     # A mistake shows before the first piece, while the status can still say so.
-    if (first := await pieces.get()) is None:
-        [found] = await result
+    try:
+        if (first := await pieces.get()) is None:
+            [found] = await result
+    except asyncio.CancelledError:
+        result.cancel()
+        raise
     if not asked.stream:
         message = {"role": "assistant", "content": found["text"]}
         choice = {"index": 0, "message": message, "finish_reason": found["finish_reason"]}
@@ -67,14 +80,13 @@ async def complete(service: Service, asked: ChatRequest) -> Response:
                 yield _event(head | {"choices": [], "usage": _usage(listener)}, {})
             yield "data: [DONE]\n\n"
         finally:
-            listener.gone = True
+            result.cancel()
 
     return StreamingResponse(events(), media_type="text/event-stream")
 
 
 def _input(service: Service, messages: list[dict[str, Any]]) -> Any:
-    read_turns(messages, "'messages'")  # It names what is wrong with them.
-    return service.schema.spec.chat_input(service.schema, messages)
+    return service.schema.spec.chat_input(service.schema, read_history(messages, "'messages'"))
 
 
 def _usage(listener: Listener) -> dict[str, int]:

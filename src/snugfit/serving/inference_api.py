@@ -5,13 +5,14 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from snugfit.data.conversations import holds_turns
+from snugfit.data.conversations import holds_turns, read_history
 from snugfit.data.schema import Schema
 from snugfit.errors import DataError, SettingsError, listing
 from snugfit.serving.batcher import MOST_AT_ONCE
 from snugfit.serving.service import Listener, Service
 
 MOST_NEW_TOKENS = 4096
+_MOST_CANDIDATES = 100
 
 
 class TooLarge(DataError):
@@ -19,7 +20,7 @@ class TooLarge(DataError):
 
 
 class Parameters(BaseModel):
-    """`top_k` also limits a classifier's labels. The last four are taken only with the values that hold anyway."""
+    """`top_k` also counts the candidates to give. The last four are taken only with the values that hold anyway."""
 
     model_config = ConfigDict(extra="forbid")
     top_k: int | None = Field(None, ge=1)
@@ -27,8 +28,8 @@ class Parameters(BaseModel):
     num_beams: int | None = Field(None, ge=1, le=16)
     do_sample: bool | None = None
     temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, gt=0, le=1)
-    seed: int | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = None
     stop: list[str] = Field([], max_length=8)
     aggregation_strategy: str | None = Field(None, pattern="^(simple|first)$")
     return_full_text: bool | None = None
@@ -38,10 +39,8 @@ class Parameters(BaseModel):
     def generation(self) -> dict[str, Any]:
         samples = self.do_sample if self.do_sample is not None else bool(self.temperature)
         temperature = 1.0 if self.temperature is None else self.temperature
-        drawn = {"temperature": temperature, "top_p": self.top_p, "top_k": self.top_k, "seed": self.seed}
-        return {"max_new_tokens": self.max_new_tokens, "beams": self.num_beams} | (
-            drawn if samples and temperature else {}
-        )
+        drawn = sampling(temperature * samples, self.top_p, self.top_k, self.seed)
+        return {"max_new_tokens": self.max_new_tokens, "beams": self.num_beams} | drawn
 
 
 class Prediction(BaseModel):
@@ -60,6 +59,11 @@ async def predict(service: Service, asked: Prediction) -> Any:
     options = Parameters.model_validate(given | nested if isinstance(nested, dict) else nested)
     if asked.stream or options.return_full_text or options.details or options.decoder_input_details:
         raise SettingsError("This route gives only the new text, whole. For a stream, use /v1/chat/completions.")
+    taken = {*spec.parameters, *(Parameters.model_fields.keys() - {"aggregation_strategy"} if spec.generates else ())}
+    if idle := [name for name, value in options if value and name not in taken]:
+        raise SettingsError(f"A {schema.task} model has no use for {listing(idle)}. Leave that out.")
+    if not spec.generates and (options.top_k or 0) > _MOST_CANDIDATES and not spec.has_array_targets:
+        raise SettingsError(f"'top_k' may be up to {_MOST_CANDIDATES}. Give a lower one.")
     is_one = not isinstance(asked.inputs, list) or _is_conversation(asked.inputs, schema)
     inputs = [_input(one, schema) for one in ([asked.inputs] if is_one else asked.inputs)]
     if len(inputs) > MOST_AT_ONCE:
@@ -69,10 +73,17 @@ async def predict(service: Service, asked: Prediction) -> Any:
     if spec.generates:
         found = await service.start(inputs, options.generation(), [Listener(stops_of(options.stop)) for _ in inputs])
     else:
-        found = await service.start(inputs)
+        found = await service.start(inputs, top_k=None if spec.has_array_targets else options.top_k)
     answers = [spec.response(prediction, schema, options.top_k) for prediction in found]
     # The Hub's format has a list even for one input, except where a model marks tokens.
     return answers[0] if is_one and not (spec.generates or spec.has_array_targets) else answers
+
+
+def sampling(temperature: float | None, top_p: float | None, top_k: int | None, seed: int | None) -> dict[str, Any]:
+    """As fields of `Generation`. With a temperature or a `top_p` of 0, only the likeliest token is left."""
+    if not temperature or top_p == 0:
+        return {}
+    return {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed and seed % 2**53}
 
 
 def stops_of(given: list[str]) -> list[str]:
@@ -90,7 +101,9 @@ def _input(given: Any, schema: Schema) -> Any:
         options = (schema.text_columns, ("question", "context"), ("text", "text_pair"), ("text",))
         names = next((names for names in options if names and all(name in given for name in names)), ())
         given = [given[name] for name in names] if len(names) != 1 else given[names[0]]
-    if isinstance(given, str) or _is_conversation(given, schema):
+    if _is_conversation(given, schema):
+        return read_history(given, "'inputs'")
+    if isinstance(given, str):
         return given
     if isinstance(given, list) and given and all(isinstance(text, str) for text in given):
         return tuple(given)

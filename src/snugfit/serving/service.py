@@ -11,6 +11,8 @@ from snugfit.inference.predictor import Predictor
 from snugfit.serving.batcher import Batcher, Work
 from snugfit.tasks.language.generator import Partial
 
+_SECONDS_FOR_A_PASS = 5
+
 
 @dataclass
 class Listener:
@@ -43,27 +45,44 @@ class Service:
         self.predictor = predictor
         self.schema = predictor.schema
         self.name = name
+        self._is_closing = False
         self.batcher = Batcher(self._run)
 
     def start(
-        self, inputs: Sequence[Any], options: dict[str, Any] | None = None, listeners: Sequence[Listener] = ()
-    ) -> "asyncio.Future[list[Any]]":
-        """`options` are fields of `Generation`; with them, there is a listener for each input."""
+        self, inputs: Sequence[Any], options: dict[str, Any] | None = None, listeners: Sequence[Listener] = (),
+        top_k: int | None = None,
+    ) -> "asyncio.Future[list[Any]]":  # fmt: skip
+        """`options` are fields of `Generation`; with them, there is a listener for each input.
+
+        Cancelling the result takes the work out of the queue, or ends its writing.
+        """
         given = {name: value for name, value in (options or {}).items() if value is not None}
         how = Generation(**given) if options is not None else None
         # A sample depends on its place in the batch, so one with a seed runs alone.
         alone = object() if how and how.temperature and "seed" in given else None
-        work = Work(inputs, (how, alone, *_shape(inputs[0])), (how, alone, listeners))
+        work = Work(inputs, (how, alone, top_k, *_shape(inputs[0])), (how, alone, listeners, top_k))
         self.batcher.submit(work)
-        return asyncio.wrap_future(work.result)
+
+        def leave(_: object) -> None:
+            for listener in listeners:
+                listener.gone = True
+
+        result = asyncio.wrap_future(work.result)
+        result.add_done_callback(leave)
+        return result
+
+    def close(self) -> None:
+        self._is_closing = True
+        self.batcher.close(_SECONDS_FOR_A_PASS)
 
     def _run(self, batch: list[Work]) -> list[Any]:
-        inputs, (how, alone, _) = [one for work in batch for one in work.inputs], batch[0].extra
+        inputs, (how, alone, _, top_k) = [one for work in batch for one in work.inputs], batch[0].extra
+        predictor = self.predictor.serving(top_k)
         if how is None:
-            return list(self.predictor.predict_texts(inputs, None))
+            return list(predictor.predict_texts(inputs, None))
         listeners = [listener for work in batch for listener in work.extra[2]]
         how = how if alone else replace(how, seed=secrets.randbits(48))
-        found = self.predictor.predict_texts(inputs, how, lambda row, progress: listeners[row].hear(progress))
+        found = predictor.predict_texts(inputs, how, lambda row, heard: listeners[row].hear(heard) or self._is_closing)
         return [_ended(prediction, listener) for prediction, listener in zip(found, listeners, strict=True)]
 
 

@@ -37,6 +37,8 @@ class TaskSpec(ABC):
     """The transformers class that loads its model."""
     pipeline: ClassVar[str]
     """Its pipeline on the Hub."""
+    parameters: ClassVar[frozenset[str]] = frozenset(["top_k"])
+    """Those that the server takes for it, beside the ones for writing."""
     metrics: ClassVar[Mapping[str, int]]
     """Each with MAXIMISE or MINIMISE. The first is the default, and every task also has `loss`."""
     extra_metrics: ClassVar[tuple[str, ...]] = ()
@@ -139,6 +141,10 @@ class TaskSpec(ABC):
     def opens(self, source: "ModelSource") -> bool:
         """Whether a model that snugfit did not train is clearly for this task, or for one that shares its predictor."""
         return False
+
+    def hub_task(self, schema: Schema) -> str:
+        """For the model card."""
+        return self.pipeline
 
     def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
         """A prediction as the server gives it."""

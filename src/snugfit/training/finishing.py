@@ -12,12 +12,14 @@ from snugfit.config import Generation
 from snugfit.data.table import to_text
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.loop import Result
-from snugfit.errors import BudgetError
+from snugfit.errors import BudgetError, TrainingError
 from snugfit.exporting import held_out
 from snugfit.inference.running import assess, open_predictor, shared_predictor
-from snugfit.models import quantized
+from snugfit.metrics.assessment import Assessment
+from snugfit.models import hub, quantized
 from snugfit.models.placing import move
 from snugfit.models.saving import save, save_beside_adapter
+from snugfit.models.source import ModelSource
 from snugfit.reporting import card
 from snugfit.runs import manifest, steps
 from snugfit.runs.folder import RunFolder
@@ -44,14 +46,14 @@ def save_model(
     if result and assessment and run_spec.extra_metric:
         run_spec.extra_metric.add_to(assessment, task.answers(result, task.eval_rows))
     metrics = {"eval": _beside_before(assessment.scores, runner.record, "eval")} if assessment else {}
-    review.write(staged, run_spec, assessment, loaded_model.objective, runner.step_file)
+    review.write(staged, run_spec, assessment, loaded_model.objective, runner.folder)
     quantized.restore(model)
     move(model, torch.device("cpu"))
     run_spec.device.release()
     unslice(model)
     task.hand_back(model)
     if adapter:
-        adapter.save(staged / "adapter")
+        adapter.save(staged / "adapter", run_spec.source.commit)
         adapter.merge()
     usage = task.finish(model) | {"schema": asdict(run_spec.splits.schema), "precision": run_spec.recipe.precision}
     save(model, run_spec.source.tokenizer, staged / "model")
@@ -88,13 +90,24 @@ def score_test(folder: RunFolder, run_spec: RunSpec, process_group: ProcessGroup
         found = assess(predictor, table, schema, Generation() if run_spec.task.writes else None, run_spec.extra_metric)
         del predictor
     run_spec.device.release()
+    try:
+        _store_test(folder, run_spec, replace(record, warnings=[*dict.fromkeys(record.warnings + warnings)]), found)
+    except OSError as error:
+        raise TrainingError(
+            f"The model is saved, but not its test scores: {error}. Free some disk space, and add --resume."
+        ) from None
+
+
+def _store_test(folder: RunFolder, run_spec: RunSpec, record: Record, found: Assessment) -> None:
+    test = run_spec.splits.data.test
+    assert test
     if (folder.path / steps.NAME).exists():
         details = {"test": review.split_details(found, test, None), "held_out": held_out.to_json(test, None)}
         folder.write_details(folder.details() | details)
     folder.write_metrics(
         folder.metrics() | {"test": _beside_before(found.scores, record, run_spec.splits.scored["test"])}
     )
-    folder.write_record(record := replace(record, warnings=list(dict.fromkeys(record.warnings + warnings))))
+    folder.write_record(record)
     if (folder.path / "model" / card.NAME).exists() and not _has_users_card(folder.path / "model"):
         files.write_text(folder.path / "model" / card.NAME, _card(run_spec, record, folder.metrics()))
 
@@ -103,7 +116,14 @@ def _card(run_spec: RunSpec, record: Record, metrics: dict[str, Scores]) -> str:
     splits = run_spec.splits
     rows = {"train": len(splits.train_rows), "eval": len(splits.eval_rows), "test": splits.test_size}
     name = to_text(splits.data.training.origin.name).replace("\\", "/").rpartition("/")[2]
-    return card.card(record, metrics, name, rows)
+    return card.card(record, metrics, name, rows, _hub_base(run_spec.source))
+
+
+def _hub_base(source: ModelSource) -> str | None:
+    """The model on the Hub that this one descends from, through any runs and adapters between the two."""
+    if source.adapter:
+        return _hub_base(source.adapter.base)
+    return hub.parts_of(source.name)[0] if source.commit else card.base_model_in(source.folder)
 
 
 def _has_users_card(model: Path) -> bool:

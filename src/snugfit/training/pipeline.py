@@ -140,6 +140,7 @@ def _session(folder: RunFolder, run_spec: RunSpec, loaded_model: LoadedModel, pl
         steps=run_spec.steps,
         speedups=loaded_model.speedups,
         base_checksum=loaded_model.base_checksum,
+        base_commit=run_spec.source.commit or (run_spec.start.previous and run_spec.start.previous.base_commit),
         plan=asdict(plan),
     )
     rows, watched = run_spec.task.eval_rows, splits.watched_rows(run_spec.recipe)

@@ -3,8 +3,10 @@
 import csv
 import io
 import json
+import logging
 from dataclasses import asdict
 from hashlib import sha256
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,11 @@ from snugfit.engine.objective import Objective
 from snugfit.exporting import held_out
 from snugfit.inference.outputs import safe_cell
 from snugfit.metrics.assessment import MOST_CASES, Assessment, Case, worst_rows
-from snugfit.runs.folder import DETAILS, LABEL_ERRORS
+from snugfit.runs.folder import DETAILS, LABEL_ERRORS, RunFolder
 from snugfit.runs.steps import StepFile
 from snugfit.training.run_spec import RunSpec
 
+log = logging.getLogger(__name__)
 _SHOWN_CHARACTERS = 1500
 # Once the rows are learnt by heart, what is left of their losses is noise.
 _LEAST_USUAL_LOSS = 0.05
@@ -29,18 +32,38 @@ _LISTED_SHARE, _MOST_LISTED = 0.1, 10_000
 
 
 def write(
-    staged: Path, run_spec: RunSpec, assessment: Assessment | None, objective: Objective, steps: StepFile
+    staged: Path, run_spec: RunSpec, assessment: Assessment | None, objective: Objective, folder: RunFolder
 ) -> None:
     data, rows = run_spec.splits.data, run_spec.splits.eval_rows
     details: dict[str, Any] = {}
     if assessment:
         scan, held = (data.evaluation, None) if data.evaluation else (data.training, rows)
         details = {"eval": split_details(assessment, scan, held), "held_out": held_out.to_json(scan, held)}
+    _remove_own_list(folder)
     if not run_spec.task.head.has_vocabulary:
-        cases = _likely_label_errors(run_spec, objective, steps)
+        cases = _likely_label_errors(run_spec, objective, StepFile(folder.path))
         details["label_errors"] = cases[:MOST_CASES]
-        (staged / LABEL_ERRORS).write_text(_as_csv(cases), encoding="utf-8-sig")
+        names = chain([LABEL_ERRORS], (f"label-errors-{number}.csv" for number in count(2)))
+        if (name := next(name for name in names if not (folder.path / name).exists())) != LABEL_ERRORS:
+            log.info(f"{LABEL_ERRORS} was edited or is this run's data, so it stays. The new list is {name}.")
+        (staged / name).write_bytes(content := _as_csv(cases).encode("utf-8-sig"))
+        details["label_errors_file"] = {"name": name, "sha256": sha256(content).hexdigest()}
     (staged / DETAILS).write_text(json.dumps(details))
+
+
+def _remove_own_list(folder: RunFolder) -> None:
+    """That of the run which this one replaces, unless the user has changed it or this run reads it."""
+    details = folder.details()
+    known = details.get("label_errors_file", {"name": LABEL_ERRORS})
+    path = folder.path / Path(known["name"]).name
+    if "label_errors" not in details or not path.is_file() or path.resolve() in folder.inputs:
+        return
+    if "sha256" in known:
+        is_untouched = sha256(path.read_bytes()).hexdigest() == known["sha256"]
+    else:  # Before format 6, only a list that is in the details whole can be compared.
+        is_untouched = path.read_bytes() == _as_csv(details["label_errors"]).encode("utf-8-sig")
+    if is_untouched:
+        path.unlink()
 
 
 def split_details(assessment: Assessment, scan: Scan, rows: Rows | None) -> dict[str, Any]:

@@ -256,7 +256,7 @@ def _set_up(
         raise SettingsError("--time settles the length. Leave out --epochs and --max-steps, or give --stop-after.")
     extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
     name = recipe.model or defaults.model_for(spec, device, recipe.preset)
-    source = ModelSource.open(model or name).under(recipe.data_version)
+    source = ModelSource.open(model or start.pinned(name)).under(recipe.data_version)
     head = Head(spec.auto_class)
     source.require(head, schema.task)
     skeleton = source.skeleton(head, len(schema.labels))

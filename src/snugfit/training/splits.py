@@ -33,7 +33,7 @@ def read_splits(
 ) -> DatasetSplits:
     """`model` stands in for the recipe's, in a later stage."""
     recipe, name = start.recipe, model or start.recipe.model
-    outline = cache(lambda: ModelSource.open(name).outline if name else Outline())
+    outline = cache(lambda: ModelSource.open(start.pinned(name)).outline if name else Outline())
     most = _rows_to_draw(recipe, holds_out=evaluation is None)[0]
     if start.previous:
         most = (start.previous.data["training"] or {}).get("drawn")

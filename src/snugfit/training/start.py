@@ -11,6 +11,7 @@ from snugfit.config import Execution, Recipe, flag
 from snugfit.config.given import UserSettings
 from snugfit.engine.checkpoints import Checkpoints, Found
 from snugfit.errors import FolderError, SettingsError, listing
+from snugfit.models import hub
 from snugfit.planning.planner import MemoryPlan, Planner
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import Record
@@ -45,6 +46,12 @@ class RunStart:
         if self.previous is None:
             return 0
         return self.previous.steps if self.previous.status == "finished" else self.previous.first_step
+
+    def pinned(self, model: str) -> str:
+        """A run goes on with the commit that it started from. Before that was recorded, it took the cached one."""
+        if not (self.previous and model == self.previous.recipe.model):
+            return model
+        return hub.at_commit(model, self.previous.base_commit or hub.cached_commit(model))
 
     def has_nothing_to_do(self, steps: int) -> bool:
         if not (self.previous and self.previous.status == "finished"):
@@ -84,18 +91,20 @@ def begin(
     if overwrite and (resume or resume_from):
         raise SettingsError("--overwrite starts afresh and --resume goes on. Give one of the two.")
     if resume_from and not folder.record():
-        if not RunFolder(resume_from).record():
-            raise FolderError(f"{resume_from} holds no run.json. Give --resume-from the folder of a snugfit run.")
+        RunFolder(resume_from).require_record("Give --resume-from the folder of a snugfit run.")
         folder.refuse_foreign_entries(adapter=RunFolder(resume_from).current("adapter").exists())
         folder.copy_from(RunFolder(resume_from))
     if resume or resume_from:
         previous, checkpoint = folder.record(), None
         if previous is None or previous.status != "finished":
             checkpoint = Checkpoints(folder.checkpoints).newest()
+        elif damage := folder.damage():
+            previous, checkpoint = None, _to_rebuild_from(folder, previous, damage)
         if previous is None and checkpoint:
             previous = Record.from_json(checkpoint.run, checkpoint.path)
         if previous:
             return _going_on(given, previous, checkpoint)
+        folder.refuse_damaged_record()
     if folder.entries() and not overwrite:
         advice = "Add --resume to go on with the run in it, --overwrite" if folder.record() else "Add --overwrite"
         raise FolderError(
@@ -104,6 +113,15 @@ def begin(
         )
     folder.refuse_foreign_entries(adapter=given.recipe.get("lora", False))
     return RunStart.fresh(given)
+
+
+def _to_rebuild_from(folder: RunFolder, finished: Record, damage: str) -> Found:
+    """A later stage started from the saved model, so its checkpoint alone is not enough."""
+    checkpoint = None if finished.first_step else Checkpoints(folder.checkpoints).newest()
+    if not checkpoint:
+        raise FolderError(f"{damage}, and no checkpoint can rebuild it. Copy the run again if it is a copy. {_AFRESH}")
+    log.warning(f"{damage}, so the model is trained again from the checkpoint of step {checkpoint.state.step}.")
+    return checkpoint
 
 
 def _going_on(given: UserSettings, previous: Record, checkpoint: Found | None) -> RunStart:

@@ -4,7 +4,9 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from snugfit.errors import SettingsError
 
@@ -29,7 +31,7 @@ def place(environment: Mapping[str, str] = os.environ) -> Place | None:
     found = None
     if get("RANK") and get("WORLD_SIZE"):
         found = Place(int(environment["RANK"]), int(environment["WORLD_SIZE"]), int(get("LOCAL_RANK", 0)))
-    elif get("SLURM_STEP_NUM_TASKS"):
+    elif get("SLURM_STEP_NUM_TASKS") and not _is_prompt(get("SLURM_TASK_PID")):
         rank, size, local_rank, job = (
             int(get(f"SLURM_{n}", 0)) for n in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "JOB_ID")
         )
@@ -39,6 +41,15 @@ def place(environment: Mapping[str, str] = os.environ) -> Place | None:
         hosts = sorted(json.loads(environment["SM_HOSTS"]))
         found = Place(hosts.index(get("SM_CURRENT_HOST")), len(hosts), 0, _address(environment, hosts[0], _USUAL_PORT))
     return found if found and found.size > 1 else None
+
+
+def _is_prompt(task: str | None) -> bool:
+    """Under `srun --pty bash` the task is a shell with no script. What is typed there runs in no other task."""
+    with suppress(OSError, ValueError):
+        program, *arguments = Path(f"/proc/{task}/cmdline").read_bytes().decode().rstrip("\0").split("\0")
+        is_shell = re.fullmatch(r"-?(ba|da|z|k|t?c|fi)?sh", Path(program).name)
+        return bool(is_shell) and all(argument.startswith("-") for argument in arguments)
+    return False
 
 
 def _address(environment: Mapping[str, str], host: str, port: int) -> str:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from snugfit.config.values import show_duration
-from snugfit.utils.terminal import printable
+from snugfit.utils.terminal import one_line, printable
 
 log = logging.getLogger(__name__)
 _FIRST_COUNT_SECONDS, _SECONDS_BETWEEN_COUNTS = 3, 15
@@ -25,7 +25,7 @@ class _Messages(logging.Handler):
         text, is_warning = record.getMessage(), record.levelno >= logging.WARNING
         if is_warning and text not in self.warnings:
             self.warnings.append(text)
-            tqdm.write(printable(f"Warning: {text}"), file=sys.stderr)
+            tqdm.write(one_line(f"Warning: {text}"), file=sys.stderr)
         elif not (is_warning or self.quiet):
             tqdm.write(printable(text), file=sys.stderr)
 

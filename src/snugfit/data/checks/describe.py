@@ -8,6 +8,7 @@ from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema
 from snugfit.data.store import Array
 from snugfit.errors import listing, shortened
+from snugfit.utils.terminal import one_line
 
 _LABEL_CHARACTERS = 400
 
@@ -37,7 +38,7 @@ def describe(scan: Scan, most_labels: int) -> list[str]:
         shown = [one for one, end in zip(shown, accumulate(map(len, shown)), strict=True) if end <= _LABEL_CHARACTERS]
         more = f" and {len(scan.counts) - len(shown):,} more" * (len(scan.counts) > len(shown))
         lines.append(f"Labels:  {', '.join(shown)}{more}")
-    return lines
+    return [*map(one_line, lines)]
 
 
 def spread_of(lengths: Array) -> dict[str, int]:

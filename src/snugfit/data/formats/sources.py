@@ -86,6 +86,11 @@ def files_of(source: Source) -> list[File] | None:
     return [File(Path(path), str(Path(path))) for path in paths or [name]]
 
 
+def paths_of(*sources: Source) -> set[Path]:
+    """Of the files that these name, with links followed."""
+    return {file.path.resolve() for source in sources for file in files_of(source) or ()}
+
+
 def file_of(source: Source) -> File | None:
     """If it is a single one."""
     found = files_of(source) or ()

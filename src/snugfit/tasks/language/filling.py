@@ -17,9 +17,14 @@ _SUGGESTIONS = 5
 
 
 def fill_masks(
-    problem: MaskedLm, objective_for: Callable[[Sequences], LanguageObjective], running: Running, texts: Sequence[str]
+    problem: MaskedLm,
+    objective_for: Callable[[Sequences], LanguageObjective],
+    running: Running,
+    texts: Sequence[str],
+    top_k: int | None = None,
+    details: bool = False,
 ) -> tuple[list[dict[str, Any]], int]:
-    """A prediction for each text, and how many were truncated."""
+    """A prediction for each text, and how many were truncated. `details` adds each token's id and whole text."""
     literals = problem.literals.without(problem.tokenizer.mask_token)
     tokens, truncated = tokenize(
         problem.tokenizer, [(literals.escape(text),) for text in texts], problem.limits.max_length
@@ -30,9 +35,17 @@ def fill_masks(
 
     def work(rows: Rows, microbatch: MicrobatchConfig) -> list[list[Any]]:
         batch = objective.sequences.take(rows)
-        chances, ids = objective.vocabulary.logits(batch).float().softmax(1).topk(_SUGGESTIONS)
+        chances, ids = (
+            objective.vocabulary.logits(batch)
+            .float()
+            .softmax(1)
+            .topk(min(top_k or _SUGGESTIONS, len(problem.tokenizer)))
+        )
         found = [
-            [{"token": problem.decode([token]), "score": score} for score, token in zip(*mask, strict=True)]
+            [
+                {"token": problem.decode([token]), "score": score, "id": token}
+                for score, token in zip(*mask, strict=True)
+            ]
             for mask in zip(chances.tolist(), ids.tolist(), strict=True)
         ]
         return [found[end - count : end] for count, end in zip(batch.counts, batch.counts.cumsum(), strict=True)]
@@ -40,8 +53,18 @@ def fill_masks(
     with running(objective, objective.cost.of_longest(objective.lengths), False) as step_runner:
         suggestions = step_runner.each(objective.lengths, objective.cost, work)
     predictions = []
-    for text, masks in zip(texts, suggestions, strict=True):
+    for text, ids, masks in zip(texts, tokens.rows(), suggestions, strict=True):
+        for place, mask in zip(np.flatnonzero(ids == problem.mask), masks, strict=True):
+            for one in mask:
+                token = one.pop("id")
+                one |= _details(problem, ids.tolist(), place, token) if details else {}
         for best, *_ in masks:
             text = text.replace(problem.tokenizer.mask_token, best["token"], 1)
         predictions.append({"text": text, "masks": masks})
     return predictions, truncated
+
+
+def _details(problem: MaskedLm, ids: list[int], place: int, token: int) -> dict[str, Any]:
+    """As in transformers' pipeline, the special tokens show only where other masks are left."""
+    ids[place] = token
+    return {"id": token, "sequence": problem.tokenizer.decode(ids, skip_special_tokens=problem.mask not in ids)}

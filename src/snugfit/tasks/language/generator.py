@@ -53,7 +53,7 @@ Watch = Callable[[int, Partial], bool]
 
 @dataclass(frozen=True)
 class TextGenerator:
-    """`most` is the number of tokens to write where a Generation names none."""
+    """`most` is the number of tokens to write where a Generation names none. The last two are for masks."""
 
     problem: LanguageProblem
     vocabulary: Vocabulary
@@ -61,6 +61,8 @@ class TextGenerator:
     running: Running
     most: int
     watch: Watch | None = None
+    top_k: int | None = None
+    details: bool = False
 
     def examine(self, parts: Iterable[Examples], how: Generation | None, *, warns: bool = True) -> GenerationResults:
         """With no `how`, nothing is written."""
@@ -94,7 +96,7 @@ class TextGenerator:
     ) -> tuple[list[Prediction], int]:
         """A prediction for each text, in order, and how many were truncated. `first` is the first one's number."""
         if isinstance(self.problem, MaskedLm):
-            return fill_masks(self.problem, self._job, self.running, texts)
+            return fill_masks(self.problem, self._job, self.running, texts, self.top_k, self.details)
         prompts, truncated = self.problem.prompts(texts, places)
         return [prediction for prediction, _ in self._write(prompts, how, first, None)], truncated
 
@@ -185,7 +187,7 @@ class TextGenerator:
         return self.watch(number, Partial(self._text(stops, ids), read, len(ids)))
 
     def _text(self, stops: list[int], ids: list[int]) -> str:
-        return self.problem.decode(ids[:-1] if ids[-1] in stops else ids)
+        return self.problem.decode(ids[:-1] if ids and ids[-1] in stops else ids)
 
     def _prediction(self, stops: list[int], ids: list[int], request: search.Request) -> Prediction:
         is_forced = len(ids) == request.most and self.vocabulary.model.generation_config.forced_eos_token_id is not None

@@ -62,7 +62,7 @@ def generation_config(source: ModelSource) -> Any:
     """As the model will have it, but without its weights. An older model has the rules in its config.json."""
     if not source.folder.joinpath("generation_config.json").is_file() and not source.weight_bytes:
         with suppress(ModelError):
-            fetch(source.name, GenerationConfig.from_pretrained)
+            fetch(source.pinned, GenerationConfig.from_pretrained)
     for name in ("generation_config.json", "config.json"):
         with suppress(OSError, ValueError, TypeError), quietly():
             return GenerationConfig.from_pretrained(source.folder, name, local_files_only=True)

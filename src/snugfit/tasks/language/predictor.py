@@ -50,6 +50,8 @@ class LanguagePredictor(Predictor):
     most: int | None
     vocabulary: Vocabulary
     room: InferenceBudget
+    is_served: bool = False
+    top_k: int | None = None
 
     @classmethod
     def load(
@@ -76,6 +78,9 @@ class LanguagePredictor(Predictor):
             vocabulary = replace(vocabulary, network=Fixed.of(model, room.memory.device, room.memory.cost))
         room = replace(room, memory=replace(room.memory.running(vocabulary.network), chunked=vocabulary.chunked))
         return cls(source, schema, limits, stored.get("max_new_tokens"), vocabulary, room)
+
+    def serving(self, top_k: int | None = None) -> "LanguagePredictor":
+        return replace(self, is_served=True, top_k=top_k)
 
     def with_prompt(self, prompt: str | None) -> "LanguagePredictor":
         if prompt is None:
@@ -147,6 +152,7 @@ class LanguagePredictor(Predictor):
     def _writer(self, schema: Schema) -> TextGenerator:
         usual = _NEW_TOKENS_OF_AN_ANSWER if schema.kind == "squad" else _USUAL_NEW_TOKENS
         problem = problem_class(schema)(self.source, schema, self.limits)
+        problem.cuts_prompts = not self.is_served
         if not self.schema.text_columns:
             problem.steer(self.vocabulary.model)
         kind = CTranslateGenerator if isinstance(self.vocabulary.model, CTranslateModel) else TextGenerator
@@ -160,7 +166,11 @@ class LanguagePredictor(Predictor):
         how: Generation | None,
         watch: Watch | None = None,
     ) -> Iterator[Prediction]:
-        writer, rows, truncated = replace(self._writer(schema), watch=watch), 0, 0
+        writer, rows, truncated = (
+            replace(self._writer(schema), watch=watch, top_k=self.top_k, details=self.is_served),
+            0,
+            0,
+        )
         for texts, places in parts:
             predictions, cut = writer.write(texts, places, how or Generation(), rows)
             rows, truncated = rows + len(texts), truncated + cut

@@ -16,10 +16,14 @@ from snugfit.data.schema import Schema
 from snugfit.data.store.literals import Literals, TokenRules, encode
 from snugfit.data.store.sequences import Encoded, Sequences
 from snugfit.data.store.tokens import Tokens, portions
-from snugfit.errors import ModelError
+from snugfit.errors import DataError, ModelError
 from snugfit.metrics import text as text_metrics
 from snugfit.models.source import Model, ModelSource
 from snugfit.utils.rng import RngKey
+
+
+class ContextTooLong(DataError):
+    """A prompt leaves no room for an answer."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class LanguageProblem(ABC):
         self.schema = schema
         self.limits = limits
         self.rules = TokenRules.of(limits)
+        self.cuts_prompts = True
 
     @classmethod
     def for_training(cls, source: ModelSource, schema: Schema, recipe: Recipe) -> "LanguageProblem":
@@ -90,6 +95,13 @@ class LanguageProblem(ABC):
         """What the model reads before it writes, and how many were truncated. A decoder keeps the end."""
         rows = [row or [self.end] for row in self._prompts(texts, places)]
         positions = self.source.positions or 2**31
+        if not self.cuts_prompts:
+            if (longest := max(map(len, rows))) >= positions:
+                raise ContextTooLong(
+                    f"The prompt has {longest:,} tokens, and this model's context holds {positions:,}, with its "
+                    "answer. Send a shorter one."
+                )
+            return Tokens.of(rows), 0
         most = min(self.limits.max_length, positions - 1)
         kept = min(most, positions * 3 // 4)  # A prompt that must be cut anyway leaves room for an answer.
         return Tokens.of([row[-kept:] if len(row) > most else row for row in rows]), sum(

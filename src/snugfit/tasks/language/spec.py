@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from snugfit.config import Recipe
 from snugfit.data.checks.findings import Notes
-from snugfit.data.conversations import Conversation, read_turns
+from snugfit.data.conversations import Conversation
 from snugfit.data.examples import Examples
 from snugfit.data.scan import normalised
 from snugfit.data.schema import Schema
@@ -80,7 +80,7 @@ class LanguageSpec(TaskSpec):
 
     def chat_input(self, schema: Schema, messages: list[dict[str, Any]]) -> Any:
         """A model that was not trained to chat gets the last message alone."""
-        return read_turns(messages, "'messages'")[-1]["content"]
+        return messages[-1]["content"]
 
     def stand_ins(self, schema: Schema, lines: Sequence[str]) -> Examples:
         return Examples.of([((line,), ()) for line in lines])
@@ -96,6 +96,11 @@ class Seq2SeqSpec(LanguageSpec):
     settings = LanguageSpec.settings | {"keep", "max_target_length", "source_language", "target_language"}
     models = ("google/flan-t5-small", "google/flan-t5-base")
     needs_targets = True
+
+    def hub_task(self, schema: Schema) -> str:
+        return {"summaries": "summarization", "translations": "translation"}.get(
+            str(schema.kind), "text2text-generation"
+        )
 
     def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
         texts = dict.fromkeys(["generated_text", "summary_text", "translation_text"], prediction["text"])
@@ -153,7 +158,11 @@ class MaskedLmSpec(LanguageSpec):
 
     def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
         masks = [
-            [{"token_str": one["token"], "score": one["score"]} for one in mask[:top_k]] for mask in prediction["masks"]
+            [
+                {"token_str": one["token"], "token": one["id"], "score": one["score"], "sequence": one["sequence"]}
+                for one in mask
+            ]
+            for mask in prediction["masks"]
         ]
         return masks[0] if len(masks) == 1 else masks
 

@@ -94,25 +94,44 @@ class ExtractiveQa(SpanProblem):
         self.fitted["longest"] = max(_USUAL_ANSWER_TOKENS, int(long) + 2)
 
     def read(self, texts: Sequence[str], target: object, windows: list[Window], logits: list[Array]) -> Prediction:
-        """`margin` is how far the best span's logits are above those of no answer."""
-        best, start, end, score, none = -np.inf, 0, 0, 0.0, np.inf
+        """`margin` is how far the best span's logits are above those of no answer. `others` are the next best."""
+        spans, none = dict[tuple[int, int], tuple[float, float]](), np.inf
         for window, found in zip(windows, logits, strict=True):
             none = min(none, found[self._none(window.ids)].sum())
-            starts, ends = np.where(window.offsets[:, :1] >= 0, found, -np.inf).T
-            longest = min(self.fitted.get("longest", _USUAL_ANSWER_TOKENS), len(ends))
-            totals = starts[:, None] + sliding_window_view(np.append(ends, [-np.inf] * (longest - 1)), longest)
-            first, further = np.unravel_index(totals.argmax(), totals.shape)
-            if totals[first, further] > best:
-                best, chances = totals[first, further], metrics.log_softmax(found.T)
-                start, end = trimmed(texts[1], int(window.offsets[first, 0]), int(window.offsets[first + further, 1]))
-                score = float(np.exp(chances[0, first] + chances[1, first + further]))
-        margin = float(max(best - none, -1e4))
-        return {"answer": texts[1][start:end], "start": start, "end": end, "score": score, "margin": margin}
+            for span, total, score in self._best_spans(texts[1], window, found):
+                if total > spans.get(span, (-np.inf,))[0]:
+                    spans[span] = total, score
+        ranked = sorted(spans.items(), key=lambda item: -item[1][0])[: self.candidates] or [((0, 0), (-np.inf, 0.0))]
+        best, *others = (
+            {"answer": texts[1][start:end], "start": start, "end": end, "score": score}
+            for (start, end), (_, score) in ranked
+        )
+        margin = float(max(ranked[0][1][0] - none, -1e4))
+        return best | {"margin": margin} | ({"others": others} if self.candidates > 1 else {})
+
+    def _best_spans(
+        self, passage: str, window: Window, logits: Array
+    ) -> Iterator[tuple[tuple[int, int], float, float]]:
+        """Each with the sum of its logits, and its probability."""
+        starts, ends = np.where(window.offsets[:, :1] >= 0, logits, -np.inf).T
+        longest = min(self.fitted.get("longest", _USUAL_ANSWER_TOKENS), len(ends))
+        totals = starts[:, None] + sliding_window_view(np.append(ends, [-np.inf] * (longest - 1)), longest)
+        # Twice as many, since tokens that differ only in white space give the same span.
+        places = (
+            np.argsort(-totals, None, "stable")[: 2 * self.candidates] if self.candidates > 1 else [totals.argmax()]
+        )
+        chances = metrics.log_softmax(logits.T)
+        for first, further in zip(*np.unravel_index(places, totals.shape), strict=True):
+            if totals[first, further] > -np.inf:
+                span = trimmed(passage, int(window.offsets[first, 0]), int(window.offsets[first + further, 1]))
+                yield span, totals[first, further], float(np.exp(chances[0, first] + chances[1, first + further]))
 
     def decide(self, prediction: Prediction) -> Prediction:
         """`text` repeats the answer, so that a program reads this model like one that writes."""
         if not prediction["answer"] or prediction["margin"] < self.fitted.get("threshold", -np.inf):
             score = float(np.exp(-np.logaddexp(0, prediction["margin"])))
+            if "others" in prediction:
+                prediction = prediction | {"others": [prediction, *prediction["others"]]}
             prediction = prediction | {"answer": "", "start": None, "end": None, "score": score}
         return prediction | {"text": prediction["answer"]}
 

@@ -59,6 +59,11 @@ class SpanPredictor(Predictor):
             source, schema, SpanDecoder(problem, model, network, room.memory.cost, room.running), room, bool(stored)
         )
 
+    def serving(self, top_k: int | None = None) -> "SpanPredictor":
+        problem = copy(self.span_decoder.problem)
+        problem.candidates = top_k or 1
+        return replace(self, span_decoder=replace(self.span_decoder, problem=problem))
+
     def predict_texts(self, inputs: Sequence[Any], how: Generation | None, watch: Any = None) -> Iterator[Prediction]:
         """For a tagger, an input is a text or a list of words."""
         pairs: list[tuple[tuple[str, ...], Any]]

@@ -98,6 +98,7 @@ class SpanProblem(ABC):
         self.tokenizer = tokenizer
         self.literals = (rules or TokenRules()).literals(tokenizer)
         self.labels = labels
+        self.candidates = 1
         self.max_length = max_length
         self.stride = max_length // 3 if stride is None else stride
         self.fitted = fitted

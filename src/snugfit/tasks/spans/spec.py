@@ -57,6 +57,7 @@ class TaggingSpec(SpanSpec):
     problem = "snugfit.tasks.spans.tagging:Tagging"
     auto_class = "AutoModelForTokenClassification"
     pipeline = "token-classification"
+    parameters = frozenset(["aggregation_strategy"])
     metrics = dict.fromkeys(["entity_f1", "entity_precision", "entity_recall"], MAXIMISE)
     settings = SpanSpec.settings | {"label_names"}
     reads_words = True
@@ -121,8 +122,11 @@ class ExtractiveQaSpec(SpanSpec):
         return {"texts": texts, "expected": " | ".join(dict.fromkeys(text for _, text in target)), "spans": spans}
 
     def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
-        ends = {name: prediction[name] or 0 for name in ("start", "end")}
-        return {"answer": prediction["answer"], "score": prediction["score"], **ends}
+        answers = [
+            {"answer": one["answer"], "score": one["score"], "start": one["start"] or 0, "end": one["end"] or 0}
+            for one in [prediction, *prediction.get("others", ())][:top_k]
+        ]
+        return answers if top_k and top_k > 1 else answers[0]
 
     def answer(self, prediction: dict[str, Any]) -> Any:
         return prediction["answer"]
