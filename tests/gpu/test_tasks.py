@@ -53,10 +53,8 @@ def test_replays_on_new_batches_give_the_updates_and_scores_of_the_cpu(
 @pytest.mark.parametrize("task", TASKS)
 def test_half_precision_with_every_kernel_is_near(train, tmp_path, task, replays, fallbacks):
     rows, settings = job(task, tmp_path)
-    rows = [
-        rows[0],
-        next(row for row in rows if row.get("label", 0) != rows[0].get("label")),
-    ]  # The interpreter is slow.
+    targets = [row.get("label", row.get("score", place)) for place, row in enumerate(rows)]
+    rows = [rows[0], rows[[target != targets[0] for target in targets].index(True)]]  # The interpreter is slow.
     settings |= {"precision": None, "max_steps": 2, "epochs": None, "eval_size": 0, "class_weights": None}
     run = train(rows, **settings)
     assert replays

@@ -83,6 +83,11 @@ def chunks(table: Table, extra: int = 0) -> Iterator[list[Row]]:
     return in_chunks(table.scan(), lambda row: extra + sum(map(len, row[1].values())))
 
 
+def target_characters(schema: Schema) -> int:
+    """A multi-label row has a flag for every label, which takes this room in a list or in JSON."""
+    return 16 * len(schema.labels) * (schema.spec.label_form == "classes")
+
+
 def texts_of(rows: Sequence[Row], columns: Sequence[str]) -> Texts:
     return [tuple(as_text(cells[column]) for column in columns) for _, cells in rows]
 
@@ -97,7 +102,7 @@ def stream_examples(table: Table, schema: Schema) -> Iterator[Examples]:
 def good_rows(table: Table, schema: Schema, notes: Notes) -> Iterator[tuple[list[Row], Examples]]:
     """The bad ones go to `notes`."""
     read = schema.spec.reader(table, schema, notes)
-    for rows in chunks(table, 8 * len(schema.labels) * (schema.spec.label_form == "classes")):
+    for rows in chunks(table, target_characters(schema)):
         kept, texts, targets = [], [], []
         for row in rows:
             try:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.checks.findings import BadRow, Finding, Notes
-from snugfit.data.examples import Examples, Fingerprint, good_rows, objects
+from snugfit.data.examples import Examples, Fingerprint, good_rows, objects, target_characters
 from snugfit.data.schema import Schema
 from snugfit.data.schema.dates import Clock
 from snugfit.data.store import Array, Arrays, Stored, StoreWriter, gather, release
@@ -79,11 +79,12 @@ class Scan:
     def examples(self, rows: Array | None = None) -> Iterator[Examples]:
         """All, or these."""
         at, count = 0, self.size if rows is None else len(rows)
+        extra = target_characters(self.schema)
         while at < count:
             wanted = np.arange(at, min(at + CHUNK, count)) if rows is None else rows[at : at + CHUNK]
             ends = self.arrays["ends"][wanted]
             starts = np.where(wanted, self.arrays["ends"][wanted - 1], 0)
-            taken = int((ends - starts).cumsum().searchsorted(CHUNK_CHARACTERS)) + 1
+            taken = int((ends - starts + extra).cumsum().searchsorted(CHUNK_CHARACTERS)) + 1
             yield self._read(wanted[:taken], starts[:taken].tolist(), ends[:taken].tolist())
             at += len(wanted[:taken])
 

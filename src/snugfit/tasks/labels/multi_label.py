@@ -1,5 +1,6 @@
 """Any number of labels for each row, each with a threshold tuned on the validation rows."""
 
+import math
 from collections.abc import Iterable
 from itertools import compress
 from typing import Any
@@ -18,6 +19,8 @@ from snugfit.tasks.labels.spec import MultiLabelSpec
 
 # With fewer validation rows than this, a label's own threshold would be noise, so it takes the common one.
 _ROWS_FOR_OWN_THRESHOLD = 30
+# A model that has learnt nothing gets its best F1 by giving each row every label: rows times labels to keep.
+_MANY_LABELS, _MOST_FOR_EACH_TRUE = 500, 10
 
 
 class MultiLabel(LabelProblem):
@@ -26,15 +29,22 @@ class MultiLabel(LabelProblem):
     _weights: Array | None = None
     _smoothing = 0.0
     _shares: Array
+    _most_for_each_true = math.inf
 
     def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
         self._smoothing = recipe.label_smoothing
+        if len(self.labels) > _MANY_LABELS and recipe.data_version > 1:
+            self._most_for_each_true = _MOST_FOR_EACH_TRUE
         counts, sizes = zip(*((part.sum(0), len(part)) for part in parts), strict=True)
         self._shares = (np.sum(counts, axis=0) + 1) / (sum(sizes) + 2)
         if isinstance(recipe.class_weights, dict):
             self._weights = self.given_weights(recipe.class_weights)
         elif recipe.class_weights:
             self._weights = (1 - self._shares) / self._shares
+
+    @property
+    def bytes_a_row(self) -> float:
+        return super().bytes_a_row + 40 * (1 + _MOST_FOR_EACH_TRUE) * self._shares.sum()
 
     def take_over(self, output: nn.Linear, trained: bool) -> None:
         """Start each label at its own frequency, so that the first steps are not spent learning that."""
@@ -54,10 +64,10 @@ class MultiLabel(LabelProblem):
         return 1 if recipe.data_version == 1 else calibration.stride(rows, len(self.labels))
 
     def tune(self, logits: Array, targets: Array, *, calibrates: bool = True) -> None:
-        chances = _sigmoid(logits)
-        common = _best_threshold(chances.ravel(), targets.ravel())
+        chances, most = _sigmoid(logits), self._most_for_each_true
+        common = _best_threshold(chances.ravel(), targets.ravel(), most)
         self.fitted["thresholds"] = [
-            _best_threshold(column, truth) if truth.sum() >= _ROWS_FOR_OWN_THRESHOLD else common
+            _best_threshold(column, truth, most) if truth.sum() >= _ROWS_FOR_OWN_THRESHOLD else common
             for column, truth in zip(chances.T, targets.T, strict=True)
         ]
 
@@ -106,12 +116,15 @@ def _sigmoid(logits: Array) -> Array:
     return torch.from_numpy(logits).double().sigmoid().numpy()
 
 
-def _best_threshold(chances: Array, truth: Array) -> float:
-    """The one with the highest F1, half-way between two rows so that rounding moves neither across it."""
+def _best_threshold(chances: Array, truth: Array, most: float) -> float:
+    """The one with the highest F1, half-way between two rows so that rounding moves neither across it.
+
+    It lets through at `most` so many times as many as are true.
+    """
     if not truth.any():
         return 0.5
     order = np.argsort(-chances)
     ranked, below = chances[order], np.append(chances[order][1:], 0.0)
     f1 = truth[order].cumsum() / (np.arange(1, len(order) + 1) + truth.sum())
-    best = np.where(ranked > below, f1, 0).argmax()
+    best = np.where((ranked > below) & (np.arange(len(f1)) < most * truth.sum()), f1, 0).argmax()
     return float(ranked[best] + below[best]) / 2

@@ -33,6 +33,11 @@ class LabelProblem(ABC):
     def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
         """Set up the loss from the targets of the training rows."""
 
+    @property
+    def bytes_a_row(self) -> float:
+        """That a reduced row takes, through the bootstrap and the charts."""
+        return 160
+
     def row_weights(self, targets: Array) -> Array:
         return np.broadcast_to(1.0, len(targets))
 

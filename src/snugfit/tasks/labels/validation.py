@@ -15,8 +15,8 @@ from snugfit.metrics.assessment import Answers
 from snugfit.tasks.labels.problem import LabelProblem
 
 _LOGITS_A_BLOCK = 2**18
-# Measured: for a logit while it is reduced or tuned on, and for a row through the bootstrap and the charts.
-_BYTES_A_LOGIT, _BYTES_A_ROW = 48, 160
+# While it is reduced or tuned on.
+_BYTES_A_LOGIT = 48
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def row_blocks(rows: Rows, labels: int) -> Iterator[Rows]:
 def scoring_bytes(problem: LabelProblem, rows: int, recipe: Recipe, *, keeps: bool) -> int:
     labels = len(problem.labels)
     held = rows if keeps else max(-(-rows // problem.tuning_stride(rows, recipe)), min(rows, _LOGITS_A_BLOCK // labels))
-    return _BYTES_A_LOGIT * held * labels + _BYTES_A_ROW * rows
+    return _BYTES_A_LOGIT * held * labels + int(problem.bytes_a_row * rows)
 
 
 def validate(
