@@ -36,7 +36,7 @@ class LabelProblem(ABC):
     @property
     def bytes_a_row(self) -> float:
         """That a reduced row takes, through the bootstrap and the charts."""
-        return 160
+        return 100
 
     def row_weights(self, targets: Array) -> Array:
         return np.broadcast_to(1.0, len(targets))

@@ -37,7 +37,8 @@ def row_blocks(rows: Rows, labels: int) -> Iterator[Rows]:
 def scoring_bytes(problem: LabelProblem, rows: int, recipe: Recipe, *, keeps: bool) -> int:
     labels = len(problem.labels)
     held = rows if keeps else max(-(-rows // problem.tuning_stride(rows, recipe)), min(rows, _LOGITS_A_BLOCK // labels))
-    return _BYTES_A_LOGIT * held * labels + int(problem.bytes_a_row * rows)
+    # The rows take most of their room only once the logits have gone.
+    return int(max(_BYTES_A_LOGIT * held * labels + problem.bytes_a_row * rows / 4, problem.bytes_a_row * rows))
 
 
 def validate(
