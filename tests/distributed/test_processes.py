@@ -224,3 +224,19 @@ def test_a_command_typed_in_sruns_shell_runs_alone(arguments, size):
     with subprocess.Popen(["bash", *arguments], stdin=subprocess.PIPE) as task:
         found = launchers.place({"SLURM_STEP_NUM_TASKS": "4", "SLURM_TASK_PID": str(task.pid)})
     assert (found and found.size) == size
+
+
+def test_a_process_that_waits_for_the_others_says_so(monkeypatch, caplog):
+    def nobody_comes(*_, **__):
+        while "waits up to" not in caplog.text and time.monotonic() < deadline:
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+        yield
+
+    deadline = time.monotonic() + 30
+    monkeypatch.setattr(startup, "_SECONDS_TO_NOTICE", 0)
+    monkeypatch.setattr(startup.distributed, "rendezvous", nobody_comes)
+    with pytest.raises(KeyboardInterrupt):
+        startup._meet(launchers.Place(0, 4, 0))
+    assert "process 0 of a launcher's 4" in caplog.text
+    assert "--processes 1" in caplog.text

@@ -10,6 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import snugfit
+from snugfit.api.export import Export, _judge
 from snugfit.exporting import to_ctranslate
 from snugfit.serving.app import make_app
 from snugfit.serving.service import Service
@@ -158,3 +159,9 @@ def test_mistakes(classifier, cli, data, tmp_path, monkeypatch):
         assert (code, said in err) == (2, True), err
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "snugfit[export]" in cli("export", run.path, "--out", "new")[2]
+
+
+@pytest.mark.parametrize(("int8", "speed", "warns"), [(True, 90, True), (True, 110, False), (False, 90, False)])
+def test_an_int8_export_that_is_not_faster_says_so(int8, speed, warns, tmp_path, caplog):
+    _judge(Export(tmp_path, "ONNX Runtime", int8, 10, 1.0, (4, 1), (100, speed), {}))
+    assert ("no faster on this CPU: 90.0 rows a second against 100.0" in caplog.text) == warns

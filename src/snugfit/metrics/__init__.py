@@ -48,7 +48,8 @@ def multi_label(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer
 def label_counts(truth: Array, predicted: Array, size: int) -> list[tuple[Array, Array]]:
     """The rows and the labels of those that are right, true and predicted."""
     true, found = sparse.unpack(truth), sparse.unpack(predicted)
-    return [np.divmod(np.intersect1d(*(rows * size + cells for rows, cells in (true, found))), size), true, found]
+    right = np.intersect1d(true[0] * size + true[1], found[0] * size + found[1])
+    return [np.divmod(right, size), true, found]
 
 
 def regression(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:

@@ -99,7 +99,8 @@ def begin(
         if previous is None or previous.status != "finished":
             checkpoint = Checkpoints(folder.checkpoints).newest()
         elif damage := folder.damage():
-            previous, checkpoint = None, _to_rebuild_from(folder, previous, damage)
+            checkpoint = _to_rebuild_from(folder, previous, damage)
+            previous = None
         if previous is None and checkpoint:
             previous = Record.from_json(checkpoint.run, checkpoint.path)
         if previous:

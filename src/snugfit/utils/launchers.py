@@ -44,7 +44,7 @@ def place(environment: Mapping[str, str] = os.environ) -> Place | None:
 
 
 def _is_prompt(task: str | None) -> bool:
-    """Under `srun --pty bash` the task is a shell with no script. What is typed there runs in no other task."""
+    """In an interactive job of srun, the task is a shell with no script. What is typed there runs in no other task."""
     with suppress(OSError, ValueError):
         program, *arguments = Path(f"/proc/{task}/cmdline").read_bytes().decode().rstrip("\0").split("\0")
         is_shell = re.fullmatch(r"-?(ba|da|z|k|t?c|fi)?sh", Path(program).name)

@@ -57,7 +57,7 @@ def fill_masks(
         for place, mask in zip(np.flatnonzero(ids == problem.mask), masks, strict=True):
             for one in mask:
                 token = one.pop("id")
-                one |= _details(problem, ids.tolist(), place, token) if details else {}
+                one |= _details(problem, ids.tolist(), int(place), token) if details else {}
         for best, *_ in masks:
             text = text.replace(problem.tokenizer.mask_token, best["token"], 1)
         predictions.append({"text": text, "masks": masks})
