@@ -219,9 +219,11 @@ def test_processes_talk_over_the_loopback_wherever_it_is_listed(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
-@pytest.mark.parametrize(("arguments", "size"), [([], None), (["-l"], None), (["-c", "read; read"], 4)])
+@pytest.mark.parametrize(("arguments", "size"), [([], None), (["-l"], None), (["-c", "read line; echo; read line"], 4)])
 def test_a_command_typed_in_sruns_shell_runs_alone(arguments, size):
-    with subprocess.Popen(["bash", *arguments], stdin=subprocess.PIPE) as task:
+    with subprocess.Popen(["bash", *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as task:
+        task.stdin.write(b"echo\n")
+        task.stdout.readline()  # A process that is still starting has no command line.
         found = launchers.place({"SLURM_STEP_NUM_TASKS": "4", "SLURM_TASK_PID": str(task.pid)})
     assert (found and found.size) == size
 
