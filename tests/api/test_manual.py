@@ -93,6 +93,7 @@ def desk(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", [path for path in PAGES if commands_in(path)], ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_commands_of_a_page_run(path, desk, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("red\n"))
     shutil.copytree(desk, tmp_path, symlinks=True, dirs_exist_ok=True)

@@ -80,6 +80,7 @@ def test_the_classifiers_scorer_gives_tweetevals_score(shared):
 @pytest.mark.parametrize(
     "name", [*(name for name, *_ in COUNTS if "train" in name or "zh" in name), "wnut17/wnut17train.conll"]
 )
+@pytest.mark.slow
 def test_each_data_set_trains_as_it_is(shared, name, train, tmp_path):
     family = {"dialogsum": "t5", "chat": "llama"}.get(name.partition("/")[0])
     settings = (

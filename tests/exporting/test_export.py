@@ -86,6 +86,7 @@ def test_int8_is_near_and_a_row_does_not_depend_on_its_batch(classifier):
     ],
     ids=["regression", "tagging", "extractive-qa"],
 )
+@pytest.mark.slow
 def test_other_encoder_tasks(train, tmp_path, family, rows):
     run = train(rows, model=tiny.save_model(tmp_path / "base", family), max_length=32)
     made = snugfit.export(run, tmp_path / "out")
@@ -102,6 +103,7 @@ def test_a_masked_model(train, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["t5", "flan-t5", "bart", "gpt2", "llama"])
+@pytest.mark.slow
 def test_a_model_that_writes(train, tmp_path, family):
     changes = {"d_kv": 8} if "t5" in family else {}
     run = train(tiny_language.pairs(48), model=tiny_language.save_model(tmp_path / "base", family, **changes), epochs=6)

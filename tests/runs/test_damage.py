@@ -37,6 +37,7 @@ def spoil(path, how):
 
 @pytest.mark.parametrize("how", ["missing", "cut"])
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_each_command_gives_the_right_result_or_names_the_damage(finished, cli, tmp_path, name, how):
     data, run = finished
     shutil.copytree(run.path, tmp_path / "run")

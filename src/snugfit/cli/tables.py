@@ -2,13 +2,19 @@
 
 from snugfit.utils.terminal import one_line
 
+# With more scores of single labels than this, they would push the overall ones off the screen.
+_MOST_LABEL_SCORES = 100
+_WORST_SHOWN = 20
+
 
 def score_table(splits: dict[str, dict[str, float]]) -> str:
     from snugfit import metrics  # It needs NumPy, and --help does not.
 
     blocks = []
     for split, scores in splits.items():
-        names = [*metrics.names_in(scores), *(name for name in scores if "/" in name)]
+        by_label = [name for name in scores if "/" in name]
+        shown = by_label if len(by_label) <= _MOST_LABEL_SCORES else _worst(by_label, scores)
+        names = [*metrics.names_in(scores), *shown]
         width = max(len(one_line(name)) for name in [*names, split])
         other = next((kind for kind in ("baseline", "before") if any(f"{name}_{kind}" in scores for name in names)), "")
         lines = [f"{split:<{width}}  {'':>8}  {'95% interval':<20}  {other}".rstrip()]
@@ -18,5 +24,14 @@ def score_table(splits: dict[str, dict[str, float]]) -> str:
                 interval = f"{scores[f'{name}_low']:.4f} to {scores[f'{name}_high']:.4f}"
                 line += f"  {interval:<20}  {scores[f'{name}_{other}']:.4f}" if other else f"  {interval}"
             lines.append(line)
+        if len(shown) < len(by_label):
+            lines.append(f"The {len(shown)} worst of {len(by_label):,} scores by label. --json prints them all.")
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)
+
+
+def _worst(names: list[str], scores: dict[str, float]) -> list[str]:
+    """By the first metric alone, as two metrics have no common scale."""
+    metric = names[0].partition("/")[0]
+    own = [name for name in names if name.startswith(f"{metric}/")]
+    return sorted(own, key=scores.__getitem__)[:_WORST_SHOWN]
