@@ -14,12 +14,14 @@ IS_PRETEND = "SNUGFIT_PRETEND_GPU" in os.environ
 
 
 @pytest.fixture(autouse=True)
-def on_cuda(device, monkeypatch):
+def on_cuda(device, monkeypatch, request):
     if not device.startswith("cuda"):
         pytest.skip("this needs a GPU, or the pretend one: scripts/test-cuda")
     if IS_PRETEND:
         from tests.pretend_gpu.state import card
 
+        if (mark := request.node.get_closest_marker("one_card")) and mark.args != card.capability:
+            pytest.skip("the other pretend card runs this, which is the same on both")
         card.reset(capability=card.capability)
         monkeypatch.setattr(verdicts, "COMMAND", [sys.executable, "-m", "tests.pretend_gpu", "snugfit.kernels.trial"])
 

@@ -9,10 +9,9 @@ import pytest
 SHARED = {75: 64, 80: 99, 90: 227}
 
 
+@pytest.mark.one_card(7, 5)
 @pytest.mark.parametrize("capability", SHARED)
 def test_the_kernels_compile_and_fit_in_shared_memory(card, capability):
-    if card.capability != (7, 5):
-        pytest.skip("one of the two pretend cards compiles for all")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.pretend_gpu.compiling", str(capability)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

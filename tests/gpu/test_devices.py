@@ -43,14 +43,13 @@ def runs_on_mps(name):
 def mac(card):
     from tests.pretend_gpu.memory import shim
 
-    if card.capability != (9, 0):
-        pytest.skip("the pretend Mac is the same under both cards")
     shim.set_accelerator(False)
     yield card
     assert not card.doubles
     assert not [op for op in card.ops if not runs_on_mps(op.name().removeprefix("aten::"))]
 
 
+@pytest.mark.one_card(7, 5)
 @pytest.mark.parametrize("speedups", [True, False])
 @pytest.mark.parametrize("task", TASKS)
 def test_a_mac_gets_no_float64_and_only_operators_that_it_has(train, mac, tmp_path, task, speedups, fallbacks):
@@ -61,6 +60,7 @@ def test_a_mac_gets_no_float64_and_only_operators_that_it_has(train, mac, tmp_pa
     assert not fallbacks
 
 
+@pytest.mark.one_card(7, 5)
 def test_a_mac_fits_a_module_on_float64_arrays(mac):
     def loss(module, batch):
         return (module(batch["x"])[:, 0] - batch["y"]) ** 2

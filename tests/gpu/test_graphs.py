@@ -12,7 +12,8 @@ from tests import tiny
 from tests.speedups.test_fixed_shapes import mixed_rows
 
 EXACT = {"precision": "fp32", "keep_best": False}
-pytestmark = pytest.mark.usefixtures("twins")
+# In fp32 and without kernels, nothing depends on the card. The test of fp16 is for a card that has nothing else.
+pytestmark = [pytest.mark.usefixtures("twins"), pytest.mark.one_card(9, 0)]
 
 
 def assert_as_on_a_cpu(train, run, rows=None, **settings):
@@ -116,6 +117,7 @@ def test_no_room_to_record_is_a_retry(train, monkeypatch, fallbacks):
     assert not fallbacks
 
 
+@pytest.mark.one_card(7, 5)
 def test_fp16_lowers_its_scale_under_graphs(train, monkeypatch, replays):
     monkeypatch.setattr("snugfit.engine.step_runner.LossScale.first", classmethod(lambda cls, _: cls(2.0**26)))
     run, usual = train(precision="fp16"), train(out="usual", device="cpu")

@@ -71,6 +71,7 @@ def test_predictions_are_those_of_the_cpu(train, tmp_path, device, task):
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
 
 
+@pytest.mark.one_card(7, 5)
 @pytest.mark.parametrize("changes", [{"micro_tokens": 40}, {"recompute": True}, {"offload": True}], ids=str)
 @pytest.mark.parametrize("task", ["classification", "seq2seq"])
 def test_any_split_gives_the_same_update(train, tmp_path, task, changes, twins, replays):
@@ -81,6 +82,7 @@ def test_any_split_gives_the_same_update(train, tmp_path, task, changes, twins, 
     assert_same_run(train, run, rows, settings, 2e-4)
 
 
+@pytest.mark.one_card(7, 5)
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "galore"])
 def test_each_optimizer_follows_the_cpu(train, optimizer, twins, replays, fallbacks):
     settings = {"optimizer": optimizer, "precision": "fp32", "head_factor": 3, "weight_decay": 0.1, "clip_norm": 0.3}

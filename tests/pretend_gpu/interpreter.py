@@ -1,6 +1,7 @@
 """Triton kernels on the pretend GPU, run by Triton's interpreter. It must be chosen before Triton is imported."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -51,3 +52,18 @@ def install():
         return dot(self, rounded(self, left, tl.float32), rounded(self, right, tl.float32), *rest)
 
     interpreter.InterpretedFunction.run, builder.cast_impl, builder.create_dot = launch, rounded, product
+    _spare_idle_work(interpreter)
+
+
+def _spare_idle_work(interpreter):
+    """It tests integers for overflow and discards the answer, and patches Triton's language again for every call."""
+    builder, patch, patched = interpreter.interpreter_builder, interpreter._patch_lang, set()
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_once
