@@ -10,6 +10,7 @@ from typing import Any
 
 import snugfit
 from snugfit.cli.chat import chat
+from snugfit.cli.examples import examples as examples
 from snugfit.cli.flags import grammar
 from snugfit.cli.tables import score_table
 from snugfit.config.given import EXECUTION, GENERATION, RECIPE, UserSettings, generation_of
@@ -29,8 +30,9 @@ _DEMO_TEXTS = (
 
 
 def demo(out: str = "runs/demo", **execution: Any) -> None:
-    with as_file(files("snugfit") / "examples" / "support.csv") as data:
-        run = snugfit.train(data, model=_DEMO_MODEL, epochs=8, out=out, overwrite=True, **execution)
+    examples = files("snugfit") / "examples"
+    with as_file(examples / "support.csv") as data, as_file(examples / "support-test.csv") as test:
+        run = snugfit.train(data, test=test, model=_DEMO_MODEL, epochs=8, out=out, overwrite=True, **execution)
     print(score_table(run.metrics), end="\n\n")
     for text, prediction in zip(_DEMO_TEXTS, run.predict(_DEMO_TEXTS), strict=True):
         print(f"{prediction['label']:<10}{prediction['score']:.2f}  {text}")

@@ -28,6 +28,7 @@ def grammar() -> tuple[argparse.ArgumentParser, Any]:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, add_flags, text in (
         ("demo", _demo, "Train on the bundled example, then predict."),
+        ("examples", _examples, "Write small example data files, one or more for each task."),
         ("train", _train, "Fine-tune a model on a labelled file, score it and save it."),
         ("check", _check, "Show what a file holds and what is wrong with it."),
         ("plan", _plan, "Show the memory and time of a run before it starts."),
@@ -74,6 +75,10 @@ def _add_json(parser: argparse.ArgumentParser) -> None:
 def _demo(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: runs/demo.")
     _add_settings(parser, Execution, ["device", "memory"])
+
+
+def _examples(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", help="The folder for the files. Default: the current one.")
 
 
 class _Store(argparse.Action):
