@@ -1,6 +1,7 @@
 """The scripts of examples/trainer beside snugfit's own API.
 
-Both train on the same rows for three epochs. Each one's speed is that of the faster of its last two.
+Both train on the same rows for three epochs. Each one's speed is that of the faster of its last two. The target
+for a script is 90% of `snugfit.train`'s speed.
 """
 
 import argparse
@@ -68,14 +69,14 @@ def solutions() -> list[dict]:
 
 _AS_TEXT = {"task": "seq2seq", "prompt": "question: {question} context: {context}", "max_target_length": 16}
 CASES = {
-    "tweets": Case("Tweets", "tweets", tweets, jobs.DISTILBERT, 128),
-    "squad-t5": Case("SQuAD as text", "squad_t5", questions, jobs.T5, 256, settings=_AS_TEXT),
-    "pairs": Case("Pairs", "pairs", pairs, BERT, 32, ("longest",)),
-    "padded-pairs": Case("Pairs, padded to 128", "pairs", pairs, BERT, 32, ("max_length",)),
-    "tagging": Case("Tagging", "tagging", sentences, jobs.DISTILBERT, 16),
-    "lora": Case("LoRA", "lora", solutions, jobs.GPT2, 8, settings={"task": "causal-lm", "lora": True}),
+    "tweets": Case("Tweet classification", "tweets", tweets, jobs.DISTILBERT, 128),
+    "squad-t5": Case("SQuAD as seq2seq", "squad_t5", questions, jobs.T5, 256, settings=_AS_TEXT),
+    "pairs": Case("Sentence pairs", "pairs", pairs, BERT, 32, ("longest",)),
+    "padded-pairs": Case("Sentence pairs, padded to 128", "pairs", pairs, BERT, 32, ("max_length",)),
+    "tagging": Case("NER", "tagging", sentences, jobs.DISTILBERT, 16),
+    "lora": Case("Causal LM with LoRA", "lora", solutions, jobs.GPT2, 8, settings={"task": "causal-lm", "lora": True}),
     "answers": Case(
-        "Start and end of an answer", "answers", questions, jobs.DISTILBERT, 16, settings={"task": "extractive-qa"}
+        "Extractive question answering", "answers", questions, jobs.DISTILBERT, 16, settings={"task": "extractive-qa"}
     ),
 }
 
@@ -145,7 +146,7 @@ def table(figures: dict) -> str:
     for part, case in CASES.items():
         shares = ", ".join(f"{share:.0%}" for share in figures[part]["shares_of_own_speed"])
         rows.append([case.title, MODEL_NAMES[case.model], shares])
-    return markdown.table(["Script", "Model", "Speed, of `snugfit.train`'s, in each run"], rows)
+    return markdown.table(["Script", "Model", "Speed relative to `snugfit.train`, in each run"], rows)
 
 
 PARTS = {name: partial(compare, case) for name, case in CASES.items()}

@@ -38,7 +38,7 @@ def svg(runs: dict[str, tuple[float, float]], peer: str) -> str:
         y = _position(tick, y_ticks, BOTTOM, TOP)
         marks.append(f'<text x="{LEFT - 5}" y="{y + 4:.1f}" text-anchor="end">{tick:g}</text>')
     line = " ".join(f"{x},{y}" for name, (x, y) in points.items() if name != peer)
-    marks.append(f'<text x="{LEFT}" y="{HEIGHT - 8}">Test macro-F1, against seconds from the command</text>')
+    marks.append(f'<text x="{LEFT}" y="{HEIGHT - 8}">Test macro-F1 against total seconds</text>')
     marks.append(f'<polyline points="{line}" fill="none" stroke="steelblue"/>')
     for name, (x, y) in points.items():
         marks.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{"darkorange" if name == peer else "steelblue"}"/>')

@@ -1,6 +1,7 @@
 """snugfit's defaults beside transformers.Trainer's.
 
 Each run has one thread. Its time is the processor's, from the command to the test score, so two can run side by side.
+The target is to score at most one point under Trainer on every dataset.
 """
 
 import json
@@ -115,7 +116,8 @@ def table(figures: dict) -> str:
         rows.append([dataset.title, METRIC_NAMES[dataset.metric], *_cells(*numbers[-1]), published])
     means = [statistics.mean(column) for column in zip(*numbers, strict=True)]
     rows.append(["Mean", "", *_cells(*means), ""])
-    return markdown.table(["Data", "Test score", "snugfit", "Trainer", "Minutes: snugfit, Trainer", "Published"], rows)
+    header = ["Dataset", "Test metric", "snugfit", "Trainer", "Minutes: snugfit, Trainer", "Published, other models"]
+    return markdown.table(header, rows)
 
 
 def intervals(figures: dict) -> str:
@@ -124,8 +126,8 @@ def intervals(figures: dict) -> str:
         return f"{100 * scores[metric + '_low']:.1f} to {100 * scores[metric + '_high']:.1f}"
 
     return markdown.paragraph(
-        f"The 95% intervals of snugfit's scores are {interval('tweeteval-emotion')} on the tweets, and "
-        f"{interval('wnut17')} on WNUT17."
+        f"The 95% confidence intervals of snugfit's scores are {interval('tweeteval-emotion')} on TweetEval, "
+        f"and {interval('wnut17')} on WNUT17."
     )
 
 

@@ -100,8 +100,9 @@ def onnx_table(figures: dict) -> str:
         same = f"{own['same_label']:,}" if "same_label" in own else ""
         size = f"{own['size_mib']:.0f} MiB"
         rows.append([label, f"{own['rows_a_second']:.1f}", speedup, size, same, f"{own['macro_f1']:.3f}"])
-    table = markdown.table(["Run by", "Rows/s", "Against `pipeline`", "Size", "Same label", "Macro F1"], rows)
-    return f"{table}\n\n`pipeline` has the best of seven batch sizes, {figures['onnx']['pipeline_batch_size']}."
+    header = ["Run with", "Rows/s", "Speed-up", "Size", "Same label as `pipeline`", "Macro-F1"]
+    table = markdown.table(header, rows)
+    return f"{table}\n\n`pipeline` runs at the fastest of seven batch sizes, {figures['onnx']['pipeline_batch_size']}."
 
 
 def ctranslate2_table(figures: dict) -> str:
@@ -110,8 +111,8 @@ def ctranslate2_table(figures: dict) -> str:
         own = figures[part]
         scores = generator.score_text.format(own["score"], own["int8_score"])
         rows.append([generator.title, str(own["same_text"]), str(own["int8_same_text"]), scores])
-    same_text = f"CTranslate2: same text, of {figures['t5']['compared_rows']}"
-    return markdown.table(["Model and rows", same_text, "int8: same text", "int8: score"], rows)
+    same_text = f"Identical outputs, out of {figures['t5']['compared_rows']}"
+    return markdown.table(["Model and dataset", same_text, "Identical with int8", "Score with int8"], rows)
 
 
 PARTS = {"onnx": onnx} | {name: partial(ctranslate2, generator) for name, generator in GENERATORS.items()}

@@ -161,7 +161,7 @@ def command(part: Part) -> None:
 
 
 def budgets(part: Part) -> None:
-    """The founding job on a small GPU, and in the least that snugfit says it needs."""
+    """DeBERTa-v3-small at batch 128 on a small GPU, and in the least that snugfit says it needs."""
     job = founding(part)
     least = least_budget(job)
     cases = [

@@ -62,7 +62,7 @@ def squad_prompt(row: dict) -> str:
 
 
 def founding_split(folder: Path) -> str:
-    """Write the 75% of the tweets that the founding recipe trains on, so that both contenders get the same rows."""
+    """Write the 75% of the tweets that the speed benchmarks train on, so that both contenders get the same rows."""
     from snugfit.data.split import hold_out
 
     rows = records(TRAIN_TWEETS)

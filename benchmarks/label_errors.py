@@ -26,7 +26,7 @@ CASES = {
     "seed-0": Case("Flipped, seed 0", jobs.DISTILBERT, 0),
     "seed-1": Case("Flipped, seed 1", jobs.DISTILBERT, 1),
     "roberta": Case("Flipped, seed 1, roberta-base", jobs.ROBERTA, 1),
-    "clean": Case("As they are", jobs.DISTILBERT, 0, flips=False),
+    "clean": Case("Unchanged", jobs.DISTILBERT, 0, flips=False),
 }
 
 
@@ -68,7 +68,7 @@ def table(figures: dict) -> str:
         own = figures[part]
         found = f"{own['flipped_among_top']:.0%}" if case.flips else ""
         rows.append([case.title, found, f"{own['calibration_error_before']:.3f}, {own['calibration_error_after']:.3f}"])
-    header = ["Labels", f"Flipped rows among the top {FLIPPED_ROWS}", "Test calibration error, before and after"]
+    header = ["Training labels", f"Flipped rows among the top {FLIPPED_ROWS}", "Test ECE before and after calibration"]
     return markdown.table(header, rows)
 
 

@@ -138,13 +138,13 @@ def generation(folder: Path) -> dict:
 
 
 def table(figures: dict) -> str:
-    rows = markdown.under("t5-small, SQuAD", side_by_side.rows(figures["t5"]["contenders"], decimals=2))
-    rows += markdown.under("distilgpt2, GSM8K answers", side_by_side.rows(figures["gpt2"]["contenders"], decimals=2))
+    rows = markdown.under("Training t5-small on SQuAD", side_by_side.rows(figures["t5"]["contenders"], decimals=2))
+    rows += markdown.under("SFT of distilgpt2 on GSM8K", side_by_side.rows(figures["gpt2"]["contenders"], decimals=2))
     questions, same = figures["generation"]["questions"], figures["generation"]["same_answers"]
     contenders = dict(figures["generation"]["contenders"])
     agreement = f"the same {same} answers" if same == questions else f"the same answer to {same}"
     contenders[f"snugfit, with {agreement}"] = contenders.pop("snugfit")
-    title = f"t5-small, answering {questions} SQuAD questions"
+    title = f"Generating {questions} SQuAD answers with t5-small"
     rows += markdown.under(title, side_by_side.rows(contenders, decimals=1))
     return markdown.table(side_by_side.HEADER, rows)
 
@@ -152,10 +152,10 @@ def table(figures: dict) -> str:
 def grouping(figures: dict) -> str:
     for_t5, for_gpt2 = figures["t5"], figures["gpt2"]
     return markdown.paragraph(
-        f"Of parts of 8, 4 and 2 rows, length grouping is fastest in parts of {for_t5['fastest_grouped_micro_batch']} "
-        f"for T5, and of {for_gpt2['fastest_grouped_micro_batch']} for distilgpt2. In parts of 2 it takes "
-        f"{for_t5['grouped_peak_gib_at_2_rows']:.2f} GiB for T5, and {for_gpt2['grouped_peak_gib_at_2_rows']:.2f} for "
-        "distilgpt2."
+        '"Grouped by length" is the fastest of micro-batches of 8, 4 and 2 rows with gradient accumulation: '
+        f"{for_t5['fastest_grouped_micro_batch']} for t5-small and {for_gpt2['fastest_grouped_micro_batch']} for "
+        f"distilgpt2. With micro-batches of 2, Trainer's peak falls to {for_t5['grouped_peak_gib_at_2_rows']:.2f} GiB "
+        f"for t5-small and {for_gpt2['grouped_peak_gib_at_2_rows']:.2f} GiB for distilgpt2."
     )
 
 

@@ -127,50 +127,61 @@ def table(figures: dict) -> str:
 
     rows = [
         [
-            "t5-small as released, all 10,570 SQuAD dev questions",
+            "t5-small",
+            "None",
+            "All 10,570 SQuAD dev questions",
             "Exact match, F1",
             _percent(figures["released"], ANSWER_SCORES),
             "",
         ],
         [
-            "t5-small, 2,000 SQuAD rows for an epoch under a prompt that it has never seen; 1,000 dev questions",
-            f"F1; {100 * figures['prompt']['f1_with_usual_prompt']:.1f} with its usual prompt",
+            "t5-small",
+            "1 epoch of 2,000 SQuAD rows, with a prompt format that is new to it",
+            "1,000 dev questions",
+            "F1",
             *before_and_after("prompt", ("f1",)),
         ],
         [
-            "t5-base, the founding recipe: 3 steps of 256 under `--memory 6GiB`; the same 1,000 questions",
+            "t5-base",
+            "3 steps of `recipes/squad-t5-base.yaml` (batch size 256), `--memory 6GiB`",
+            "The same 1,000",
             "Exact match, F1",
             *before_and_after("founding", ANSWER_SCORES),
         ],
         [
-            "SmolLM2-135M with LoRA, 500 GSM8K rows for an epoch under `--memory 2GiB`; 200 held out",
+            "SmolLM2-135M",
+            "1 epoch of 500 GSM8K rows, LoRA, `--memory 2GiB`",
+            "200 test rows",
             "Loss",
             f"{figures['chat']['before']['loss']:.3f}",
             f"{figures['chat']['after']['loss']:.3f}",
         ],
         [
-            "t5-small, 500 DialogSum rows for an epoch; 200 held out",
+            "t5-small",
+            "1 epoch of 500 DialogSum rows",
+            "200 dev rows",
             "ROUGE-1, 2, L",
             *before_and_after("summaries", ROUGE_SCORES),
         ],
     ]
-    return markdown.table(["Job", "Score", "Before", "After"], rows)
+    return markdown.table(["Model", "Fine-tuning", "Scored on", "Metric", "Before", "After"], rows)
 
 
 def notes(figures: dict) -> str:
     with_spaces, t5_base, smol = figures["spaced"], figures["founding"], figures["chat"]
     paragraphs = [
-        "T5's authors give 76.3 and 85.0 for the released t5-small. The gap of "
-        f"{85.0 - 100 * figures['released']['f1']:.1f} is not explained: the scorer reproduces the official figures, "
-        "the answers are stock `generate`'s, and spacing the punctuation as the authors did gives "
-        f"{100 * with_spaces['exact_match']:.1f} and {100 * with_spaces['f1']:.1f}.",
-        "The founding recipe's published 81.56 and 89.96 are after 4 epochs and on the whole dev set; the interval of "
-        "a score on 1,000 questions is about 2 points either way. The run above peaked at "
-        f"{t5_base['peak_gib']:.2f} GiB, against a plan of {t5_base['planned_gib']:.2f}.",
-        f"SmolLM2 peaked at {smol['peak_gib']:.2f} GiB. Of its {smol['answers']} greedy answers, "
-        f"{smol['answers_that_stop']} end with the stop token; the others run to the limit of {smol['max_new_tokens']} "
-        f"tokens. Writing them took {smol['writing_minutes']:.0f} minutes, since each batch ends with a few such rows "
-        "that use the CPU poorly.",
+        "T5's authors report 76.3 and 85.0 for the released t5-small, which is "
+        f"{85.0 - 100 * figures['released']['f1']:.1f} more in F1. snugfit's answers are those of transformers' "
+        "`generate`, and its scorer reproduces the official SQuAD figures. With spaces around punctuation, as in the "
+        f"authors' preprocessing, it scores {100 * with_spaces['exact_match']:.1f} and {100 * with_spaces['f1']:.1f}.",
+        "A score on 1,000 questions has an interval of about 2 points either way. With its usual prompt format and no "
+        f"fine-tuning, t5-small's F1 on them is {100 * figures['prompt']['f1_with_usual_prompt']:.1f}. The published "
+        "scores for the t5-base settings, 81.56 and 89.96, are after 4 epochs and on the whole dev set. The t5-base "
+        f"run peaked at {t5_base['peak_gib']:.2f} GiB, against an estimate of {t5_base['planned_gib']:.2f} GiB.",
+        f"The SmolLM2 run peaked at {smol['peak_gib']:.2f} GiB. Of its {smol['answers']} greedy answers, "
+        f"{smol['answers_that_stop']} end with the stop token, and the others reach the maximum of "
+        f"{smol['max_new_tokens']} new tokens. Generating them took {smol['writing_minutes']:.0f} minutes, because "
+        "each batch ends with a few long rows that use the CPU poorly.",
     ]
     return "\n\n".join(map(markdown.paragraph, paragraphs))
 
@@ -179,7 +190,7 @@ def budgets_table(figures: dict) -> str:
     rows = []
     for title, own in figures["budgets"].items():
         rows.append([title, f"{own['least_budget_mib']:.0f}", f"{own['peak_mib']:.0f}"])
-    return markdown.table(["Job", "Least budget, MiB", "Peak, MiB"], rows)
+    return markdown.table(["Job", "Smallest budget, MiB", "Peak, MiB"], rows)
 
 
 PARTS = {part.__name__: part for part in (released, spaced, prompt, founding, chat, summaries, budgets)}

@@ -1,6 +1,7 @@
-"""How near snugfit comes to the CPU's limit.
+"""snugfit's FLOPs utilization: a job's necessary matmul work a second, as a share of the CPU's peak rate.
 
-The limit is a job's necessary matmul work at the best rate of a large matrix product, just before or after the job.
+The peak is the best rate of a large matrix product, just before or after the job. The target is 90% for training an
+encoder, and 80% for the other jobs.
 """
 
 import statistics
@@ -19,14 +20,13 @@ from benchmarks.harness import measure_or_exit
 from benchmarks.jobs import Job
 
 LORA_RANK = 16
-# Each part's title, and its goal as a share of the limit.
-ROWS = {
-    "deberta": ("DeBERTa-v3-small, tweets", 0.9),
-    "distilbert": ("DistilBERT, tweets", 0.9),
-    "t5": ("t5-small, SQuAD", 0.8),
-    "gpt2": ("distilgpt2, GSM8K", 0.8),
-    "gpt2-lora": (f"The same, with LoRA of rank {LORA_RANK}", 0.8),
-    "predict": ("DistilBERT, predicting tweets", 0.8),
+TITLES = {
+    "deberta": "Training DeBERTa-v3-small on tweets",
+    "distilbert": "Training DistilBERT on tweets",
+    "t5": "Training t5-small on SQuAD",
+    "gpt2": "Training distilgpt2 on GSM8K",
+    "gpt2-lora": f"Training distilgpt2 on GSM8K, LoRA of rank {LORA_RANK}",
+    "predict": "Predicting tweets with DistilBERT",
 }
 
 
@@ -105,12 +105,12 @@ def predict(folder: Path) -> dict:
 
 def table(figures: dict) -> str:
     rows = []
-    for part, (title, goal) in ROWS.items():
+    for part, title in TITLES.items():
         own = figures[part]
         speed = own["rows_a_second"]
         shown = f"{speed:.2f}" if speed < 10 else f"{speed:.1f}"
-        rows.append([title, shown, f"{own['matmul_gflops']:.0f}", f"{own['share_of_limit']:.0%}", f"{goal:.0%}"])
-    return markdown.table(["Job", "Rows/s", "GFLOP/s", "Of the limit", "Goal"], rows)
+        rows.append([title, shown, f"{own['matmul_gflops']:.0f}", f"{own['share_of_limit']:.0%}"])
+    return markdown.table(["Job", "Rows/s", "CPU's peak, GFLOP/s", "Utilization"], rows)
 
 
 PARTS = {

@@ -75,7 +75,7 @@ def plans(folder: Path) -> dict:
 
 
 def founding(folder: Path) -> dict:
-    """The whole founding job under a budget, beside its first two minutes with none."""
+    """A whole run of DeBERTa-v3-small under a budget, beside its first two minutes with none."""
     options = [data.path(jobs.TRAIN_TWEETS), "--test", data.path(jobs.TEST_TWEETS), "--model", jobs.deberta(folder)]
     for name, value in jobs.FOUNDING_RECIPE.items():
         options += [f"--{name.replace('_', '-')}", value]
@@ -111,22 +111,23 @@ def growth(folder: Path) -> dict:
 
 
 def plans_table(figures: dict) -> str:
+    savings = {"recompute": "gradient checkpointing", "offload": "offload"}
     rows = []
     for run in figures["plans"]["runs"]:
-        microbatch = ", ".join([str(run["micro_tokens"]), *(name for name in ("recompute", "offload") if run[name])])
+        microbatch = ", ".join([str(run["micro_tokens"]), *(title for name, title in savings.items() if run[name])])
         memory = [f"{run['budget_mib']:.0f}", f"{run['peak_mib']:.0f}", f"{run['memory_error']:+z.0%}"]
         time = [f"{run['seconds']:.0f}", f"{run['time_error']:+z.0%}"]
         rows.append([run["model"], str(run["tokens_a_row"]), microbatch, *memory, *time])
-    header = ["Model", "Tokens a row", "Micro-batch", "Budget, MiB", "Peak, MiB", "Plan's error", "Seconds"]
-    return markdown.table([*header, "Plan's error"], rows)
+    header = ["Model", "Tokens per row", "Tokens per micro-batch", "Budget, MiB", "Peak, MiB", "Plan's memory error"]
+    return markdown.table([*header, "Seconds", "Plan's time error"], rows)
 
 
 def founding_paragraph(figures: dict) -> str:
     own = figures["founding"]
     return markdown.paragraph(
-        "`python -m benchmarks run memory founding` runs DeBERTa-v3-small at batch 128 for 3 epochs, with evaluation "
-        f"and test, under `--memory {FOUNDING_BUDGET}`. It peaks at {own['peak_gib']:.2f} GiB. Over the first "
-        f"{own['compared_steps']} steps it trains {own['rows_a_second']:.1f} rows a second, against "
+        "`python -m benchmarks run memory founding` trains DeBERTa-v3-small on the tweets at batch size 128 for 3 "
+        f"epochs, with validation and test, under `--memory {FOUNDING_BUDGET}`. It peaks at {own['peak_gib']:.2f} GiB. "
+        f"Over the first {own['compared_steps']} steps it trains {own['rows_a_second']:.1f} rows a second, against "
         f"{own['rows_a_second_without_budget']:.1f} with no budget."
     )
 
@@ -135,9 +136,9 @@ def growth_paragraph(figures: dict) -> str:
     own = figures["growth"]
     rows, evaluate, predict = own["rows"], own["evaluate_peak_mib"], own["predict_peak_mib"]
     return markdown.paragraph(
-        f"`python -m benchmarks run memory growth` gives a small model {rows[0]:,} and then {rows[1]:,} rows. "
-        f"`evaluate` peaks at {evaluate[0]:.0f} and {evaluate[1]:.0f} MiB, and `predict` at {predict[0]:.0f} and "
-        f"{predict[1]:.0f}."
+        f"`python -m benchmarks run memory growth` runs a two-layer model on {rows[0]:,} and then {rows[1]:,} rows. "
+        f"`snugfit evaluate` peaks at {evaluate[0]:.0f} and {evaluate[1]:.0f} MiB, and `snugfit predict` at "
+        f"{predict[0]:.0f} and {predict[1]:.0f} MiB."
     )
 
 

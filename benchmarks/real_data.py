@@ -47,18 +47,18 @@ def table(figures: dict) -> str:
         ],
         [
             "SQuAD 2.0, 4 dev articles",
-            "The same, trained for an epoch",
-            "A quarter, held out; it also tuned the threshold",
+            "The same, fine-tuned for 1 epoch",
+            "A 25% validation split, which also tuned the no-answer threshold",
             f"F1 {with_interval('squad2', 'f1')}; never answering gives {score('squad2', 'f1_baseline')}",
         ],
         [
-            "WNUT17 (Derczynski et al., 2017)",
-            "distilbert-base-uncased, with `--head-factor 1`",
-            "test",
+            "WNUT17 NER (Derczynski et al., 2017)",
+            "distilbert-base-uncased, fine-tuned with `--head-factor 1`",
+            "The test set",
             f"Entity F1 {with_interval('wnut17', 'entity_f1')}",
         ],
     ]
-    return markdown.table(["Data", "Model", "Scored on", "Score"], rows)
+    return markdown.table(["Dataset", "Model", "Scored on", "Score"], rows)
 
 
 PARTS = {"squad": squad, "squad2": squad2, "wnut17": wnut17}

@@ -1,4 +1,4 @@
-"""Trials of the default recipe on samples of 2,000 training rows, and of the rate for tagging.
+"""Ablations of the default hyperparameters on samples of 2,000 training rows, and of the learning rate for NER.
 
 A quarter of each sample is held out and scored. No test file is read. Each trial gives the score of its best
 evaluation, of its last weights, and of the mean of the weights over its last third.
@@ -28,21 +28,14 @@ TRIALS = {
     "no-warmup": {"lr": 2e-4, "warmup": 0},
 }
 TAGGING_TRIALS = {"defaults": {}, "2e-4": {"lr": 2e-4}, "1e-4": {"lr": 1e-4}}
-# Each row's title, its trial, and the weights that it scores.
-ROWS = [
-    ("Rate 1e-4", "1e-4", "best"),
-    ("Rate 2e-4", "2e-4", "best"),
-    ("Rate 4e-4", "4e-4", "best"),
-    ("2e-4, 6 epochs", "longer", "best"),
-    ("2e-4, batch 16", "batch", "best"),
-    ("2e-4, no warm-up", "no-warmup", "best"),
-    ("2e-4, output layer at 10 times the rate", "head", "best"),
-    ("The same: the last weights, not the best", "head", "last"),
-    ("The same: the mean of the last third's weights", "head", "averaged"),
-    ("4e-4, each lower layer at 0.8 times the rate", "decay", "best"),
-    ("The same: the last weights", "decay", "last"),
-    ("The same: the mean of the last third's weights", "decay", "averaged"),
-]
+# The trials that the docs show, which are those behind the default learning rates.
+SHOWN = {
+    "1e-4": "1e-4",
+    "2e-4": "2e-4",
+    "4e-4": "4e-4",
+    "longer": "2e-4, for 6 epochs",
+    "head": "2e-4, and 10 times that for the output layer",
+}
 
 
 def trial(folder: Path, decay: float = 1, **settings) -> dict:
@@ -68,17 +61,19 @@ def tagging(folder: Path) -> dict:
 
 def table(figures: dict) -> str:
     rows = []
-    for title, part, weights in ROWS:
+    for part, title in SHOWN.items():
         scores = figures[part]
-        rows.append([title, *(f"{100 * scores[name][weights]:.1f}" if name in scores else "Not run" for name in SETS)])
-    return markdown.table(["Trial", "Tweets, macro-F1", "Banking77, accuracy", "STS-B, Pearson"], rows)
+        rows.append([title, *(f"{100 * scores[name]['best']:.1f}" if name in scores else "" for name in SETS)])
+    header = ["Learning rate", "TweetEval (4 labels), macro-F1", "Banking77 (77 labels), accuracy", "STS-B, Pearson"]
+    return markdown.table(header, rows)
 
 
 def tagging_paragraph(figures: dict) -> str:
     scores = {name: f"{100 * score:.1f}" for name, score in figures["tagging"].items()}
     return markdown.paragraph(
-        f"For tagging, on all of WNUT17's training rows, the defaults score {scores['defaults']} on the dev file. With "
-        f"one rate throughout, `--lr 2e-4` scores {scores['2e-4']} and `--lr 1e-4` {scores['1e-4']}."
+        f"For NER, trained on all of WNUT17's training rows, the defaults reach an entity F1 of {scores['defaults']} "
+        f"on the dev set. With one learning rate for all layers, `--lr 2e-4` reaches {scores['2e-4']} and `--lr 1e-4` "
+        f"{scores['1e-4']}."
     )
 
 

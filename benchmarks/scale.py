@@ -66,16 +66,16 @@ def size_table(figures: dict) -> str:
     for size in figures["classification"]["sizes"]:
         seconds = [f"{size['first_seconds']:.0f} s", f"{size['cached_seconds']:.0f} s"]
         cells.append([f"{size['rows']:,}", *seconds, f"{size['peak_mib']:.0f}"])
-    header = ["Job", "Rows", "First run", "From the cache", "Peak MiB"]
-    return markdown.table(header, markdown.under("classification, CSV", cells))
+    header = ["Job", "Rows", "First run", "From the cache", "Peak memory, MiB"]
+    return markdown.table(header, markdown.under("Classification, CSV", cells))
 
 
 def growth(figures: dict) -> str:
     return markdown.paragraph(
         f"From {ROW_COUNTS[0]:,} to {ROW_COUNTS[-1]:,} rows, the peak grew by "
         f"{figures['multi-label']['growth_mib']:.0f} MiB for multi-label in Parquet, "
-        f"{figures['tagging']['growth_mib']:.0f} for tagging in JSON Lines, and "
-        f"{figures['seq2seq']['growth_mib']:.0f} for seq2seq in CSV."
+        f"{figures['tagging']['growth_mib']:.0f} MiB for NER in JSON Lines, and "
+        f"{figures['seq2seq']['growth_mib']:.0f} MiB for seq2seq in CSV."
     )
 
 

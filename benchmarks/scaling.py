@@ -64,7 +64,7 @@ def measured_table(figures: dict) -> str:
         [str(own["batch"]), f"{own['one_process']:.1f}", f"{own['two_processes']:.1f}", f"{own['ratio']:.2f}"]
         for own in figures["measured"]["rows_a_second"]
     ]
-    return markdown.table(["Batch", "One process, rows/s", "Two", "Ratio"], rows)
+    return markdown.table(["Batch size", "One process, rows/s", "Two processes, rows/s", "Speed-up"], rows)
 
 
 def modelled_table(figures: dict) -> str:
@@ -73,8 +73,8 @@ def modelled_table(figures: dict) -> str:
         times = [f"{case[name]:.1f}" for name in ("compute_ms", "traffic_ms")]
         shares = [f"{case[name]:.0%}" for name in ("balance", "balance_by_count", "efficiency")]
         rows.append([case["job"], f"{case['batch']:,}", str(case["devices"]), *times, *shares])
-    header = ["Job", "Batch", "Devices", "Compute, ms", "Traffic, ms", "Balance", "By count", "Efficiency"]
-    return markdown.table(header, rows)
+    header = ["Job", "Batch size", "Devices", "Compute, ms", "All-reduce, ms", "Balance", "Balance by row count"]
+    return markdown.table([*header, "Efficiency"], rows)
 
 
 PARTS = {"measured": measured, "modelled": modelled}

@@ -71,11 +71,12 @@ def classifier(folder: Path) -> dict:
 
 def paragraph(figures: dict) -> str:
     one, many = figures["classifier"]["one_client"], figures["classifier"]["many_clients"]
-    errors = f"{many['errors']} failed requests" if many["errors"] else "no error"
+    errors = f"{many['errors']} failed requests" if many["errors"] else "no failed request"
     return markdown.paragraph(
-        f"One client gets {one['answers_a_second']:.1f} answers a second. For a minute, {CLIENTS} clients get "
-        f"{many['answers_a_second']:.1f}, which is {many['answers_a_second'] / one['answers_a_second']:.1f} times as "
-        f"many, with {errors}, while the server holds between {many['least_mib']} and {many['most_mib']} MiB."
+        f"One client gets {one['answers_a_second']:.1f} responses a second. Over a minute, {CLIENTS} concurrent "
+        f"clients get {many['answers_a_second']:.1f} a second in total, "
+        f"{many['answers_a_second'] / one['answers_a_second']:.1f} times as many, with {errors}. The server's memory "
+        f"stays between {many['least_mib']} and {many['most_mib']} MiB."
     )
 
 

@@ -2,7 +2,13 @@
 
 from benchmarks.harness import GIB
 
-HEADER = ["Job", "Run by", "Rows/s", "Peak GiB", "snugfit's speed"]
+HEADER = ["Job", "Run with", "Rows/s", "Peak memory, GiB", "snugfit's speed-up"]
+# How the docs show these labels of the stored results.
+TITLES = {
+    "Trainer as written": "Trainer, dynamic padding",
+    "Trainer at its best": "Trainer, fastest settings",
+    "Trainer at its best: length-grouped": "Trainer, grouped by length",
+}
 
 
 def figures(results: dict[str, dict]) -> dict[str, dict]:
@@ -22,7 +28,7 @@ def rows(contenders: dict[str, dict], decimals: int) -> list[list[str]]:
     for label, own in contenders.items():
         peak = f"{own['peak_gib']:.2f}" if "peak_gib" in own else ""
         speedup = times(own["snugfit_speedup"]) if "snugfit_speedup" in own else ""
-        found.append([label, f"{own['rows_a_second']:.{decimals}f}", peak, speedup])
+        found.append([TITLES.get(label, label), f"{own['rows_a_second']:.{decimals}f}", peak, speedup])
     return found
 
 

@@ -12,11 +12,18 @@ from benchmarks.harness import GIB, measure_or_exit, run_snugfit
 from benchmarks.jobs import Job
 
 TITLES = {
-    "peer": "Trainer, the founding recipe",
-    "same": "snugfit, the founding recipe",
-    "balanced": "No flags: DistilBERT",
+    "peer": "Trainer, DistilBERT",
+    "same": "snugfit, DistilBERT, the same hyperparameters",
+    "balanced": "snugfit's defaults (DistilBERT)",
     "minilm": f"`--model {jobs.MINILM}`",
     "fast": "`--preset fast`",
+}
+CHART_LABELS = {
+    "peer": "Trainer",
+    "same": "same hyperparameters",
+    "balanced": "defaults",
+    "minilm": "MiniLM",
+    "fast": "fast preset",
 }
 
 
@@ -49,22 +56,23 @@ def table(figures: dict) -> str:
         own = figures[part]
         scores = [f"{own['macro_f1']:.3f}", f"{own['accuracy']:.3f}"]
         share = "" if part == "peer" else f"{own['seconds'] / figures['peer']['seconds']:.0%}"
-        rows.append([f"`{part}`", title, *scores, f"{own['seconds']:,.0f}", share, f"{own['peak_gib']:.2f}"])
-    header = ["Run", "What it is", "Test macro-F1", "Accuracy", "Seconds", "Of Trainer's time", "Peak GiB"]
+        rows.append([title, *scores, f"{own['seconds']:,.0f}", share, f"{own['peak_gib']:.2f}"])
+    header = ["Run", "Test macro-F1", "Accuracy", "Seconds", "Share of Trainer's time", "Peak memory, GiB"]
     return markdown.table(header, rows)
 
 
 def stages(figures: dict) -> str:
     whole, stage = figures["same"]["seconds"], figures["same"]["stage_seconds"]
     return markdown.paragraph(
-        f"Of the {whole:.0f} seconds of `same`, steps take {stage['steps']:.0f} and the test {stage['test']:.0f}. "
-        f"Checks, loading, planning, checkpoints, saving and the report take {stage['other']:.0f}, or "
-        f"{stage['other'] / whole:.0%}; the rest is Python's start, imports and exit."
+        f"Of the second run's {whole:.0f} seconds, training steps take {stage['steps']:.0f} and the test set "
+        f"{stage['test']:.0f}. Data checks, loading, planning, checkpoints, saving and the report take "
+        f"{stage['other']:.0f}, or {stage['other'] / whole:.0%}. The rest is Python's start-up, imports and exit."
     )
 
 
 def picture(figures: dict) -> str:
-    return curve.svg({part: (own["seconds"], own["macro_f1"]) for part, own in figures.items()}, "peer")
+    runs = {CHART_LABELS[part]: (own["seconds"], own["macro_f1"]) for part, own in figures.items()}
+    return curve.svg(runs, CHART_LABELS["peer"])
 
 
 PARTS = {

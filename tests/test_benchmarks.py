@@ -74,7 +74,7 @@ def test_each_stored_record_is_of_a_part_and_each_block_is_in_the_docs(name):
     assert set(stored) <= set(benchmark.load().PARTS)
     for record in stored.values():
         assert record["transcribed"] or record["date"]
-    docs = "".join(page.read_text(encoding="utf-8") for page in render.DOCS.glob("*.md"))
+    docs = "".join(page.read_text(encoding="utf-8") for page in render.DOCS.rglob("*.md"))
     for block in benchmark.load().BLOCKS:
         assert docs.count(f"<!-- benchmark {name} {block} -->") == 1
 
@@ -98,9 +98,19 @@ def test_a_result_goes_through_run_and_render(fake, tmp_path):
     assert main(["render"]) == 0
     page = (tmp_path / "page.md").read_text()
     table = "| Part | Speed |\n|---|---|\n| small | 1.5 |\n| large | 20.0 |"
-    assert page.startswith(f"Before.\n\n<!-- benchmark fake table -->\n{table}\n<!-- end -->\n")
+    assert page.startswith(f"Before.\n\n<!-- benchmark fake table -->\n\n{table}\n\n<!-- end -->\n")
     assert f"| `fake` | {record['machine']['cpu']}, " in page
     assert render.write(render.DOCS, records.RESULTS) == []
+
+
+def test_render_finds_a_page_in_a_subfolder_and_writes_its_files_beside_it(fake, tmp_path):
+    fake.FILES = {"chart.svg": lambda figures: "<svg/>"}
+    folder = tmp_path / "explanation"
+    folder.mkdir()
+    (tmp_path / "page.md").rename(folder / "page.md")
+    main(["run", "fake"])
+    assert render.write(render.DOCS, records.RESULTS) == [folder / "page.md", folder / "chart.svg"]
+    assert "| small | 1.5 |" in (folder / "page.md").read_text()
 
 
 def test_a_run_replaces_only_its_own_parts_transcribed_record(fake, tmp_path):

@@ -40,9 +40,9 @@ class Benchmark:
 
 BENCHMARKS = {
     "cpu": Benchmark("benchmarks.cpu", "Classifiers' speed and memory, beside Trainer", (TWEETS,), memory_gib=12),
-    "limit": Benchmark("benchmarks.limit", "Speed as a share of the CPU's matmul rate", (TWEETS, "squad", "chat")),
+    "limit": Benchmark("benchmarks.limit", "Share of the CPU's peak matmul rate", (TWEETS, "squad", "chat")),
     "wait": Benchmark("benchmarks.wait", "Time from the command to the test score", (TWEETS,), memory_gib=6),
-    "memory": Benchmark("benchmarks.memory", "Plans and budgets against real peaks", (TWEETS,)),
+    "memory": Benchmark("benchmarks.memory", "Planned and measured peak memory", (TWEETS,)),
     "language": Benchmark(
         "benchmarks.language", "T5's and GPT-2's speed, beside Trainer, TRL, generate", ("squad", "chat"), memory_gib=7
     ),
@@ -56,7 +56,7 @@ BENCHMARKS = {
     "compat": Benchmark(
         "benchmarks.compat", "Trainer scripts' speed, beside snugfit.train", (TWEETS, "squad", "mrpc", "wnut17", "chat")
     ),
-    "real-data": Benchmark("benchmarks.real_data", "Scores for question answering and tagging", ("squad", "wnut17")),
+    "real-data": Benchmark("benchmarks.real_data", "Scores for question answering and NER", ("squad", "wnut17")),
     "scale": Benchmark("benchmarks.scale", "Time and memory to prepare up to 2,000,000 rows"),
     "label-errors": Benchmark("benchmarks.label_errors", "Flipped labels found, and calibration error", (TWEETS,)),
     "export": Benchmark("benchmarks.export", "Exports' speed, size and agreement", (TWEETS, "dialogsum", "chat")),
@@ -70,6 +70,8 @@ BENCHMARKS = {
         (TWEETS, "banking77", "mrpc", "stsb", "goemotions", "wnut17"),
         one_thread=True,
     ),
-    "recipes": Benchmark("benchmarks.recipes", "Trials of the default recipe", (TWEETS, "banking77", "stsb", "wnut17")),
+    "recipes": Benchmark(
+        "benchmarks.recipes", "Ablations of the default hyperparameters", (TWEETS, "banking77", "stsb", "wnut17")
+    ),
     "gpu": Benchmark("benchmarks.gpu", "Every GPU check, and speed and memory beside Trainer", uses_gpu=True),
 }

@@ -15,7 +15,7 @@ _MACHINES = re.compile(r"^(<!-- benchmark machines -->\n).*?^(<!-- end -->)$", r
 def rendered(docs: Path, results: Path) -> dict[Path, str]:
     """The text that each page with a marked block, and each generated file, should have."""
     texts = {}
-    for page in sorted(docs.glob("*.md")):
+    for page in sorted(docs.rglob("*.md")):
         text = page.read_text(encoding="utf-8")
         _check_markers(page, text)
         names = list(dict.fromkeys(match[2] for match in _BLOCK.finditer(text)))
@@ -24,7 +24,7 @@ def rendered(docs: Path, results: Path) -> dict[Path, str]:
         texts[page] = _fill(page, text, names, results)
         for name in names:
             for file, draw in getattr(BENCHMARKS[name].load(), "FILES", {}).items():
-                texts[docs / file] = draw(_figures(results, name))
+                texts[page.parent / file] = draw(_figures(results, name))
     return texts
 
 
@@ -53,10 +53,15 @@ def _fill(page: Path, text: str, names: list[str], results: Path) -> str:
         figures = _figures(results, name)
         if not figures:
             raise SystemExit(f"{page} needs a result in {results}. Run: python -m benchmarks run {name}")
-        return f"{start}{BENCHMARKS[name].load().BLOCKS[block_name](figures)}\n{end}"
+        return _between(start, BENCHMARKS[name].load().BLOCKS[block_name](figures), end)
 
     text = _BLOCK.sub(block, text)
-    return _MACHINES.sub(lambda match: f"{match[1]}{_machines(results, names)}\n{match[2]}", text)
+    return _MACHINES.sub(lambda match: _between(match[1], _machines(results, names), match[2]), text)
+
+
+def _between(start: str, content: str, end: str) -> str:
+    """Markdown needs a blank line on each side of a table."""
+    return f"{start}\n{content}\n\n{end}"
 
 
 def _figures(results: Path, name: str) -> dict[str, dict]:
