@@ -19,5 +19,7 @@ def examples(out: str = ".") -> None:
         for path, content in contents.items():
             path.write_bytes(content)
     except OSError as error:
-        raise FolderError(f"Cannot write {error.filename}: {error.strerror}. Choose another folder with --out.") from error
+        raise FolderError(
+            f"Cannot write {error.filename}: {error.strerror}. Choose another folder with --out."
+        ) from error
     print(printable("\n".join(map(str, contents))))
