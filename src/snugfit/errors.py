@@ -72,6 +72,15 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(quoted[:limit]) + more
 
 
+def plural(count: int, noun: str) -> str:
+    """'1 row', '1,200 rows'."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def is_or_are(count: int) -> str:
+    return "is" if count == 1 else "are"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     close = get_close_matches(word.lower(), by_lower, n=1)

@@ -92,9 +92,12 @@ def test_spans_that_miss_their_text_are_found():
     [
         ({"label": [1, 2, 3] * 10}, "taken as classes. If they are scores, give --task regression"),
         ({"price": [*range(0, 290, 10), 0]}, "taken as scores. If they are classes, give --task classification"),
-        ({"label": ["a", "b", "a b"] * 10}, "If spaces join several, give --task multi-label"),
+        ({"label": ["a", "b", "a b"] * 10}, "separated by spaces, give --task multi-label"),
         ({"label": list("ab") * 15, "topic": list("xyz") * 10}, "give --task classification --label topic"),
-        ({"price": [*np.arange(29) / 2, 190]}, "190, is far above all others. If it is a total, remove it (row 30)"),
+        (
+            {"price": [*np.arange(29) / 2, 190]},
+            "190, is far above all others. If it is a total, remove that row (row 30)",
+        ),
     ],
 )
 def test_a_doubtful_reading_is_said(columns, message):
@@ -178,8 +181,8 @@ def test_a_split_by_date_holds_out_the_latest_rows(train, form):
     ("days", "message"),
     [
         (["01/02/2026", "03/02/2026"], "day or the month first"),
-        (["2026-01-02"] * 5 + ["soon"], "row 6: 'soon' is no date"),
-        (["x"], "cannot part them"),
+        (["2026-01-02"] * 5 + ["soon"], "row 6: 'soon' is not a date"),
+        (["x"], "cannot split the data"),
     ],
 )
 def test_a_split_that_cannot_be_made_is_refused(train, days, message):

@@ -39,4 +39,4 @@ def test_a_list_names_several_files(tmp_path, data):
 @pytest.mark.parametrize("command", ["train", "plan", "check", "sweep"])
 def test_no_data_at_all_is_refused(cli, command):
     code, _, err = cli(command)
-    assert (code, "as 'data' in a --config file" in err) == (2, True)
+    assert (code, "as 'data' in the file given to --config" in err) == (2, True)

@@ -72,7 +72,7 @@ def in_batch_negatives(module, batch):
 @pytest.mark.parametrize(("middle", "loss"), [(nn.BatchNorm1d(16), squared_error), (nn.ReLU(), in_batch_negatives)])
 def test_a_batch_that_cannot_be_split_stays_whole(middle, loss, capsys):
     assert losses(network(middle), loss, micro_tokens=3) == losses(network(middle), loss)
-    assert "batches are kept whole" in capsys.readouterr().err
+    assert "batches are not split into micro-batches" in capsys.readouterr().err
 
 
 def test_unkeyed_randomness_is_recorded_as_statistical():

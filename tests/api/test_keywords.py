@@ -33,6 +33,8 @@ def as_in_python(messages_as_written):
         ("Try --memory 1.25GiB.\n  --max-length 64: 1GiB", 'Try memory="1.25GiB".\n  max_length=64: 1GiB'),
         ("--lora --base-precision bf16: 2GiB", 'lora=True, base_precision="bf16": 2GiB'),
         ("Try --model google/mt5-small or --label topic.", 'Try model="google/mt5-small" or label="topic".'),
+        ("Name them with --text and --label.", "Name them with text= and label=."),
+        ("Give a smaller --model or --eval-size.", "Give a smaller model= or eval_size=."),
         ("Give --label once. Leave --text out.", "Give label= once. Leave text= out."),
         ("Give --text QUESTION --text 'the passage' --label 3.", "Give text=[QUESTION, 'the passage'], label=3."),
         ("T5's 'use --lr' isn't \"it's --lr\"; give --lr.", "T5's 'use --lr' isn't \"it's --lr\"; give lr=."),

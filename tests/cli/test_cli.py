@@ -21,7 +21,7 @@ def trained(cli, data, model, tmp_path):
 
 def test_train_shows_what_it_inferred_and_prints_the_scores(trained):
     folder, out, err = trained
-    assert all(part in err for part in ("classification; text from 'text'", "blue (16)", "tuned path", "Memory:"))
+    assert all(part in err for part in ("classification; text from 'text'", "blue (16)", "padding-free", "Memory:"))
     assert all(part in out for part in ("eval", "test", "macro_f1", "95% interval", "baseline", "f1/red"))
     assert {path.name for path in folder.glob("[!.]*")} == {
         "model",
@@ -83,7 +83,7 @@ FILES = {
         (["colors.csv"], "There is no file colors.csv", "Did you mean 'colours.csv'"),
         (["colours.csv", "--label", "lable"], "no column 'lable'", "Did you mean 'label'"),
         (["colours.csv", "--model", "hollow"], "has no config.json", "save_pretrained"),
-        (["colours.csv", "--model", "no-tokenizer"], "tokenizer files are missing", "copy it again"),
+        (["colours.csv", "--model", "no-tokenizer"], "tokenizer files are missing", "copy the whole model again"),
         (["empty.csv"], "is empty", "Check"),
         (["one.csv"], "only one class, 'a'", "add rows of another"),
         (["hole.csv"], "line 3: the label in column 'label' is empty", "Fill it in"),
@@ -94,9 +94,9 @@ FILES = {
         (["colours.csv", "--config", "bad.yaml"], "Unknown setting 'lrate'", "The settings are"),
         (["colours.csv", "--batch-size", "0"], "--batch-size cannot be '0'", "a whole number from 1"),
         (["colours.csv", "--memory", "2"], "--memory cannot be '2'", "such as 2GiB"),
-        (["colours.csv", "--max-length", "999"], "reads at most 66 tokens", "Lower --max-length"),
+        (["colours.csv", "--max-length", "999"], "takes at most 66 tokens", "Lower --max-length"),
         (["colours.csv", "--metric", "pearson"], "no metric 'pearson'", "'macro_f1'"),
-        (["colours.csv", "--class-weights", "rde=2"], "'rde', which is no label", "Did you mean 'red'"),
+        (["colours.csv", "--class-weights", "rde=2"], "'rde', which is not a label", "Did you mean 'red'"),
         (["colours.csv", "--device", "cuda:9"], "no cuda:9 device", "Leave --device out"),
     ],
 )

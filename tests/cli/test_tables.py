@@ -14,4 +14,4 @@ def test_of_more_labels_the_worst_are_shown_and_the_rest_are_counted():
     _, overall, *labels, notice = table(5000)
     assert overall.split() == ["macro_f1", "0.5000"]
     assert [line.split()[1] for line in labels] == [str(i) for i in range(4999, 4979, -1)]
-    assert notice.startswith("The 20 worst of 5,000 scores by label.")
+    assert notice.startswith("Showing the 20 worst of 5,000 per-label scores.")

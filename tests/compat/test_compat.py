@@ -83,7 +83,7 @@ def test_older_arguments_through_the_parser(capsys):
         ({"optim": "lomo"}, "loop of its own"),
         ({"memory": "1MiB"}, "cannot fit"),
         ({"rows": [{"words": "red"}]}, "Tokenize the rows"),
-        ({"rows": [{**ROWS[0], "label": 3}]}, "label 3 is not among"),
+        ({"rows": [{**ROWS[0], "label": 3}]}, "label 3 is out of range: the model takes 0 to 2"),
         ({"rows": [{**ROWS[0], "label": 0.5}]}, "whole numbers"),
         ({"rows": iter(ROWS)}, "Give max_steps"),
         ({"rows": iter(ROWS), "max_steps": 9}, "read only once"),

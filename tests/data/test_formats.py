@@ -205,7 +205,7 @@ def test_arrow_in_each_form_and_a_data_set_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: {("someone/reviews", "en"): splits}[name])
     monkeypatch.chdir(tmp_path)
     assert (labelled("someone/reviews:en"), labelled("someone/reviews:en#test")) == (ROWS, ROWS[:2])
-    with pytest.raises(DataError, match="no such data set"):
+    with pytest.raises(DataError, match="no such dataset"):
         read_table("someone/else")
     for mistyped in ("saved/x", "savd", "reviews.csv"):
         with pytest.raises(DataError, match="Check the path"):

@@ -87,7 +87,7 @@ def test_label_names_name_numbered_labels(tmp_path, cells, targets):
         ({"label": [1.5, 2.5, 0.1, float("nan")]}, {}, "row 4: the label .* is empty or NaN"),
         ({"label": ["a", "b", "NaN"]}, {}, "row 3: the label .* is empty or NaN"),
         ({"label": [0.1, 0.2, 0.3, 0.4, "n/a"]}, {}, "row 5: the label 'n/a' is not a number"),
-        ({"label": [0, 5]}, {"label_names": ["a", "b"]}, "do not cover"),
+        ({"label": [0, 5]}, {"label_names": ["a", "b"]}, "cannot cover"),
         ({"label": [[0, 1, 1], [1, 0, 0]]}, {}, "lists of 0 and 1"),
         ({"label": ["a", "b"]}, {"text": "label", "label": "label"}, "both --text and --label"),
     ],

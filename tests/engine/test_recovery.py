@@ -129,7 +129,7 @@ def test_prediction_recovers_too(train, monkeypatch):
 
 def test_with_no_memory_at_all_the_run_is_saved(train, monkeypatch):
     done = []
-    with monkeypatch.context() as patch, pytest.raises(snugfit.TrainingError, match="the least there is"):
+    with monkeypatch.context() as patch, pytest.raises(snugfit.TrainingError, match="the smallest setting"):
         limit_tokens(patch, lambda: 0 if len(done) == 3 else 1e9)
         train(callbacks=[done.append], fixed_shapes=False)
     train(resume=True, callbacks=[done.append])

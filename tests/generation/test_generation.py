@@ -115,7 +115,7 @@ def test_a_prompt_that_fills_the_model_still_gets_an_answer(tmp_path, capsys):
     restless(tmp_path, "gpt2", suppress_tokens=[*range(7), *range(10, 100, 12)])
     found = snugfit.load(tmp_path, device="cpu").predict(["x" * 400, "x" * 250], max_new_tokens=20)
     assert [(len(row["text"]), row["finish_reason"]) for row in found] == [(20, "length"), (6, "length")]
-    assert "1 of 2 rows are longer" in capsys.readouterr().err
+    assert "1 of 2 rows is longer" in capsys.readouterr().err
 
 
 def test_the_terminal_chat_remembers_until_told_not_to(tmp_path, cli, monkeypatch):
@@ -140,4 +140,4 @@ def test_slow_scoring_shows_its_progress(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("snugfit.utils.messages._FIRST_COUNT_SECONDS", 0)
     run = snugfit.load(tiny_language.save_model(tmp_path, "t5"), device="cpu")
     assert "loss" in run.evaluate(tiny_language.pairs(4), max_new_tokens=2)
-    assert "Written for 4 rows" in capsys.readouterr().err
+    assert "Generated text for 4 rows" in capsys.readouterr().err

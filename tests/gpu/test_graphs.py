@@ -83,7 +83,7 @@ def test_an_update_that_ignores_its_numbers_is_not_used(train, monkeypatch, fall
         FlatUpdater, "_adamw", lambda updater, numbers: adamw(updater, numbers | {stale: one * (stale == "scale")})
     )
     run = train(**EXACT)
-    assert [message[:19] for message in fallbacks] == ["The update does not"]
+    assert [message[:27] for message in fallbacks] == ["The optimizer step does not"]
     assert_as_on_a_cpu(train, run)
 
 

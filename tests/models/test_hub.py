@@ -80,7 +80,7 @@ def test_the_prompt_comes_though_transformers_cached_the_model_first(publish, pr
     with monkeypatch.context() as offline:
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
         snugfit.load("me/model")
-        assert "load it once with a network" in capsys.readouterr().err
+        assert "Load the model once with a network" in capsys.readouterr().err
     assert snugfit.load("me/model").prompt == "w1 {prompt}"
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert snugfit.load("me/model").prompt == "w1 {prompt}"

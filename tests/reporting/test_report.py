@@ -56,7 +56,7 @@ def runs(tmp_path_factory, model, device):
 
 
 def test_each_report_has_its_tasks_parts_and_no_markup_of_the_users(runs, model):
-    parts = {"classifier": "Confusion", "multi-label": "By label", "regressor": "Residuals", "tagger": "<mark"}
+    parts = {"classifier": "Confusion", "multi-label": "Scores by label", "regressor": "Residuals", "tagger": "<mark"}
     for name, folder in runs.items():
         page = (folder / "report.html").read_text()
         assert page.index("95% interval") < page.index("Memory in GiB") < page.index("Worst errors")
@@ -163,7 +163,10 @@ def test_predict_abstains_to_reach_a_precision(train, cli):
     assert run.metrics["eval"]["accuracy"] < 0.85 < 0.95 < np.mean(answered)
     assert len(answered) > 100
     assert None not in [found["label"] for found in run.predict(new, min_precision=0.5)]
-    assert '"label": null' in cli("predict", run.path, "--input", "w1 w2", "--min-precision", 0.97)[1]
+    _, out, err = cli("predict", run.path, "--input", "w1 w2", "--min-precision", 0.97)
+    assert '"label": null' in out and "get no label" in err
+    _, _, err = cli("predict", run.path, "--input", "w1 w2", "--min-precision", 0.5)
+    assert "Every row gets a label" in err and "0.000" not in err
     assert cli("predict", run.path, "--input", "w1", "--min-precision", 97)[0] == 2
 
 

@@ -46,7 +46,7 @@ def test_each_command_gives_the_right_result_or_names_the_damage(finished, cli, 
         status, out, err = cli(command[0], "run", *command[1:])
         if status:
             assert (status, name.partition("/")[0] in err) == (2, True), err
-        elif "has lost" not in err:
+        elif "so it may not answer as it was trained to" not in err:
             assert out == cli(command[0], run.path, *command[1:])[1]
     status, _, err = cli("train", data, "--test", data, "--out", "run", "--resume")
     assert status == 0, err
@@ -66,6 +66,16 @@ def test_with_no_checkpoint_the_loss_is_named(finished, cli, tmp_path, name, how
         assert (status, f"{name} is {'damaged' if how == 'cut' else 'missing'}" in err) == (2, True), err
     if name != "run.json":
         assert cli("export", "run", "--out", "export")[0] == cli("serve", "run", "--port", 0)[0] == 2
+
+
+def test_a_resume_with_no_steps_left_says_what_takes_the_time(train, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(snugfit.TrainingError):
+        patch.setattr(LabelTask, "assess", lambda *_: bytearray(2**60))
+        train(max_steps=1)
+    assert " for 1 step\n" in capsys.readouterr().err
+    train(max_steps=1, resume=True)
+    shown = capsys.readouterr().err
+    assert "to score and save; no training steps are left" in shown and "0 steps" not in shown
 
 
 def test_a_failure_in_the_final_scoring_loses_no_training(train, monkeypatch, tmp_path):

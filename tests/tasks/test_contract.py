@@ -96,5 +96,5 @@ def test_a_metric_has_one_direction(counts):
 def test_a_run_whose_randomness_this_release_lacks_does_not_resume(train, monkeypatch):
     train(stop_after=1e-3)
     monkeypatch.setitem(snugfit.utils.rng.VERSIONS, "dropout", 2)
-    with pytest.raises(snugfit.FolderError, match="drew its 'dropout'"):
+    with pytest.raises(snugfit.FolderError, match="random numbers for 'dropout'"):
         train(resume=True)

@@ -99,7 +99,7 @@ def test_the_commands_follow_a_prompt_and_other_column_names(cli, tmp_path):
         "train", data, "--model", model, "--prompt", "{right} of {left}", "--label", "out", "--out", "run"
     )
     assert (code, out.split()[3]) == (0, "before")
-    assert "Before training" in err
+    assert "Validation before training" in err
     other = [{"left": "red", "right": "?", "reference1": "rot", "reference2": "rouge"}]
     assert "bleu" in json.loads(cli("evaluate", "run", tiny.write_csv(tmp_path / "other.csv", other), "--json")[1])
     assert json.loads(cli("predict", "run", "--input", "?", "--input", "red")[1])["input"] == {
@@ -164,7 +164,7 @@ def test_a_decoder_classifies_as_the_stock_model_does(train, tmp_path):
         ("gpt2", {"task": "masked-lm", "text": "prompt"}, "needs an encoder model"),
         ("gpt2", {"max_target_length": 8}, "--max-target-length needs"),
         ("gpt2", {"class_weights": "balanced"}, "--class-weights needs"),
-        ("gpt2", {"lora_rank": 4}, "--lora-rank needs --lora"),
+        ("gpt2", {"lora_rank": 4}, "--lora-rank needs LoRA. Leave out --lora-rank, or add --lora"),
         ("gpt2", {"lora": True, "lora_targets": "c_atn"}, "Did you mean 'c_attn'"),
         ("gpt2", {"lora": True, "base_precision": "4bit", "device": "cpu"}, "needs a CUDA GPU"),
         ("gpt2", {"freeze": 3}, "has 2 layers"),

@@ -135,7 +135,7 @@ def test_check_counts_the_characters_that_train_warns_of(train, tmp_path):
     base = tiny_language.save_model(tmp_path / "base", "t5")
     rows = [{"source": f"say {n}", "target": "\u4e00\u4e8cab" if n < 5 else "abcd"} for n in range(10)]
     lost = findings(rows, model=base, task="seq2seq")["lost-characters"]
-    assert (lost.level, lost.count) == ("warning", 5) and "25.0% of all their characters" in lost.message
+    assert (lost.level, lost.count) == ("warning", 5) and "25.0% of all characters" in lost.message
     train(rows, model=base, task="seq2seq", max_steps=1)
     assert lost.message in json.loads((tmp_path / "run" / "run.json").read_text())["warnings"]
 

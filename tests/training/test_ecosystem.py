@@ -32,7 +32,7 @@ def test_the_card_has_the_data_recipe_and_scores_as_text(train, model, tmp_path)
     assert {part.type for part in inlines} == {"text"}
     shown = " ".join(part.content for part in inlines)
     assert all(" ".join(label.split()) in shown for label in NASTY.values())
-    assert "36 to train" in shown and "--lr 0.003" in shown and "checksum" not in shown
+    assert "36 for training" in shown and "--lr 0.003" in shown and "checksum" not in shown
     assert not any(text in card.content for text in ("{{", "<script", str(tmp_path), model))
 
 
@@ -129,7 +129,7 @@ def test_a_tracker_that_is_absent_stops_the_start_and_one_that_breaks_does_not(t
         train(track=["wandb"])
     monkeypatch.setattr(tracking._TensorBoard, "log", lambda *_: 1 / 0)
     assert train(track="tensorboard").finished
-    assert "goes on without it" in capsys.readouterr().err
+    assert "continues without it" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="there is no bash")

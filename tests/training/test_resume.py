@@ -72,7 +72,7 @@ def test_a_time_limit_exits_cleanly_and_always_makes_progress(cli, train, data, 
     for steps in (1, 2, 3):
         code, out, err = cli(*command, "--out", "run", "--stop-after", "0.001s", "--resume")
         assert (code, len(tiny.log_of(tmp_path / "run"))) == (0, steps)
-        assert ("--resume to go on" in err) == (out == "") == (steps < 3)
+        assert ("--resume to continue" in err) == (out == "") == (steps < 3)
     assert_as_undisturbed(train, snugfit.load("run"), max_steps=3)
 
 

@@ -107,7 +107,7 @@ def test_truncation_and_a_one_class_model_are_reported_and_recorded(train, capsy
     run = train(rows, eval=[{"text": "w1", "label": n % 2} for n in range(4)], max_length=8, quiet=True)
     shown = capsys.readouterr().err
     assert "5 of 24 rows are longer than 8 tokens" in shown
-    assert "predicts one class" in shown
+    assert "predicts the same class" in shown
     assert [f"Warning: {text}" for text in tiny.record_of(run.path)["warnings"]] == shown.splitlines()
 
 
@@ -180,6 +180,6 @@ def test_a_time_limit_settles_the_steps_once(model, tmp_path, monkeypatch):
     monkeypatch.setattr("snugfit.training.loading.measure_step", lambda *_: (0.0, 1.0))
     for _ in range(2):
         assert len(tiny.log_of(snugfit.train(tiny.rows(), resume=True, **given).path)) == 5
-    for more, said in (({"time": 1}, "Raise --time"), ({"epochs": 1}, "settles the length")):
+    for more, said in (({"time": 1}, "Raise --time"), ({"epochs": 1}, "sets the number of steps")):
         with pytest.raises(snugfit.SettingsError, match=said):
             snugfit.train(tiny.rows(), overwrite=True, **given | more)

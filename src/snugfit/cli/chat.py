@@ -18,7 +18,7 @@ def chat(model: "snugfit.Run", options: dict[str, Any]) -> None:
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  It gives `input` line editing.
-        print("Type, and press Enter. /new starts afresh; /quit or Ctrl-D ends.", file=sys.stderr)
+        print("Type a message and press Enter. /new starts a new conversation; /quit or Ctrl-D exits.", file=sys.stderr)
     turns: list[dict[str, str]] = []
     for texts in _inputs(columns):
         if not texts:

@@ -1,4 +1,4 @@
-"""The command line's grammar. The flags for settings come from Recipe and Execution."""
+"""The command line's grammar. The flags for settings come from the dataclasses in `config.settings`."""
 
 import argparse
 import re
@@ -11,9 +11,12 @@ from snugfit import __version__
 from snugfit.config.settings import Execution, Generation, Recipe, flag, help_text
 from snugfit.errors import SettingsError, did_you_mean
 
-_DATA = "Files of any usual format, a folder for each class, a Hugging Face data set, or - for standard input."
+_DATA = (
+    "Data files (CSV, JSON, JSON Lines, Parquet, Excel and more), a folder with a subfolder per class, a Hugging "
+    "Face dataset, or - for standard input."
+)
 _DATA_OR_CONFIG = f"{_DATA} Default: the config file's data."
-_RUN = "A run folder, an export, a Hugging Face model folder or a hub name."
+_RUN = "A run folder, an exported model, a Hugging Face model folder or a Hub name."
 _FOR_DATA = (
     *("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by", "seed"),
     *("max_length", "max_target_length", "keep", "stride", "skip_bad_rows"),
@@ -29,17 +32,21 @@ def grammar() -> tuple[argparse.ArgumentParser, Any]:
     for name, add_flags, text in (
         ("demo", _demo, "Train on the bundled example, then predict."),
         ("examples", _examples, "Write small example data files, one or more for each task."),
-        ("train", _train, "Fine-tune a model on a labelled file, score it and save it."),
-        ("check", _check, "Show what a file holds and what is wrong with it."),
-        ("plan", _plan, "Show the memory and time of a run before it starts."),
+        ("train", _train, "Fine-tune a model on a dataset, evaluate it and save it."),
+        ("check", _check, "Check a dataset: show its task, columns and labels, and any problems."),
+        ("plan", _plan, "Estimate the memory and time that training would take."),
         ("evaluate", _evaluate, "Score a model on a labelled file."),
         ("predict", _predict, "Predict for a file or a text; with neither, chat with a generative model."),
-        ("report", _report, "Write a run's report, also while it goes on; or compare several runs."),
-        ("serve", _serve, "Answer over HTTP, in Hugging Face's and OpenAI's formats."),
-        ("export", _export, "Write a model for ONNX Runtime or CTranslate2, and check it against the original."),
-        ("sweep", _sweep, "Search for the best settings, or repeat a run over seeds and folds."),
+        ("report", _report, "Write a run's HTML report, even during training; or compare several runs."),
+        ("serve", _serve, "Serve a model over HTTP, with Hugging Face and OpenAI-compatible APIs."),
+        ("export", _export, "Export a model to ONNX or CTranslate2, and check it against the original."),
+        (
+            "sweep",
+            _sweep,
+            "Search for the best hyperparameters, or repeat a run over seeds and cross-validation folds.",
+        ),
         ("push", _push, "Upload a model and its card to the Hugging Face Hub."),
-        ("completion", _completion, "Print a script that completes these commands in a shell."),
+        ("completion", _completion, "Print a tab-completion script for a shell."),
     ):
         options: Any = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
         command = commands.add_parser(name, help=text, description=text, **options)
@@ -105,41 +112,53 @@ class _Data(_Store):
 
 def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", nargs="*", action=_Data, help=_DATA_OR_CONFIG)
-    parser.add_argument("--eval", metavar="FILE", help="Check these rows too, and how they overlap with DATA.")
-    parser.add_argument("--test", metavar="FILE", help="Likewise.")
-    parser.add_argument("--config", metavar="FILE", help="Settings in YAML, JSON or TOML. Flags win over it.")
-    parser.add_argument("--strict", action="store_true", help="Exit with 3 if there is an error or a warning.")
+    parser.add_argument("--eval", metavar="FILE", help="Validation data: check it too, and its overlap with DATA.")
+    parser.add_argument("--test", metavar="FILE", help="Test data: check it too, and its overlap with DATA.")
+    parser.add_argument("--config", metavar="FILE", help="Settings in YAML, JSON or TOML. Flags override the file.")
+    parser.add_argument("--strict", action="store_true", help="Exit with status 3 if there is an error or a warning.")
     _add_json(parser)
-    _add_settings(parser.add_argument_group("as in train"), Recipe, _FOR_DATA)
+    _add_settings(parser.add_argument_group("data settings, as in train"), Recipe, _FOR_DATA)
 
 
 def _add_run(
     parser: argparse.ArgumentParser,
-    out: str = "The run folder. Default: runs/ and the data's name.",
+    out: str = "The run folder. Default: runs/NAME, where NAME is the data's name.",
     without: str = "",
 ) -> None:
     parser.add_argument("data", metavar="DATA", nargs="*", action=_Data, help=_DATA_OR_CONFIG)
     parser.add_argument("--out", metavar="DIR", help=out)
-    parser.add_argument("--eval", metavar="FILE", help="Rows that choose the best weights. Default: held out of DATA.")
-    parser.add_argument("--test", metavar="FILE", help="Rows that are scored once, at the end.")
-    parser.add_argument("--config", metavar="FILE", help="Settings in YAML, JSON or TOML. Flags win over it.")
+    parser.add_argument(
+        "--eval", metavar="FILE", help="Validation data, used to choose the best weights. Default: held out from DATA."
+    )
+    parser.add_argument(
+        "--test", metavar="FILE", help="Test data, scored with the final model and never used to choose it."
+    )
+    parser.add_argument("--config", metavar="FILE", help="Settings in YAML, JSON or TOML. Flags override the file.")
     parser.add_argument("--quiet", action="store_true", help="Show only warnings and the result.")
     _add_json(parser)
     recipe = [setting.name for setting in fields(Recipe) if setting.name != without]
-    _add_settings(parser.add_argument_group("recipe: these change the result"), Recipe, recipe)
-    _add_settings(parser.add_argument_group("execution: these do not"), Execution)
+    _add_settings(parser.add_argument_group("training settings (these change the trained model)"), Recipe, recipe)
+    _add_settings(
+        parser.add_argument_group("hardware and run settings (these do not change the trained model)"), Execution
+    )
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
     _add_run(parser)
-    parser.add_argument("--resume", action="store_true", help="Go on with the run in --out, if there is one.")
-    parser.add_argument("--resume-from", metavar="DIR", help="Go on with a run in another folder, which is only read.")
+    parser.add_argument(
+        "--resume", action="store_true", help="Resume the run in --out from its last checkpoint, if there is a run."
+    )
+    parser.add_argument(
+        "--resume-from", metavar="DIR", help="Resume a run from another folder, which is left unchanged."
+    )
     parser.add_argument("--overwrite", action="store_true", help="Replace what snugfit wrote in --out.")
 
 
 def _plan(parser: argparse.ArgumentParser) -> None:
     _add_run(parser)
-    parser.add_argument("--estimate", action="store_true", help="Use the model's config alone: read no weights.")
+    parser.add_argument(
+        "--estimate", action="store_true", help="Estimate from the model's config alone, without loading its weights."
+    )
 
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
@@ -147,18 +166,31 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
     _add_json(parser)
     _add_settings(parser, Recipe, ["text", "label", "header", "encoding", "prompt", "special_tokens"])
-    parser.add_argument("--metric", metavar="NAME", help="Add a score: auc, kappa or FILE.py:FUNCTION.")
-    parser.add_argument("--generate", action="store_true", help="Also score the answers that a chat model writes.")
+    parser.add_argument("--metric", metavar="NAME", help="An extra metric: auc, kappa or FILE.py:FUNCTION.")
+    parser.add_argument("--generate", action="store_true", help="Also generate a chat model's answers, and score them.")
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory", "processes"])
 
 
 def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=_RUN)
-    parser.add_argument("file", metavar="FILE", nargs="?", help=f"{_DATA} Or a .txt file, one text a line.")
-    parser.add_argument("--input", dest="inputs", metavar="TEXT", action="append", help="A text; twice for a pair.")
-    parser.add_argument("--out", metavar="FILE", help="A .csv, .tsv or .jsonl file. Default: JSON Lines, printed.")
-    parser.add_argument("--min-precision", metavar="SHARE", help="Give no class where it is too unsure to reach this.")
+    parser.add_argument("file", metavar="FILE", nargs="?", help=f"{_DATA} Or a .txt file, one text per line.")
+    parser.add_argument(
+        "--input",
+        dest="inputs",
+        metavar="TEXT",
+        action="append",
+        help="A text to predict for. Repeat it for several texts, or for the two texts of a pair.",
+    )
+    parser.add_argument(
+        "--out", metavar="FILE", help="Write to a .csv, .tsv or .jsonl file. Default: print JSON Lines."
+    )
+    parser.add_argument(
+        "--min-precision",
+        metavar="SHARE",
+        help="Abstain on low-confidence rows, so that the others reach this precision (as measured on the validation "
+        "data), such as 0.95.",
+    )
     _add_settings(parser, Recipe, ["text", "header", "encoding", "prompt", "special_tokens"])
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory", "processes"])
@@ -166,14 +198,24 @@ def _predict(parser: argparse.ArgumentParser) -> None:
 
 def _report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", help="A run folder. Others are compared with the first.")
-    parser.add_argument("--out", metavar="FILE", help="Default: the run's report.html, or comparison.html.")
+    parser.add_argument(
+        "--out", metavar="FILE", help="The HTML file to write. Default: the run's report.html, or comparison.html."
+    )
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=_RUN)
-    parser.add_argument("--port", metavar="N", type=int, help="Default: 8000.")
-    parser.add_argument("--host", metavar="ADDRESS", help="Default: 127.0.0.1, which only this machine can reach.")
-    parser.add_argument("--api-key", metavar="KEY", help="Clients must send it. Default: $SNUGFIT_API_KEY, or none.")
+    parser.add_argument("--port", metavar="N", type=int, help="The port to listen on. Default: 8000.")
+    parser.add_argument(
+        "--host",
+        metavar="ADDRESS",
+        help="The address to listen on. Default: 127.0.0.1, which only this machine can reach.",
+    )
+    parser.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help="A key that clients must send as a bearer token. Default: $SNUGFIT_API_KEY, or none.",
+    )
     _add_settings(parser, Recipe, ["special_tokens"])
     _add_settings(parser, Execution, ["device", "memory"])
 
@@ -181,29 +223,45 @@ def _serve(parser: argparse.ArgumentParser) -> None:
 def _export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=_RUN)
     parser.add_argument("--out", metavar="DIR", required=True, help="The folder for the export.")
-    parser.add_argument("--int8", action="store_true", help="Weights in 8 bits: smaller and faster, but not exact.")
-    parser.add_argument("--data", metavar="FILE", help="Labelled rows to check on. Default: the run's held-out ones.")
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="int8 quantization: smaller and faster, but predictions may differ slightly.",
+    )
+    parser.add_argument(
+        "--data",
+        metavar="FILE",
+        help="Labelled data on which to compare the export with the original. Default: the run's held-out rows.",
+    )
     parser.add_argument("--overwrite", action="store_true", help="Replace the export in --out.")
     _add_json(parser)
 
 
 def _sweep(parser: argparse.ArgumentParser) -> None:
-    example = "Such as lr=1e-5..1e-3 or model=A,B; repeat for several. Default: lr, batch size, epochs and warm-up."
+    example = (
+        "A hyperparameter and its range or choices, such as lr=1e-5..1e-3 or model=A,B; repeat for several. Default: "
+        "learning rate, batch size, epochs and warmup."
+    )
     parser.add_argument("--search", metavar="NAME=VALUES", action="append", help=example)
-    parser.add_argument("--trials", metavar="N", help="Default: 12, or as many as --time allows.")
-    parser.add_argument("--time", metavar="TIME", help="Stop after this long, such as 2h.")
-    parser.add_argument("--seeds", metavar="N", help="Repeat the best or the given settings with so many seeds.")
-    parser.add_argument("--folds", metavar="K", help="Repeat them on K folds, and write out-of-fold predictions.")
-    parser.add_argument("--resume", action="store_true", help="Go on with the sweep in --out, if there is one.")
+    parser.add_argument("--trials", metavar="N", help="Number of trials. Default: 12, or as many as --time allows.")
+    parser.add_argument("--time", metavar="TIME", help="Time budget for the whole sweep, such as 2h.")
+    parser.add_argument("--seeds", metavar="N", help="Repeat the best or the given settings with N random seeds.")
+    parser.add_argument(
+        "--folds",
+        metavar="K",
+        help="K-fold cross-validation: repeat the best or the given settings on K folds, and write out-of-fold "
+        "predictions.",
+    )
+    parser.add_argument("--resume", action="store_true", help="Resume the sweep in --out, if there is one.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the sweep in --out.")
-    _add_run(parser, "The sweep's folder. Default: runs/, the data's name and -sweep.", without="time")
+    _add_run(parser, "The sweep's folder. Default: runs/NAME-sweep, where NAME is the data's name.", without="time")
 
 
 def _push(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="A run folder or an export.")
-    parser.add_argument("repo", metavar="NAME", help="Such as your-name/reviews.")
+    parser.add_argument("repo", metavar="NAME", help="The Hub repository, such as your-name/reviews.")
     parser.add_argument("--public", action="store_true", help="Let anyone see a new repository. Default: private.")
 
 
 def _completion(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shell", choices=["bash", "zsh", "tcsh"], help="The shell that it is for.")
+    parser.add_argument("shell", choices=["bash", "zsh", "tcsh"], help="The shell to write the script for.")

@@ -25,7 +25,9 @@ def score_table(splits: dict[str, dict[str, float]]) -> str:
                 line += f"  {interval:<20}  {scores[f'{name}_{other}']:.4f}" if other else f"  {interval}"
             lines.append(line)
         if len(shown) < len(by_label):
-            lines.append(f"The {len(shown)} worst of {len(by_label):,} scores by label. --json prints them all.")
+            lines.append(
+                f"Showing the {len(shown)} worst of {len(by_label):,} per-label scores. --json prints them all."
+            )
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)
 

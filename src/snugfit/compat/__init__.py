@@ -1,4 +1,4 @@
-"""The surface of transformers.Trainer, over snugfit's engine. docs/trainer.md lists the differences."""
+"""The surface of transformers.Trainer, over snugfit's engine. docs/how-to/trainer.md lists the differences."""
 
 from snugfit.compat.arguments import Seq2SeqTrainingArguments, TrainingArguments
 from snugfit.compat.batches import DataCollator

@@ -49,7 +49,7 @@ _Older: Any = make_dataclass("_Older", _FIELDS, bases=(transformers.TrainingArgu
 
 @dataclass(repr=False)
 class TrainingArguments(_Older):  # type: ignore[misc]
-    """docs/trainer-arguments.md says what becomes of each."""
+    """docs/reference/trainer-arguments.md says what becomes of each."""
 
     optim: str = "adamw_torch_fused"  # Not the peer's list of choices, which lacks the older names.
 
@@ -93,7 +93,7 @@ class TrainingArguments(_Older):  # type: ignore[misc]
         if self.adafactor or values["optim"] in _OLD_OPTIMIZERS:
             self.optim = "adafactor" if self.adafactor else "adamw_torch"
         if not 0 <= (self.warmup_ratio or 0) <= 1:
-            raise SettingsError(f"warmup_ratio cannot be {self.warmup_ratio}. Give a share from 0 to 1.")
+            raise SettingsError(f"warmup_ratio cannot be {self.warmup_ratio}. Give a fraction from 0 to 1.")
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         if self.warmup_ratio and not self.warmup_steps:

@@ -53,7 +53,7 @@ class Collate:
         for name in _LABELS if getattr(self.collator, "__module__", "").startswith("transformers.") else ():
             if isinstance(word := own.get(name), str):
                 if word not in self.numbers:
-                    raise DataError(f"The label {word!r} has no number. Give the model a label2id that holds it.")
+                    raise DataError(f"The label {word!r} has no id. Give the model a label2id that includes it.")
                 own[name] = self.numbers[word]
         return own
 
@@ -83,7 +83,7 @@ def modern(batch: Any, model: Any, note: Callable[[str], None]) -> Batch:
     if is_classifier and isinstance(labels, Tensor) and labels.dim() == 1 and labels.is_floating_point():
         if not labels.eq(labels.round()).all():
             raise DataError("A classifier's labels must be whole numbers. For a regression, give num_labels=1.")
-        note("The labels are floats. All are whole, so they are taken as the numbers of classes.")
+        note("The labels are floats. All are whole numbers, so they are used as class ids.")
         batch["labels"] = labels.long()
     return batch
 
@@ -124,7 +124,7 @@ class _Stream(torch_data.IterableDataset[Any]):
 def loader_for(dataset: Any, collate: Collate, args: Any, size: int, seed: int | None) -> torch_data.DataLoader[Any]:
     """Only training, which has a `seed` or keeps the order, drops a last short batch."""
     if isinstance(dataset, Sized) and not len(dataset):
-        raise DataError("The data set has no rows. Give at least one.")
+        raise DataError("The dataset has no rows. Give at least one.")
     # A generator of its own leaves the script's random numbers alone.
     options: dict[str, Any] = {"collate_fn": collate, "generator": torch.Generator().manual_seed(args.seed)}
     if workers := args.dataloader_num_workers:

@@ -20,7 +20,9 @@ def to_resume(given: Any, model_path: Any, output_dir: str) -> Path | None:
     if given is True:
         given = Path(output_dir).is_dir() and get_last_checkpoint(output_dir)
         if not given:
-            raise FolderError(f"{output_dir} has no checkpoint. Leave out resume_from_checkpoint to start afresh.")
+            raise FolderError(
+                f"{output_dir} has no checkpoint. Leave out resume_from_checkpoint to start from the beginning."
+            )
     return Path(given) if given else None
 
 
@@ -36,7 +38,9 @@ def require_folder(folder: Path) -> None:
 def best_metric(args: Any, metrics: dict[str, Any]) -> Any:
     name = "eval_" + args.metric_for_best_model.removeprefix("eval_")
     if name not in metrics:
-        raise SettingsError(f"metric_for_best_model is {name}, which evaluation lacks. Give one of {listing(metrics)}.")
+        raise SettingsError(
+            f"metric_for_best_model is {name}, which evaluation does not compute. Give one of {listing(metrics)}."
+        )
     return metrics[name]
 
 

@@ -1,4 +1,4 @@
-"""Whether a script's batches take the tuned path or run whole. The first batch with labels decides."""
+"""Whether a script's batches take the padding-free path or run whole. The first batch with labels decides."""
 
 from dataclasses import dataclass, field
 
@@ -21,7 +21,10 @@ class Chooser:
         machine = self.machine
         path = self.paths[True] = self._proven(batch, loss, training=True) if is_stock else None
         if not path:
-            machine.note("This loss, or these inputs, may tie a batch's rows together. So each batch runs whole.")
+            machine.note(
+                "With this loss or these inputs, a row's loss may depend on the other rows of its batch. So each "
+                "batch runs whole, not in micro-batches."
+            )
         sums = machine.args.batches_a_step > 1 and (always_sums or loss.divides_by_items(batch, path))
         return StepObjective(loss, path, machine.cost(path), sums, bool(path) or machine.process_group.size > 1)
 

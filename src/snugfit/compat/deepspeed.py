@@ -26,7 +26,8 @@ def apply(args: Any) -> None:
         *_SCHEDULES,
     ):
         raise SettingsError(
-            f"A deepspeed config may name AdamW, and {', '.join(_SCHEDULES)}. Give others as arguments."
+            f"A deepspeed config may name only the optimizer AdamW and the schedulers {', '.join(_SCHEDULES)}. Set "
+            "any other in TrainingArguments, with optim or lr_scheduler_type."
         )
     given = config | optimizer.get("params", {}) | schedule.get("params", {})
     values = {argument: given[name] for name, argument in _ARGUMENTS.items() if name in given}

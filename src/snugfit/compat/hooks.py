@@ -70,7 +70,7 @@ class Hooks:
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         if rows is None:
-            raise SettingsError("There are no rows to validate. Give eval_dataset.")
+            raise SettingsError("There is no data to evaluate. Give eval_dataset.")
         return self.get_test_dataloader(self.eval_dataset[rows] if isinstance(rows, str) else rows)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
@@ -156,5 +156,5 @@ def _alone(values: Any) -> Any:
 
 
 def _transforms(rows: Any) -> bool:
-    """Such a data set makes the model's inputs from the other columns."""
+    """Such a dataset makes the model's inputs from the other columns."""
     return bool(getattr(rows, "format", {}).get("type") == "custom")

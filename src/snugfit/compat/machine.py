@@ -74,9 +74,11 @@ class Machine:
         """Each process made its own new head, and small updates vanish in half precision."""
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         if not trained:
-            raise SettingsError("The model has no weights to train. Set requires_grad on at least one.")
+            raise SettingsError("The model has no trainable parameters. Set requires_grad on at least one.")
         if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in trained):
-            self.note("The weights are in half precision, where small updates are lost. They are now in fp32.")
+            self.note(
+                "The weights are in half precision, where small updates are lost. They have been converted to fp32."
+            )
             self.model.float()
         for weight in trained if self.device.is_cpu else ():
             weight.data = weight.data.clone()  # Off the mapped file, where it is not aligned.

@@ -40,10 +40,16 @@ def build(
         return torch.optim.AdamW(groups, args.learning_rate, betas, args.adam_epsilon, fused=fused)
     if given is None and name in ("galore_adamw", "galore_adamw_layerwise"):
         if name.endswith("layerwise"):
-            note("galore_adamw_layerwise runs as galore_adamw, which can clip and accumulate. Its state is the same.")
+            note(
+                "galore_adamw_layerwise runs as galore_adamw, which supports gradient clipping and accumulation. The "
+                "optimizer state is the same size."
+            )
         return _galore(model, args, groups)
     if given is None and re.search("layerwise|lomo|schedule_free", name):
-        raise SettingsError(f"optim={name!r} needs a loop of its own. Give galore_adamw, adafactor or adamw_torch.")
+        raise SettingsError(
+            f"optim={name!r} needs a training loop of its own, which snugfit does not have. Give galore_adamw, "
+            "adafactor or adamw_torch."
+        )
     kind, options = given or transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
     options = dict(options)
     return kind(options.pop("params", groups), **options)
@@ -61,7 +67,8 @@ def _galore(model: nn.Module, args: Any, groups: list[dict[str, Any]]) -> torch.
     scale = float(options.pop("scale", galore.SCALE))
     if not projected or options not in ({}, {"proj_type": "std"}):
         raise SettingsError(
-            "GaLore needs optim_target_modules that are linear layers. Its optim_args: rank, update_proj_gap, scale."
+            "GaLore needs optim_target_modules that are linear layers. Its optim_args may be only rank, "
+            "update_proj_gap and scale."
         )
     groups = [group | {"lr": args.learning_rate} for group in groups]
     return galore.GaLore(groups, projected, rank, every, scale)

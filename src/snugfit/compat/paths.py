@@ -1,4 +1,4 @@
-"""The tuned path for a script's model, if it gives the script's own loss."""
+"""The padding-free path for a script's model, if it gives the script's own loss."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

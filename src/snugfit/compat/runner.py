@@ -26,7 +26,7 @@ from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.loop import Loop
 from snugfit.engine.state import State, Step
 from snugfit.engine.step_runner import LossScale
-from snugfit.errors import DataError, SettingsError, Stopped
+from snugfit.errors import DataError, SettingsError, Stopped, plural
 from snugfit.optim.schedule import Schedule
 from snugfit.runtime.offload import offload_store_for
 from snugfit.runtime.stopper import Stopper
@@ -106,7 +106,7 @@ class TrainerRunner:
         """Settle the length, and go back to any checkpoint."""
         trainer, args = self.trainer, self.args
         if self.batches == 0:
-            raise DataError("There are fewer rows than one batch. Give more, or dataloader_drop_last=False.")
+            raise DataError("There are fewer rows than one batch. Give more rows, or set dataloader_drop_last=False.")
         if self.batches is None and args.max_steps <= 0:
             raise SettingsError("The training data has no length, and may be endless. Give max_steps.")
         each = math.ceil(self.batches / args.batches_a_step) if self.batches else None
@@ -128,13 +128,18 @@ class TrainerRunner:
             self.machine.process_group.leads,
             not self.machine.process_group.local_rank,
         )
-        log.info(f"{steps:,} steps of {args.per_device_train_batch_size * args.batches_a_step:,} rows.")
+        log.info(
+            f"Training for {plural(steps, 'step')}, with an effective batch size of "
+            f"{args.per_device_train_batch_size * args.batches_a_step:,}."
+        )
 
     def _go_back(self, own: dict[str, Any], each: int | None) -> None:
         assert self.resumed
         trainer, feed, step = self.trainer, self.feed, self.trainer.state.global_step
         if not storage.load_optimizer(self.resumed, trainer.optimizer, trainer.lr_scheduler):
-            log.warning(f"{self.resumed} holds only the model, so the optimizer and the schedule start afresh.")
+            log.warning(
+                f"{self.resumed} holds only the model, so the optimizer and the learning rate schedule start over."
+            )
         checkpoints.restore_callbacks(trainer)
         feed.epoch, taken = divmod(step, each) if each else (0, step)
         feed.taken = taken * feed.batches_a_step
@@ -159,11 +164,11 @@ class TrainerRunner:
                 self._step(batches)
                 self._answer()
                 if heard := next(filter(None, process_group.gather(stopper.signal)), None):
-                    raise Stopped(f"Stopped by {heard}. Give resume_from_checkpoint to go on from {self._save()}.")
+                    raise Stopped(f"Stopped by {heard}. Give resume_from_checkpoint to continue from {self._save()}.")
                 if self._is_told("should_training_stop") or self._is_told("should_epoch_stop"):
                     break
             if not feed.taken:
-                raise DataError("The training data gave no rows. If it can be read only once, give a list of it.")
+                raise DataError("The training data gave no rows. If it can be read only once, convert it to a list.")
             trainer.tell("on_epoch_end")
             self._answer()
             feed.epoch, feed.taken = feed.epoch + 1, 0

@@ -29,7 +29,7 @@ def score(
         if shows:
             trainer.tell("on_prediction_step")
     if not results:
-        raise DataError("The data set gave no rows to validate. Give at least one.")
+        raise DataError("The dataset gave no rows to evaluate. Give at least one.")
     predictions, labels, inputs = (_gathered([found[at] for found in results], args) for at in (1, 2, 3))
     losses = np.array([found.loss for found in results if found.loss is not None for _ in range(found.rows)])
     if trainer.compute_metrics and predictions is not None and labels is not None:
@@ -48,7 +48,9 @@ def try_metrics(trainer: Any, loader: Any) -> dict[str, Any]:
     try:
         return dict(score(trainer, loader, False, None, "eval", shows=False).metrics)
     except Exception as error:
-        error.add_note("snugfit tried the evaluation before training, so no training is lost.")
+        error.add_note(
+            "This error comes from a trial evaluation that snugfit runs before training, so no training time was lost."
+        )
         raise
 
 

@@ -94,7 +94,7 @@ def load_state(folder: Path) -> tuple[Any, dict[str, Any]]:
         stored = files.read_json(folder / STATE)
         own = files.read_json(folder / OWN_STATE) if (folder / OWN_STATE).is_file() else {}
     except (OSError, ValueError) as error:
-        raise FolderError(f"Cannot resume from {folder}: {error}. Give a whole checkpoint-N folder.") from None
+        raise FolderError(f"Cannot resume from {folder}: {error}. Give a complete checkpoint-N folder.") from None
     if own:
         check_format(own, folder)
     known = {field.name for field in fields(TrainerState)}
@@ -111,7 +111,10 @@ def load_optimizer(folder: Path, optimizer: Any, scheduler: Any) -> bool:
             group.update({name: own[name] for name in ("fused", "foreach") if name in own})
         optimizer.load_state_dict(stored)
     except (ValueError, KeyError) as error:
-        raise FolderError(f"{folder} is of another optimizer ({error}). Give the same optim and weights.") from None
+        raise FolderError(
+            f"{folder} was saved with another optimizer ({error}). Use the same optim and the same trainable "
+            "parameters."
+        ) from None
     scheduler.load_state_dict(read(folder / "scheduler.pt"))
     return True
 

@@ -84,9 +84,12 @@ class Trainer(Hooks):
         if model is None and self.model_init is None:
             raise SettingsError("There is no model. Give model, or model_init.")
         if self.model_init and (self.optimizer or self.lr_scheduler):
-            raise SettingsError("model_init makes new weights, which optimizers lacks. Give one of the two.")
+            raise SettingsError(
+                "model_init creates new parameters, which the given optimizers would not update. Give model_init or "
+                "optimizers, not both."
+            )
         if self.args.eval_strategy != "no" and self.eval_dataset is None:
-            raise SettingsError("eval_strategy needs rows. Give eval_dataset, or eval_strategy='no'.")
+            raise SettingsError("eval_strategy needs validation data. Give eval_dataset, or eval_strategy='no'.")
         for name in (name for name in _NOT_CALLED if hasattr(self, name)):
             raise SettingsError(
                 f"{type(self).__name__} overrides {name}, which snugfit's loop does not call. "
@@ -118,7 +121,7 @@ class Trainer(Hooks):
         if self.train_dataset is None and not self._overrides("get_train_dataloader"):
             raise SettingsError("There are no rows to train on. Give train_dataset.")
         if trial is not None:
-            raise SettingsError("This Trainer runs no trials. Use snugfit sweep.")
+            raise SettingsError("This Trainer has no hyperparameter search. Use snugfit sweep.")
         given = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         resumed = checkpoints.to_resume(given, model_path, self.args.output_dir)
         if self.model_init:

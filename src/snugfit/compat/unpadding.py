@@ -160,6 +160,6 @@ def _require_below(labels: Array, count: int, name: str) -> None:
     wrong = labels[(labels != IGNORED) & ((labels < 0) | (labels >= count))]
     if len(wrong):
         raise DataError(
-            f"The label {wrong[0]} is not among the model's {count}, which count from 0. Give the model a larger "
-            f"{name}, or number the labels again. To predict rows that have none, remove the column."
+            f"The label {wrong[0]} is out of range: the model takes 0 to {count - 1}. Give the model a larger {name}, "
+            "or renumber the labels. To predict for unlabelled rows, remove the label column."
         )

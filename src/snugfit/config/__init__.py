@@ -1,4 +1,4 @@
-"""Settings: a Recipe changes the result, an Execution must not."""
+"""Settings: those in `Recipe` change the result, and those in `Execution` must not."""
 
 from snugfit.config.settings import Execution, Generation, Recipe, flag
 

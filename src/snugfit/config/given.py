@@ -77,7 +77,9 @@ def with_config(path: str | PathLike[str] | None, settings: Mapping[str, Any]) -
         stored["data"] = list(map(Path, names))
     found = stored | {name: value for name, value in settings.items() if value is not None or name not in stored}
     if "data" in settings and found["data"] is None:
-        raise SettingsError("No data is given. Name it as the first argument, or as 'data' in a --config file.")
+        raise SettingsError(
+            "No data is given. Name it as the first argument, or as 'data' in the file given to --config."
+        )
     return found
 
 
@@ -93,5 +95,5 @@ def _read_config(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise SettingsError(f"Cannot read the config file {path}: {error}. Give a YAML, JSON or TOML file.") from None
     if not isinstance(content, dict):
-        raise SettingsError(f"{path} holds no settings. Write one a line, such as 'batch_size: 32'.")
+        raise SettingsError(f"{path} holds no settings. Write one per line, such as 'batch_size: 32'.")
     return {str(name).replace("-", "_"): value for name, value in content.items()}

@@ -13,7 +13,7 @@ _NUMBERS = {"trials", "seeds", "folds", "min_precision"}
 _KEYWORDS = {*_SETTINGS, *_SWITCHES, *_NUMBERS, "data", "eval", "test", "out", "config", "resume_from", "search"}
 # These take any word, so they cannot tell a value from the rest of the sentence.
 _OPEN = (values.name, values.model, values.text, values.names, values.column, values.columns, values.label_names)
-_PROSE = {"again", "alone", "instead", "once", "out", "too", "twice"}
+_PROSE = {"again", "alone", "and", "instead", "once", "or", "out", "too", "twice"}
 
 _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*")(?!\w)"""
 _COMMAND = r"`[^`\n]*`|: snugfit \w+ .*"
@@ -41,7 +41,8 @@ def with_keywords(message: str) -> str:
             continue
         else:
             text, given = f"{name}={value}", [value]
-        pieces += [", " if before == " " and pieces and "=" in pieces[-1] and "=" in text else before, text]
+        follows_keyword = before == " " and pieces and "=" in pieces[-1] and not pieces[-1].endswith((" and", " or"))
+        pieces += [", " if follows_keyword and "=" in text else before, text]
     return "".join(pieces) + message[end:]
 
 

@@ -30,9 +30,11 @@ def space_of(given: Mapping[str, Any] | Sequence[str] | str | None) -> Space:
 
 def _dimension(name: str, values: Any) -> dict[str, Any]:
     if name == "time":
-        raise SettingsError("--time limits the whole sweep. Search epochs or max-steps.")
+        raise SettingsError("--time limits the whole sweep, so it cannot be searched. Search epochs or max-steps.")
     if name in _FIXED:
-        raise SettingsError(f"{flag(name)} decides what is scored, so trials must share it. Take it out of --search.")
+        raise SettingsError(
+            f"{flag(name)} decides what is scored, so it must be the same in every trial. Take it out of --search."
+        )
     if isinstance(values, str):
         parts = [part.strip() for part in values.split(",") if part.strip()]
         values = tuple(values.split("..")) if ".." in values and name != "model" else parts

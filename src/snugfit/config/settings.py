@@ -1,4 +1,4 @@
-"""The kinds of setting. Flags, config files and docs/settings.md all come from these fields."""
+"""The kinds of setting. Flags, config files and docs/reference/settings.md all come from these fields."""
 
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
@@ -50,138 +50,239 @@ class _Settings:
 class Recipe(_Settings):
     """Whatever changes the result. `None` leaves the choice to snugfit, and the run records what it chose."""
 
-    model: str | None = _setting(None, values.model, "NAME", "Hub name or folder. Default: by task and device.")
+    model: str | None = _setting(
+        None,
+        values.model,
+        "NAME",
+        "The pretrained model: a Hugging Face Hub name or a local folder. Default: chosen by task and device.",
+    )
     task: str | None = _setting(
         None,
         lambda given: values.one_of(*task_names())(given),
         "TASK",
-        f"{', '.join(task_names())}. Default: inferred.",
+        f"One of {', '.join(task_names())}. For NER use tagging; for SFT of an LLM use chat. Default: inferred from "
+        "the data.",
     )
     text: tuple[str, ...] | None = _setting(
-        None, values.columns, "COL", "Text column, by name or number from 1; repeat for several. Default: inferred."
+        None,
+        values.columns,
+        "COL",
+        "Input text column, by name or by position from 1; repeat for several. Default: inferred.",
     )
     label: tuple[str, ...] | None = _setting(
         None,
         values.columns,
         "COL",
-        "Label or target column, or a file with a label a line; repeat for several columns. Default: inferred.",
+        "Label or target column, or a file with one label per line; repeat for several columns. Default: inferred.",
     )
     label_names: tuple[str, ...] | None = _setting(
-        None, values.label_names, "FILE", "Names for numbered labels, one a line."
+        None, values.label_names, "FILE", "A file of names for numbered labels, one per line."
     )
     prompt: str | None = _setting(
-        None, values.text, "TEMPLATE", "What a generative model is given, such as 'summarize: {dialogue}'."
+        None,
+        values.text,
+        "TEMPLATE",
+        "Prompt template for a generative model, with column names in braces, such as 'summarize: {dialogue}'.",
     )
-    header: bool | None = _switch(None, "Whether a delimited file's first row names its columns. Default: inferred.")
+    header: bool | None = _switch(
+        None, "Whether the first row of a CSV or other delimited file holds the column names. Default: inferred."
+    )
     encoding: str | None = _setting(
-        None, values.encoding, "NAME", "Of text files that are not Unicode, such as cp1251. Default: inferred."
+        None,
+        values.encoding,
+        "NAME",
+        "Character encoding of text files that are not Unicode, such as cp1251. Default: inferred.",
     )
     skip_bad_rows: bool = _switch(
         False, "Leave out rows that cannot be used, such as those with no label, and list them."
     )
-    sample: int | None = _setting(None, values.whole(2), "N", "Use only so many rows of DATA, picked by the seed.")
+    sample: int | None = _setting(None, values.whole(2), "N", "Use only a random sample of N rows of DATA.")
     shuffle_buffer: int = _setting(
-        10_000, values.whole(1), "N", "Rows that an endless iterable is read ahead, to shuffle it."
+        10_000,
+        values.whole(1),
+        "N",
+        "Size in rows of the shuffle buffer for a streaming dataset or other endless iterable.",
     )
-    eval_size: float = _setting(0.25, values.number(0, 1), "SHARE", "Share of rows held out when there is no --eval.")
+    eval_size: float = _setting(
+        0.25, values.number(0, 1), "SHARE", "Fraction of rows held out for validation when there is no --eval."
+    )
     split_by: str | None = _setting(
-        None, values.column, "COLUMN", "Keep rows with one value here on one side; if dates, hold out the latest."
+        None,
+        values.column,
+        "COLUMN",
+        "Group split: rows with the same value in this column stay in the same split. If it holds dates, the "
+        "latest rows are held out for validation.",
     )
-    fold: str | None = _setting(None, values.fold, "N/K", "Hold out fold N of K, in place of --eval-size.")
-    split_seed: int | None = _setting(None, values.whole(0), "N", "Decides the split and any sample. Default: --seed.")
+    fold: str | None = _setting(
+        None, values.fold, "N/K", "Cross-validation: validate on fold N of K, in place of --eval-size."
+    )
+    split_seed: int | None = _setting(
+        None, values.whole(0), "N", "Random seed for the validation split and for --sample. Default: --seed."
+    )
     preset: str = _setting(
-        "balanced", values.one_of("fast", "balanced", "best"), "NAME", "For what is not given: fast, balanced or best."
+        "balanced",
+        values.one_of("fast", "balanced", "best"),
+        "NAME",
+        "Speed against quality, for the settings that you leave out: fast, balanced or best.",
     )
-    time: float | None = _setting(None, values.duration, "TIME", "Take fewer steps if need be, to end in this time.")
+    time: float | None = _setting(
+        None, values.duration, "TIME", "Time budget, such as 10m: train for fewer steps if needed to finish within it."
+    )
     epochs: float | None = _setting(
-        None, values.number(0, above=True), "N", "Passes over the data. Default: 3; up to 20 for few labels."
+        None,
+        values.number(0, above=True),
+        "N",
+        "Passes over the training data. Default: 3; up to 20 on a small dataset if the task adds a new head.",
     )
-    max_steps: int | None = _setting(None, values.whole(1), "N", "Train for this many steps, whatever --epochs says.")
+    max_steps: int | None = _setting(
+        None, values.whole(1), "N", "Train for this many optimizer steps. Overrides --epochs."
+    )
     batch_size: int | None = _setting(
-        None, values.whole(1), "N", "Rows a step, whatever the memory. Default: 16; 32 to label 1,000 rows or more."
+        None,
+        values.whole(1),
+        "N",
+        "Effective batch size: rows per optimizer step, across all devices. Gradient accumulation is automatic. "
+        "Default: 16; 32 for classification, multi-label and regression on 1,000 rows or more.",
     )
-    lr: float | None = _setting(None, values.number(0, above=True), "X", "Peak learning rate. Default: by model size.")
+    lr: float | None = _setting(
+        None,
+        values.number(0, above=True),
+        "X",
+        "Peak learning rate. Default: chosen by model size; 3e-4 with LoRA (5e-4 for T5).",
+    )
     head_factor: float | None = _setting(
         None,
         values.number(0, above=True),
         "X",
-        "The output layer's rate, as a multiple of --lr. Default: 1; with no --lr, 10 for 10 labels or more.",
+        "Learning rate of the output layer, as a multiple of --lr. Default: 1; 10 if there are 10 labels or more, "
+        "with adamw and neither --lr nor --lora.",
     )
     max_length: int | None = _setting(
         None,
         values.whole(4),
         "N",
-        "Tokens in a row or a window. Default: the model's limit, at most 512; 384 in extractive-qa; 1,024 in chat.",
+        "Maximum sequence length in tokens; longer texts are truncated or split, depending on the task. Default: the "
+        "model's limit, at most 512; 384 in extractive-qa; 1,024 in chat.",
     )
     keep: str = _setting(
         "head",
         values.one_of("head", "tail", "head-tail"),
         "PART",
-        "Of a text that is too long: head, tail or head-tail.",
+        "Truncation: which part of a text that is too long to keep: head, tail or head-tail.",
     )
     stride: int | None = _setting(
-        None, values.whole(0), "N", "Tokens that two windows of a long text share. Default: a third of a window."
+        None,
+        values.whole(0),
+        "N",
+        "Overlap in tokens between the sliding windows of a long text. Default: a third of a window.",
     )
     max_target_length: int | None = _setting(
-        None, values.whole(2), "N", "Tokens kept of a seq2seq target. Default: 256."
+        None, values.whole(2), "N", "Maximum length in tokens of a seq2seq target. Default: 256."
     )
     source_language: str | None = _setting(
-        None, values.name, "CODE", "What M2M100, mBART or NLLB reads, such as en. Default: from the column's name."
+        None,
+        values.name,
+        "CODE",
+        "Language that M2M100, mBART or NLLB translates from, such as en. Default: from the column's name.",
     )
     target_language: str | None = _setting(
-        None, values.name, "CODE", "What it writes, such as de or deu_Latn. Default: from the column's name."
+        None,
+        values.name,
+        "CODE",
+        "Language that M2M100, mBART or NLLB translates to, such as de or deu_Latn. Default: from the column's name.",
     )
     special_tokens: bool | None = _switch(
-        None, "Read a special token in a text, such as </s>, as that token. Default: it stays text."
+        None, "Read a special token in a text, such as </s>, as that token. Default: treat it as plain text."
     )
-    mask_share: float = _setting(0.15, values.number(0, 1, above=True), "X", "Share of tokens that masked-lm hides.")
-    seed: int = _setting(42, values.whole(0), "N", "Decides the split, the order of rows, dropout and the new head.")
+    mask_share: float = _setting(
+        0.15, values.number(0, 1, above=True), "X", "Masking probability: the fraction of tokens that masked-lm masks."
+    )
+    seed: int = _setting(
+        42, values.whole(0), "N", "Random seed for the validation split, shuffling, dropout and the new head's weights."
+    )
     precision: str | None = _setting(
-        None, values.one_of("fp32", "bf16", "fp16"), "P", "fp32, bf16 or fp16. Default: by device."
+        None,
+        values.one_of("fp32", "bf16", "fp16"),
+        "P",
+        "Mixed precision: bf16 or fp16, or fp32 for none. Default: bf16 or fp16 on a GPU that is faster with it; "
+        "fp32 on a CPU or a Mac.",
     )
-    lora: bool = _switch(False, "Train low-rank adapters and any new head, and freeze the rest.")
-    lora_rank: int = _setting(16, values.whole(1), "N", "The adapters' rank.")
+    lora: bool = _switch(
+        False, "LoRA (PEFT): train low-rank adapters and any new head, and freeze the other parameters."
+    )
+    lora_rank: int = _setting(16, values.whole(1), "N", "Rank (r) of the LoRA adapters.")
     lora_alpha: float | None = _setting(
-        None, values.number(0, above=True), "X", "Adapters are scaled by this over the rank. Default: twice the rank."
+        None,
+        values.number(0, above=True),
+        "X",
+        "LoRA alpha: adapters are scaled by alpha / rank. Default: twice the rank.",
     )
     lora_targets: tuple[str, ...] | None = _setting(
-        None, values.names, "NAMES", "Layers to adapt, such as 'q_proj,v_proj'. Default: every linear layer."
+        None, values.names, "NAMES", "LoRA target modules, such as 'q_proj,v_proj'. Default: every linear layer."
     )
     base_precision: str | None = _setting(
         None,
         values.one_of("fp32", "bf16", "fp16", "4bit"),
         "P",
-        "Of weights frozen by LoRA: fp32, bf16, fp16 or 4bit. Default: half precision on a GPU.",
+        "Precision of the base weights that LoRA freezes: fp32, bf16, fp16, or 4bit for quantization (QLoRA; needs "
+        "CUDA). Default: half precision on a GPU, otherwise fp32.",
     )
     freeze: int | None = _setting(None, values.whole(0), "N", "Freeze the embeddings and the lowest N layers.")
-    optimizer: str = _setting("adamw", values.one_of(*OPTIMIZERS), "NAME", f"{', '.join(OPTIMIZERS)}.")
+    optimizer: str = _setting("adamw", values.one_of(*OPTIMIZERS), "NAME", f"One of {', '.join(OPTIMIZERS)}.")
     galore_rank: int | None = _setting(
-        None, values.whole(1), "N", "Rank of GaLore's projection. Default: a quarter of the width, at most 128."
+        None, values.whole(1), "N", "Rank of GaLore's projection. Default: a quarter of the hidden size, at most 128."
     )
-    galore_every: int = _setting(200, values.whole(1), "STEPS", "Steps between GaLore's new projections.")
+    galore_every: int = _setting(200, values.whole(1), "STEPS", "Steps between updates of GaLore's projection.")
     schedule: str = _setting(
-        "linear", values.one_of("linear", "cosine", "constant"), "NAME", "linear, cosine or constant, after warm-up."
+        "linear",
+        values.one_of("linear", "cosine", "constant"),
+        "NAME",
+        "Learning rate schedule after warmup: linear, cosine or constant.",
     )
-    warmup: float = _setting(0.1, values.number(0), "X", "Warm-up: a share of the steps if under 1, else a count.")
-    weight_decay: float = _setting(0.01, values.number(0), "X", "Decay of all weights but biases and norms.")
-    clip_norm: float = _setting(1.0, values.number(0), "X", "Largest gradient norm; 0 turns clipping off.")
-    label_smoothing: float = _setting(0.0, values.number(0, 1), "X", "Share of each label spread over all labels.")
+    warmup: float = _setting(
+        0.1,
+        values.number(0),
+        "X",
+        "Learning rate warmup: a fraction of all steps if under 1, otherwise a number of steps.",
+    )
+    weight_decay: float = _setting(
+        0.01, values.number(0), "X", "Weight decay, for all parameters except biases and normalization layers."
+    )
+    clip_norm: float = _setting(
+        1.0, values.number(0), "X", "Gradient clipping: the maximum gradient norm; 0 turns clipping off."
+    )
+    label_smoothing: float = _setting(
+        0.0, values.number(0, 1), "X", "Label smoothing: the fraction of each target that is spread over all labels."
+    )
     class_weights: str | dict[str, float] | None = _setting(
-        None, values.class_weights, "WEIGHTS", "'balanced', or weights such as 'spam=5,ham=1'."
+        None,
+        values.class_weights,
+        "WEIGHTS",
+        "Loss weights for imbalanced classes: 'balanced', or weights such as 'spam=5,ham=1'.",
     )
-    eval_every: int | None = _setting(None, values.whole(1), "STEPS", "Steps between evaluations. Default: an epoch.")
+    eval_every: int | None = _setting(
+        None, values.whole(1), "STEPS", "Steps between evaluations on the validation data. Default: once per epoch."
+    )
     eval_cap: int = _setting(
-        2000, values.whole(0), "N", "Most rows in an evaluation during training; 0 for all. The final one has all."
+        2000,
+        values.whole(0),
+        "N",
+        "Maximum number of validation rows scored during training; 0 for all. The final evaluation scores all.",
     )
     metric: str | None = _setting(
         None,
         values.name,
         "NAME",
-        "The score that picks the best weights: one of the task's, auc, kappa or FILE.py:FUNCTION. Default: its first.",
+        "Validation metric for choosing the best weights and for early stopping: one of the task's metrics, auc, "
+        "kappa or FILE.py:FUNCTION. Default: the task's first metric.",
     )
-    keep_best: bool = _switch(True, "Keep the weights of the best evaluation, not the last ones.")
-    calibrate: bool = _switch(True, "Rescale a classifier's probabilities to fit 100 or more validation rows.")
-    patience: int | None = _setting(None, values.whole(1), "N", "Stop after this many evaluations with no gain.")
+    keep_best: bool = _switch(True, "Save the weights with the best validation score, not those of the last step.")
+    calibrate: bool = _switch(
+        True, "Calibrate a classifier's probabilities on the validation data, if it has 100 rows or more."
+    )
+    patience: int | None = _setting(
+        None, values.whole(1), "N", "Early stopping: stop after this many evaluations with no improvement."
+    )
     # No flag sets this. A run stored before format 6 has 1, and resumes with the rows and tokens that it started with.
     data_version: int = _setting(2, values.whole(1), "N", "")
 
@@ -195,50 +296,96 @@ class Execution(_Settings):
     """Whatever must not change the result. `None` leaves the choice to the planner."""
 
     device: str | None = _setting(
-        None, values.device, "NAME", "cpu, cuda, cuda:N, mps, xla or xpu. Default: the fastest."
+        None,
+        values.device,
+        "NAME",
+        "cpu, cuda, cuda:N, mps (Apple silicon), xla (TPU) or xpu (Intel GPU). Default: the fastest available.",
     )
     memory: int | None = _setting(
-        None, values.size, "SIZE", "Ceiling on each process, such as 2GiB. Default: most of what is free."
+        None,
+        values.size,
+        "SIZE",
+        "Memory budget of each process, such as 2GiB: GPU memory, or RAM on a CPU. Work is sized to fit it, to avoid "
+        "out of memory (OOM) errors. Default: most of the free memory.",
     )
     processes: int | None = _setting(
-        None, values.whole(1), "N", "Share each step among so many, one for each device. Default: a launcher's, or 1."
+        None,
+        values.whole(1),
+        "N",
+        "Multi-GPU data parallelism, as in DDP: split each batch among N processes, one per device. Default: the "
+        "number that a launcher such as torchrun started, or 1.",
     )
     shard: str | None = _setting(
-        None, values.shard, "WAY", "Cut the model among them: fsdp, zero1 to zero3, tensor or none. Default: planned."
+        None,
+        values.shard,
+        "WAY",
+        "Shard the model across the processes: fsdp, zero1 to zero3 (DeepSpeed ZeRO), tensor (tensor parallelism) or "
+        "none. Default: fsdp if the model does not fit otherwise.",
     )
-    micro_tokens: int | None = _setting(None, values.whole(1), "N", "Tokens in a micro-batch. Default: planned.")
-    recompute: bool | None = _switch(None, "Gradient checkpointing. Default: planned.")
-    offload: bool | None = _switch(None, "Keep optimizer state on the host, or on disk on a CPU. Default: planned.")
-    speedups: bool = _switch(True, "Use the tuned path where the model has one.")
+    micro_tokens: int | None = _setting(
+        None,
+        values.whole(1),
+        "N",
+        "Gradient accumulation: the size of each micro-batch, in tokens. Default: chosen to fit the memory budget.",
+    )
+    recompute: bool | None = _switch(
+        None,
+        "Gradient checkpointing: recompute activations in the backward pass to save memory. Default: on if memory is "
+        "short.",
+    )
+    offload: bool | None = _switch(
+        None,
+        "Offload the optimizer state to CPU memory, or to disk when training on a CPU. Default: on if memory is short.",
+    )
+    speedups: bool = _switch(
+        True, "Use padding-free batches, fused GPU kernels and other speed-ups where the model supports them."
+    )
     fixed_shapes: bool | None = _switch(
-        None, "Use a few shapes; on CUDA, as graphs. Default: on XLA, and on CUDA if faster."
+        None,
+        "Pad micro-batches to a few static shapes, for XLA or CUDA graphs. Default: on for XLA, and for CUDA if "
+        "faster.",
     )
     checkpoint_every: int | str = _setting(
-        "10m", values.steps_or_duration, "STEPS|TIME", "Steps or time between checkpoints."
+        "10m", values.steps_or_duration, "STEPS|TIME", "How often to save a checkpoint: a number of steps, or a time."
     )
-    keep_checkpoints: int = _setting(2, values.whole(1), "N", "Checkpoints kept while a run goes on.")
-    stop_after: float | None = _setting(None, values.duration, "TIME", "Save and exit after this long, such as 11h.")
+    keep_checkpoints: int = _setting(2, values.whole(1), "N", "Number of recent checkpoints to keep during training.")
+    stop_after: float | None = _setting(
+        None,
+        values.duration,
+        "TIME",
+        "Save a checkpoint and exit after this long, such as 11h. Continue with --resume.",
+    )
     track: tuple[str, ...] | None = _setting(
-        None, values.some_of(*TRACKERS), "NAMES", f"Also log to these, with commas between: {', '.join(TRACKERS)}."
+        None,
+        values.some_of(*TRACKERS),
+        "NAMES",
+        f"Experiment trackers to log to, separated by commas: {', '.join(TRACKERS)}.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Generation(_Settings):
-    """How a model writes. With none of these set, it takes the likeliest token each time."""
+    """How a model generates text. With none of these set, decoding is greedy."""
 
     max_new_tokens: int | None = _setting(
-        None, values.whole(1), "N", "Most tokens to write. Default: half as many again as the longest trained target."
+        None,
+        values.whole(1),
+        "N",
+        "Maximum number of tokens to generate. Default: 1.5 times the longest training target, at least 32.",
     )
-    beams: int = _setting(1, values.whole(1), "N", "Width of the beam search.")
-    temperature: float = _setting(0.0, values.number(0), "X", "Above 0, sample at this temperature.")
-    top_p: float = _setting(1.0, values.share, "X", "Sample from the likeliest tokens that add up to this.")
-    top_k: int | None = _setting(None, values.whole(1), "N", "Sample from this many of the likeliest tokens.")
-    seed: int = _setting(42, values.whole(0), "N", "With a row's number, decides its sample.")
+    beams: int = _setting(1, values.whole(1), "N", "Number of beams for beam search; 1 for none.")
+    temperature: float = _setting(0.0, values.number(0), "X", "Sampling temperature; 0 turns sampling off.")
+    top_p: float = _setting(
+        1.0, values.share, "X", "Nucleus sampling: sample from the most likely tokens whose probabilities add up to X."
+    )
+    top_k: int | None = _setting(None, values.whole(1), "N", "Top-k sampling: sample from the N most likely tokens.")
+    seed: int = _setting(
+        42, values.whole(0), "N", "Random seed for sampling. Each row's output depends on it and on the row's position."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.beams > 1 and self.temperature:
-            raise SettingsError("--beams searches and --temperature samples. Give one of the two.")
+            raise SettingsError("Beam search and sampling cannot be combined. Give --beams or --temperature, not both.")
         if (self.top_p < 1 or self.top_k) and not self.temperature:
             raise SettingsError("--top-p and --top-k apply to sampling. Add a --temperature, such as 0.8.")

@@ -1,4 +1,4 @@
-"""What becomes of each argument of transformers' TrainingArguments, from 2.x on. docs/trainer-arguments.md shows it."""
+"""What becomes of each of transformers' TrainingArguments, from 2.x on: see docs/reference/trainer-arguments.md."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -49,57 +49,67 @@ FATES = {
         skip_memory_metrics resume_from_checkpoint predict_with_generate generation_max_length generation_num_beams
         generation_config adafactor local_rank""",
     ),
-    **{old: Fate(HONOURED, f"As `{new}`.") for old, new in RENAMED.items()},
-    **_all(HONOURED, "do_train do_eval do_predict overwrite_output_dir", "The script reads it."),
-    **_all(HONOURED, "gradient_accumulation_steps", "It multiplies the step's batch; memory decides the passes."),
-    **_all(HONOURED, "tpu_num_cores", "It multiplies the step's batch, on whatever hardware there is."),
-    **_all(HONOURED, "gradient_checkpointing", "Without it, layers are checkpointed if memory is short."),
-    **_all(HONOURED, "fp16", "A CPU uses fp32, and T5, which overflows in fp16, bf16 or fp32."),
-    **_all(HONOURED, "optim", "`galore_adamw` and its layer-wise name are snugfit's own GaLore."),
-    **_all(HONOURED, "evaluate_during_training", "As `eval_strategy='steps'`."),
-    **_all(HONOURED, "push_to_hub", "`save_model()` and `push_to_hub()` push."),
-    **_all(HONOURED, "accelerator_config", "See its fields."),
-    **_all(HONOURED, "split_batches", "The batch is not multiplied by the devices."),
-    **_all(HONOURED, "memory", "snugfit's own: a ceiling on each process, such as `2GiB`."),
+    **{old: Fate(HONOURED, f"Same as `{new}`.") for old, new in RENAMED.items()},
+    **_all(HONOURED, "do_train do_eval do_predict overwrite_output_dir", "Kept for your script to read."),
+    **_all(
+        HONOURED,
+        "gradient_accumulation_steps",
+        "Multiplies the effective batch size. The micro-batch size is chosen to fit the memory.",
+    ),
+    **_all(HONOURED, "tpu_num_cores", "Multiplies the effective batch size, on any hardware."),
+    **_all(
+        HONOURED,
+        "gradient_checkpointing",
+        "If it is not set, gradient checkpointing is still turned on when memory is short.",
+    ),
+    **_all(HONOURED, "fp16", "A CPU uses fp32 instead. T5 overflows in fp16, so it uses bf16 or fp32."),
+    **_all(
+        HONOURED, "optim", "`galore_adamw` and `galore_adamw_layerwise` use snugfit's own implementation of GaLore."
+    ),
+    **_all(HONOURED, "evaluate_during_training", "Same as `eval_strategy='steps'`."),
+    **_all(HONOURED, "push_to_hub", "`save_model()` and `push_to_hub()` upload the model to the Hub."),
+    **_all(HONOURED, "accelerator_config", "Each of its fields is listed separately."),
+    **_all(HONOURED, "split_batches", "The batch size is not multiplied by the number of devices."),
+    **_all(HONOURED, "memory", "Only in snugfit: the memory budget of each process, such as `2GiB`."),
     **_all(
         NEEDLESS,
         "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap sharded_ddp deepspeed",
-        "Each process keeps the script's model whole, and fits the step to its memory. "
-        "For a model beyond one device, `snugfit train --config` shards it.",
+        "Each process keeps a full copy of the model, and uses micro-batches that fit its memory. To shard a model "
+        "that is too large for one device, use `snugfit train --config`.",
     ),
     **_all(
         NEEDLESS,
         "group_by_length sortish_sampler train_sampling_strategy length_column_name",
-        "Padding is removed, so rows are shuffled as usual; `sequential` keeps their order.",
+        "Batches are padding-free, so rows are shuffled as usual; `sequential` keeps their order.",
     ),
     **_all(
         NEEDLESS,
         """auto_find_batch_size eval_accumulation_steps torch_empty_cache_steps activation_checkpointing_kwargs
         gradient_checkpointing_kwargs dataloader_pin_memory non_blocking""",
-        "snugfit plans the memory and the copies itself.",
+        "snugfit manages memory and transfers to the device itself.",
     ),
     **_all(
         NEEDLESS,
         """torch_compile torch_compile_backend torch_compile_mode torchdynamo use_liger_kernel liger_kernel_config
         jit_mode_eval use_ipex""",
-        "snugfit has its own tuned path.",
+        "snugfit uses its own padding-free forward pass and GPU kernels.",
     ),
     **_all(
         NEEDLESS,
         "fp16_opt_level fp16_backend half_precision_backend bf16_full_eval fp16_full_eval",
-        "Training and evaluation both use torch's autocast, as `fp16` and `bf16` say.",
+        "Training and evaluation both use torch's autocast, as set by `fp16` and `bf16`.",
     ),
     **_all(
         NEEDLESS,
         """ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend xpu_backend
         ddp_timeout average_tokens_across_devices eval_use_gather_object dispatch_batches even_batches
         gradient_accumulation_kwargs use_configured_state dataloader_in_order""",
-        "The first process reads each batch, all share it, and each row counts once.",
+        "The main process reads each batch and splits it among all processes, so each row counts once.",
     ),
     **_all(
         NEEDLESS,
         "log_on_each_node log_level_replica save_on_each_node",
-        "The first process alone logs and saves.",
+        "Only the main process logs and saves.",
     ),
     **_all(NEEDLESS, "use_seedable_sampler", "The seed and the epoch always decide the order."),
     **_all(NEEDLESS, "enable_jit_checkpoint", "SIGTERM and Ctrl-C always save a checkpoint."),
@@ -110,7 +120,7 @@ FATES = {
         NEEDLESS,
         """training_script use_mps_device tpu_metrics_debug use_legacy_prediction_loop ray_scope
         include_tokens_per_second""",
-        "It changes no result.",
+        "It has no effect on the result.",
     ),
     **_all(REFUSED, "neftune_noise_alpha", "snugfit adds no noise to embeddings. Leave it out."),
     **_all(REFUSED, "past_index", "No state passes from one batch to the next. Leave it out."),
@@ -127,9 +137,9 @@ def notes_on(given: dict[str, Any]) -> list[str]:
     """`given` holds only those that differ from their defaults. Raises if one is refused."""
     needless: dict[str, list[str]] = {}
     for name in given:
-        fate = FATES.get(name, Fate(NEEDLESS, "This snugfit does not know it, and ignores it."))
+        fate = FATES.get(name, Fate(NEEDLESS, "Unknown to this version of snugfit, and ignored."))
         if fate.kind == REFUSED:
-            raise SettingsError(f"{name}={given[name]!r} is refused. {fate.text}")
+            raise SettingsError(f"{name}={given[name]!r} is not supported. {fate.text}")
         if fate.kind == NEEDLESS:
             needless.setdefault(fate.text, []).append(name)
     return [f"Not needed: {', '.join(names)}. {text}" for text, names in needless.items()]

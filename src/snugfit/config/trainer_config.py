@@ -41,7 +41,7 @@ _CHOICES = {
 }  # fmt: skip
 _SWITCHES = {"fp16": ("precision", "fp16"), "bf16": ("precision", "bf16"), "use_cpu": ("device", "cpu")}
 _SWITCHES |= {"adafactor": ("optimizer", "adafactor")}
-# These change the result, and a Recipe has only these values for them.
+# These change the result, and `snugfit train` has only these values for them.
 _FIXED = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8, "dataloader_drop_last": False}
 _FIXED_TOO = ("lr_scheduler_kwargs", "optim_args", "resume_from_checkpoint", "data_seed")
 _OF_SCRIPTS = {"tokenizer_name", "cache_dir", "train_file_path", "valid_file_path"}
@@ -70,7 +70,9 @@ def translated(stored: dict[str, Any], own: Collection[str], processes: int) -> 
 def _refuse_what_differs(left: dict[str, Any]) -> None:
     for name in (*_FIXED, *_FIXED_TOO):
         if (value := left.pop(name, None)) and str(value) != str(_FIXED.get(name)):
-            raise SettingsError(f"snugfit train has no {name} of {value!r}. Leave it out, or use snugfit.compat.")
+            raise SettingsError(
+                f"snugfit train does not support {name}={value!r}. Leave it out, or use snugfit.compat."
+            )
     if left.pop("tokenizer_name", None) not in (None, left.get("model_name_or_path")):
         raise SettingsError(
             "The tokenizer comes with the model. Save both in one folder, and leave out tokenizer_name."
@@ -103,7 +105,7 @@ def _choices(left: dict[str, Any]) -> dict[str, Any]:
         if (value := left.pop(name, None)) is None:
             continue
         if str(value) not in options:
-            raise SettingsError(f"snugfit train has no {name} {value!r}. Give one of {', '.join(options)}.")
+            raise SettingsError(f"snugfit train does not support {name}={value!r}. Give one of {', '.join(options)}.")
         found[setting] = options[value]
     if metric := left.pop("metric_for_best_model", None):
         found["metric"] = str(metric).removeprefix("eval_")
@@ -116,7 +118,7 @@ def _note(rest: dict[str, Any]) -> None:
     unused = [name for name in rest if name not in FATES or FATES[name].kind == HONOURED]
     notes = notes_on({name: value for name, value in rest.items() if name not in unused})
     if unused:
-        notes.append(f"Not used: {', '.join(unused)}. The command's own flags, such as --overwrite, do that work.")
+        notes.append(f"Not used: {', '.join(unused)}. Use the command's own flags instead, such as --overwrite.")
     for note in notes:
         log.warning(note)
 

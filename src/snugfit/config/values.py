@@ -155,7 +155,7 @@ def label_names(value: Any) -> tuple[str, ...]:
             found = chardet.detect(raw, include_encodings=("utf-8", "utf-8-sig", "utf-16"), no_match_encoding="utf-8")
             value = raw.decode(found["encoding"] or "utf-8").rstrip().splitlines()
         except (OSError, UnicodeError) as error:
-            raise ValueError(f"a UTF-8 file with one name a line ({error})") from None
+            raise ValueError(f"a UTF-8 file with one name per line ({error})") from None
     names = tuple(str(item).strip() for item in value) if isinstance(value, list | tuple) else ()
     if not names or not all(names) or len(set(names)) < len(names):
         raise ValueError("label names, none of them empty or repeated")

@@ -52,9 +52,12 @@ def load_data(
 ) -> LoadedData:
     """`most` is the number of rows to draw from an iterable that has no length."""
     if recipe.split_by and evaluation is not None:
-        raise SettingsError("--split-by splits one file, and --eval gives another. Give one of the two.")
+        raise SettingsError(
+            "--split-by chooses validation rows from the training data, and --eval gives them in another file. Give "
+            "only one of the two."
+        )
     if recipe.fold and evaluation is not None:
-        raise SettingsError("Folds are cut from one file, and --eval gives another. Leave out --eval.")
+        raise SettingsError("Cross-validation takes its validation rows from the training data. Leave out --eval.")
     with reading_as(recipe.data_version):
         return _load(settled(data, most), evaluation, test, recipe, outline, most)
 
@@ -89,7 +92,7 @@ def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> S
 
     stored, found = cached(key, lambda writer: _read(data, recipe, outline, writer) | {"asked": asked}, serves)
     if found:
-        log.info("Rows:    from the cache")
+        log.info("Rows:    loaded from the cache")
     scan = Scan.of(stored)
     others = [*scan.schema.spec.assumptions(scan, recipe), *faults.faults_of_labels(scan), *faults.faults_within(scan)]
     return replace(scan, findings=_own_findings(scan) + others)

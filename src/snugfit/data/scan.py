@@ -33,7 +33,9 @@ class Grouping:
             return moment
         if self.clock:
             where = origin.where(row[0])
-            raise BadRow(f"{where}: {value!r} is no date like the others in {self.column!r}. Correct it.", "bad-date")
+            raise BadRow(
+                f"{where}: {value!r} is not a date like the others in {self.column!r}. Correct it.", "bad-date"
+            )
         return None
 
 

@@ -30,7 +30,7 @@ class Number(str):
 
 
 class Unlabelled(str):
-    """The empty text, where a data set's own features say that a row has no class."""
+    """The empty text, where a dataset's own features say that a row has no class."""
 
 
 class Nested(str):
@@ -148,7 +148,7 @@ def _from_python(text: str) -> Any:
 
 
 def _from_numpy(text: str) -> Any:
-    """pandas saves a data set's lists as `array([...], dtype=object)`, or with no commas."""
+    """pandas saves a dataset's lists as `array([...], dtype=object)`, or with no commas."""
     return _from_python(re.sub(r"\barray(?=\(\[)|,\s*dtype=\w+(?=\))", "", re.sub(r"\}\s+\{", "}, {", text)))
 
 

@@ -153,4 +153,4 @@ def talking() -> Iterator[None]:
         if not is_lost(error):
             raise
         cause = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
-        raise Lost(f"Another process of the run has ended ({cause}). Add --resume to go on.") from None
+        raise Lost(f"Another process of the run has ended ({cause}). Add --resume to continue.") from None

@@ -135,7 +135,10 @@ def started(process_group: ProcessGroup, processes: int | None) -> Iterator[Proc
         return
     assert processes
     if distributed.is_initialized():
-        raise SettingsError("This process has a torch.distributed group already. End it, or leave out --processes.")
+        raise SettingsError(
+            "This process already has a torch.distributed process group. Call destroy_process_group() first, or "
+            "leave out --processes."
+        )
     with ExitStack() as stack:
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
         threads = stack.enter_context(_own_share(processes))

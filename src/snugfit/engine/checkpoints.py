@@ -1,4 +1,4 @@
-"""A run's checkpoints and its best weights. docs/run-folder.md describes the format."""
+"""A run's checkpoints and its best weights. docs/reference/run-folder.md describes the format."""
 
 import logging
 import re
@@ -61,8 +61,8 @@ class Checkpoints:
             return Found(path, document["run"], State.from_json(document["state"]))
         if damage:
             raise FolderError(
-                f"{'; '.join(damage)}, and no checkpoint before it is whole. "
-                "Copy the folder again if it is a copy, or start afresh with --overwrite."
+                f"{'; '.join(damage)}, and no earlier checkpoint is intact. If the run folder is a copy, copy it "
+                "again; or start over with --overwrite."
             )
         return None
 
@@ -156,7 +156,10 @@ class Checkpoints:
             elif name in waiting and updater.shape_of(waiting[name]) == tensor.shape:
                 updater.assign(waiting.pop(name), tensor)
             else:
-                raise TrainingError(f"{folder} holds {name}, which the model lacks in that shape. Give the same model.")
+                raise TrainingError(
+                    f"{folder} holds {name}, and the model has no parameter of that name and shape. Give the model "
+                    "that the run started with."
+                )
         if waiting:
             raise TrainingError(f"{folder} lacks {next(iter(waiting))}. Give the model that the run started with.")
 

@@ -37,7 +37,7 @@ class MicrobatchConfig:
 
     def __str__(self) -> str:
         extras = [", gradient checkpointing"] * self.recompute + [", optimizer state offloaded"] * self.offload
-        return f"micro-batches of {self.tokens:,} tokens" + "".join(extras) + ", as CUDA graphs" * self.graphs
+        return f"micro-batches of {self.tokens:,} tokens" + "".join(extras) + ", CUDA graphs" * self.graphs
 
 
 class OomFallback:
@@ -75,8 +75,8 @@ class OomFallback:
     def _descend(self, pause: float | None) -> None:
         if pause is None:
             raise TrainingError(
-                f"Out of memory even with {self.microbatch}, the least there is. "
-                "Close other programs that use the memory, or raise --memory."
+                f"Out of memory even with {self.microbatch}, which is the smallest setting. Close other programs that "
+                "use the memory, or raise --memory."
             )
         if self._just_climbed:
             self._climb_after *= 2
@@ -93,4 +93,4 @@ class OomFallback:
         if self._just_climbed:
             self.level -= 1
             if self.level == 0:
-                log.info(f"Trying {self.microbatch} again.")
+                log.info(f"Memory may be free again; going back to {self.microbatch}.")

@@ -12,7 +12,7 @@ from snugfit.config import Recipe
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.state import State, Step
 from snugfit.engine.step_runner import Array, StepRunner
-from snugfit.errors import TrainingError
+from snugfit.errors import TrainingError, plural
 from snugfit.optim.schedule import Schedule
 from snugfit.optim.updater import Updater
 
@@ -91,7 +91,7 @@ class Loop:
         if self.state.best_step is not None and (step in self._results or self._last_is_no_better()):
             step = self.state.best_step
         if step != self.state.step:
-            log.info(f"Keeping the weights of step {step}, which had the best {self.recipe.metric}.")
+            log.info(f"Keeping the weights of step {step}, which had the best validation {self.recipe.metric}.")
             self.checkpoints.restore_best(self.step_runner.objective.module, self.updater, step)
         if self.whole_evaluation:
             log.info("Scoring all the validation rows ...")
@@ -163,7 +163,10 @@ class Loop:
         self._results = {step: found for step, found in self._results.items() if step == state.best_step}
         self._results[state.step] = result
         if self.recipe.patience and state.stale_evaluations >= self.recipe.patience and state.step < self.schedule.end:
-            log.info(f"Stopping early: no gain in {self.recipe.metric} for {self.recipe.patience} evaluations.")
+            log.info(
+                f"Stopping early: {self.recipe.metric} has not improved for "
+                f"{plural(self.recipe.patience, 'evaluation')}."
+            )
             state.stopped_early = True
         return scores
 
@@ -171,6 +174,9 @@ class Loop:
         try:
             self.checkpoints.save_best(self.step_runner.objective.module, self.updater, self.state.step)
         except OSError as error:
-            log.warning(f"Cannot keep the best weights ({error}). Unless disk space is freed, the last ones are used.")
+            log.warning(
+                f"Cannot save the best weights ({error}). Unless disk space is freed, the run ends with the last "
+                "step's weights."
+            )
             return None
         return self.state.step

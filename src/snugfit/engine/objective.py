@@ -36,7 +36,10 @@ class Objective(ABC):
 
     def loss(self, rows: Rows, outputs: Tensor) -> Tensor:
         """For coupled rows: each one's loss, from the outputs of the whole step. It may have weights of its own."""
-        raise NotImplementedError(f"{type(self).__name__} couples its rows, so it needs a loss over their outputs.")
+        raise NotImplementedError(
+            f"{type(self).__name__} has rows whose losses depend on each other, so it must define a loss over all "
+            "their outputs."
+        )
 
     def program(self, rows: Rows, rng_key: RngKey, options: ForwardOptions) -> Program | None:
         """The same forward pass in one of a few shapes, or None if these rows have none."""

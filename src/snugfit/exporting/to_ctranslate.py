@@ -23,7 +23,9 @@ def write(source: ModelSource, head: Head, folder: Path, int8: bool) -> None:
             converter.convert(str(folder), quantization="int8" if int8 else "float32", force=True)
     except (ValueError, NotImplementedError, AttributeError, KeyError) as error:
         cause = str(error).partition(" (supported")[0]
-        raise ModelError(f"CTranslate2 cannot convert {source.name} ({cause}). Serve it as it is.") from None
+        raise ModelError(
+            f"CTranslate2 cannot convert {source.name} ({cause}). You can serve the model without exporting it."
+        ) from None
     own = files.read_json(folder / "config.json")
     source.config.save_pretrained(folder)
     files.write_json(folder / "config.json", own | files.read_json(folder / "config.json"))

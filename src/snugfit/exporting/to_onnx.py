@@ -84,7 +84,9 @@ def _trace(graph: _Graph, example: list[Tensor], name: str) -> Any:
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
-        raise ModelError(f"torch cannot export {name} to ONNX ({cause}). Serve it as it is: snugfit serve") from None
+        raise ModelError(
+            f"torch cannot export {name} to ONNX ({cause}). You can serve the model without exporting it: snugfit serve"
+        ) from None
     assert program
     return program.model
 

@@ -65,7 +65,7 @@ class DecoderSteps(_Cached):
             except (AttributeError, KeyError, ValueError, RuntimeError) as error:
                 if is_out_of_memory(error):
                     raise
-                log.debug("Writing without a cache, which failed with %r", error)
+                log.debug("Generating without a KV cache, which failed with %r", error)
                 self.has_cache, self.cache = False, None
         rows = (row[real.bool()][None] for row, real in zip(self.ids, self.real, strict=True))
         outputs = (self.model(input_ids=row, attention_mask=torch.ones_like(row), use_cache=False) for row in rows)

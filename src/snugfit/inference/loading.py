@@ -140,7 +140,10 @@ def _load_export(
 ) -> tuple[Model, InferenceBudget]:
     manifest.read(source.folder, EXPORT)
     if execution.device not in (None, "cpu"):
-        raise SettingsError("snugfit runs an export on the CPU. Leave out --device, or give the run that it is from.")
+        raise SettingsError(
+            "snugfit runs an exported model only on the CPU. Leave out --device, or give the run that it was "
+            "exported from."
+        )
     device, size = Device("cpu"), export_bytes(source.folder)
     # A runtime reads the file, and then lays the weights out in its own way.
     shape = replace(Shape.of(source.skeleton(head, source.config.num_labels), head), weights=size // 2, table=0)
@@ -171,7 +174,7 @@ def tuned_network(
 
 def refuse_writing(task: str, option: object) -> None:
     if option:
-        raise SettingsError(f"This is a {task} model, which writes no text. Leave out the options for that.")
+        raise SettingsError(f"This is a {task} model, which does not generate text. Leave out the generation options.")
 
 
 def _move_all_but_the_table(model: Model, device: Device) -> None:

@@ -29,7 +29,9 @@ def refuse_to_replace(path: Path, inputs: Collection[Path]) -> None:
     if path.resolve() in inputs:
         raise SettingsError(f"--out would replace the input, {path}. Give it another name.")
     if path.is_file() and path.stat().st_size and not _holds_predictions(path):
-        raise SettingsError(f"{path} holds no predictions of snugfit's, and is not replaced. Choose another --out.")
+        raise SettingsError(
+            f"{path} is not a file of snugfit predictions, so it is not replaced. Choose another --out."
+        )
 
 
 def _holds_predictions(path: Path) -> bool:
@@ -45,7 +47,9 @@ def write_file(predictions: Predictions, path: Path) -> None:
     """The file appears only when it is whole."""
     suffix, aside = path.suffix.lower(), files.aside_of(path)
     if suffix not in (*_SEPARATORS, ".jsonl"):
-        raise SettingsError(f"Cannot write predictions to {path}. End --out in .csv, .tsv or .jsonl.")
+        raise SettingsError(
+            f"Cannot write predictions to {path}. The name given to --out must end in .csv, .tsv or .jsonl."
+        )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with aside.open("w", encoding="utf-8", newline="") as file:

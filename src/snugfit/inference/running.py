@@ -39,11 +39,12 @@ def open_predictor(
     if Path(source.name).is_dir() and (
         gone := [n for n in _USED if n in stored.get("files", ()) and not (source.folder / n).exists()]
     ):
-        log.warning(f"{source.name} has lost {listing(gone)}, so it may not answer as it was trained to.")
+        log.warning(f"{source.name} is missing {listing(gone)}, so it may not answer as it was trained to.")
     if source.commit and not hub.knows_of(source.pinned, manifest.NAME):
         log.warning(
-            f"The Hub cannot be reached to ask whether {name} has a {manifest.NAME}. If snugfit trained it, its "
-            "prompt and thresholds are there, and its answers will be wrong: load it once with a network."
+            f"The Hub cannot be reached to ask whether {name} has a {manifest.NAME}. If snugfit trained it, that file "
+            "holds its prompt and thresholds, and its answers will be wrong without it. Load the model once with a "
+            "network connection."
         )
     if "schema" in stored:
         spec = spec_of(stored["schema"]["task"])

@@ -70,7 +70,7 @@ class _Trials:
     def finish(self) -> None:
         """A child that ends early is followed by another, for the kernels that it did not reach."""
         if self._untried:
-            log.info("Trying the GPU kernels, once for this device ...")
+            log.info("Testing the GPU kernels (only once on this device) ...")
             while untried := self._untried:
                 self.verdicts |= self._read_child() or dict.fromkeys(untried)
             with suppress(OSError):
@@ -80,8 +80,8 @@ class _Trials:
         if problems and not self._is_told:
             listed = "; ".join(f"{name} ({problem})" for name, problem in problems.items())
             log.warning(
-                f"These GPU kernels are off: {listed}. The result is the same, only slower. "
-                f"To try them again, delete {self._path}."
+                f"These GPU kernels are off: {listed}. The result is the same, only slower. To try them again, delete "
+                f"{self._path}."
             )
         self._is_told = True
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from snugfit.config import Recipe
-from snugfit.errors import FolderError, SettingsError, did_you_mean, listing
+from snugfit.errors import FolderError, SettingsError, did_you_mean, listing, plural
 from snugfit.models import tokens
 from snugfit.models.hub import quietly
 from snugfit.models.layers import matrices, stacks
@@ -48,7 +48,9 @@ class Adapter:
         try:
             set_peft_model_state_dict(self.wrapper, load_file(folder / "adapter_model.safetensors"))
         except (OSError, SafetensorError) as error:
-            raise FolderError(f"Cannot read the adapter in {folder}: {error}. Copy the run again, whole.") from None
+            raise FolderError(
+                f"Cannot read the adapter in {folder}: {error}. Copy the whole run folder again."
+            ) from None
         self.share_embedding(is_adapted=True)
 
     def save(self, folder: Path, commit: str | None = None) -> None:
@@ -103,7 +105,7 @@ def rate_factors(model: Model, recipe: Recipe) -> dict[nn.Module, float]:
 def _frozen_layers(model: Model, count: int | None) -> set[nn.Module]:
     most = max(map(len, stacks(model)), default=0)
     if count and count > most:
-        raise SettingsError(f"--freeze is {count}, and the model has {most} layers. Give {most} or fewer.")
+        raise SettingsError(f"--freeze is {count}, and the model has {plural(most, 'layer')}. Give {most} or fewer.")
     return {part for stack in stacks(model) for layer in stack[: count or 0] for part in layer.modules()}
 
 
@@ -141,12 +143,12 @@ def _targets(model: Model, wanted: tuple[str, ...] | None, frozen: set[nn.Module
         if not any(name.endswith(f".{ending}") for name in names):
             if any(name.endswith(f".{ending}") for name in fused):
                 raise SettingsError(
-                    f"--lora-targets names {ending!r}, which a Mamba layer reads as a bare weight, past any adapter. "
-                    f"Give some of {listing(known, 20)}."
+                    f"--lora-targets names the layer {ending!r}, whose weight a Mamba layer reads directly, so an "
+                    f"adapter would have no effect. Give some of {listing(known, 20)}."
                 )
             raise SettingsError(
-                f"--lora-targets names {ending!r}, which the model lacks.{did_you_mean(ending, known)} "
-                f"Its linear layers are {listing(known, 20)}."
+                f"--lora-targets names the layer {ending!r}, which the model lacks.{did_you_mean(ending, known)} Its "
+                f"linear layers are {listing(known, 20)}."
             )
     return [name for name in names if not wanted or name.endswith(tuple(f".{ending}" for ending in wanted))]
 

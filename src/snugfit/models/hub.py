@@ -105,7 +105,9 @@ def fetch(name: str, load: Callable[..., Any], **options: Any) -> Any:
             raise
         except Exception as error:  # Each file format fails with an error of its own.
             if Path(name).exists():
-                raise ModelError(f"Cannot load the model in {name}: {error}. Save or copy it again, whole.") from None
+                raise ModelError(
+                    f"Cannot load the model in {name}: {error}. Save or copy the whole model again."
+                ) from None
         if "config" in options:
             log.info(f"Downloading {name} ...")
         try:

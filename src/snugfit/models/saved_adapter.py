@@ -55,7 +55,9 @@ class SavedAdapter:
             stored, shapes = dict(files.read_json(folder / _NAME)), _shapes(folder)
             merged = files.read_json(folder / MERGED_CONFIG) if (folder / MERGED_CONFIG).is_file() else None
         except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
-            raise ModelError(f"Cannot read the adapter in {folder}: {error}. Save or copy it again, whole.") from None
+            raise ModelError(
+                f"Cannot read the adapter in {folder}: {error}. Save or copy the whole adapter again."
+            ) from None
         if "num_virtual_tokens" in stored:
             raise ModelError(
                 f"{folder} is a {stored.get('peft_type')} adapter, which cannot be merged into its base. "

@@ -179,14 +179,16 @@ class ModelSource:
         if wanted and wanted > limit and not is_relative:
             example = " such as answerdotai/ModernBERT-base" * (self.form == "encoder")
             raise SettingsError(
-                f"{self.name} reads at most {limit} tokens, not {wanted}. "
-                f"Lower {option}, or use a model for long texts{example}."
+                f"{self.name} takes at most {limit} tokens, not {wanted}. Lower {option}, or use a long-context "
+                f"model{example}."
             )
         return wanted or min(limit, usual)
 
     def require(self, head: Head, task: str) -> None:
         if self.is_export:
-            raise ModelError(f"{self.name} is an export, which cannot be trained. Give the run that it was made from.")
+            raise ModelError(
+                f"{self.name} is an exported model, which cannot be trained. Give the run that it was made from."
+            )
         form, example = _NEEDS.get(head, (self.form, ""))
         if form != self.form:
             suited = [spec for spec in all_specs() if not spec.has_new_head]
@@ -208,7 +210,7 @@ class ModelSource:
             )
         with self.failing(head, "cannot be built"), torch.device("meta"), quietly():
             model = head.loader.from_config(config)
-        with self.failing(head, "has no table of token embeddings, which snugfit needs"):
+        with self.failing(head, "has no token embedding layer, which snugfit needs"):
             tokens.require_table(model)
         is_t5 = self.is_t5 and "gemma" not in config.model_type
         if head is Head.SEQ2SEQ and is_t5 and not getattr(config, "scale_decoder_outputs", False):
@@ -262,7 +264,10 @@ class ModelSource:
         if shared and not same_labels:
             model, missing = self._load(head, config, precision)
             _relabel(model, known, labels, problem_type)
-            log.info(f"Labels:  {len(set(known) & set(labels))} of {len(labels)} start from what {self.name} knows")
+            log.info(
+                f"Labels:  for {len(set(known) & set(labels))} of {len(labels)}, the output layer starts from the "
+                f"trained weights of {self.name}"
+            )
             return model, missing, True
         _name_labels(config, labels, problem_type)
         model, missing = self._load(head, config, precision)
@@ -279,7 +284,9 @@ class ModelSource:
 
     def _warn_of(self, missing: set[str]) -> None:
         if missing:
-            log.warning(f"{self.name} has no weights for {listing(sorted(missing), 3)}; they start at random.")
+            log.warning(
+                f"{self.name} has no weights for {listing(sorted(missing), 3)}; they are initialized at random."
+            )
 
     def _load(self, head: Head, config: Any, precision: str) -> tuple[Model, set[str]]:
         """`precision` is that of the layers' matrices. All else is in fp32."""

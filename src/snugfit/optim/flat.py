@@ -117,7 +117,9 @@ class FlatUpdater(Updater):
         self._forget()
         if problem:
             self._graph, self.records = None, False
-            log.warning(f"The update does not run as a CUDA graph ({problem}). The result is the same, only slower.")
+            log.warning(
+                f"The optimizer step does not run as a CUDA graph ({problem}). The result is the same, only slower."
+            )
 
     @torch.no_grad()
     def _adamw(self, numbers: dict[str, Tensor]) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from snugfit.config.values import show_duration, show_size
+from snugfit.errors import plural
 from snugfit.models.shape import Shape
 from snugfit.planning.planner import MemoryPlan
 
@@ -76,13 +77,16 @@ class Plan:
         names = ("weights", "gradients", "optimizer", "activations", "other")
         parts = ", ".join(f"{name} {show_size(getattr(self, f'{name}_bytes'))}" for name in names)
         extras = ", gradient checkpointing" * self.recompute + ", optimizer state offloaded" * self.offload
-        extras += ", as CUDA graphs" * self.graphs
+        extras += ", CUDA graphs" * self.graphs
         extras += f", in each of {self.processes} processes" * (self.processes > 1)
         extras += f", sharded by {self.shard}" * bool(self.shard)
+        work = f" for {plural(self.steps, 'step')}" if self.steps else " to score and save; no training steps are left"
+        # A resume compares the device's description with the stored one, so only its display has the singular.
+        device = self.device.replace(", 1 threads", ", 1 thread")
         return (
             f"Trains:  {self.trainable_parameters:,} of {self.parameters:,} parameters\n"
-            f"Memory:  {show_size(self.peak_bytes)} of {show_size(self.budget_bytes)} ({parts})\n"
-            f"Runs as: micro-batches of {self.micro_tokens:,} tokens{extras}; on {self.device}\n"
-            f"Time:    about {show_duration(self.seconds)} for {self.steps:,} steps"
+            f"Memory:  {show_size(self.peak_bytes)} at peak, of a {show_size(self.budget_bytes)} budget ({parts})\n"
+            f"Runs as: micro-batches of {self.micro_tokens:,} tokens{extras}; on {device}\n"
+            f"Time:    about {show_duration(max(1, self.seconds))}{work}"
             + ("" if self.measured else " (a rough estimate from the model's config)")
         )

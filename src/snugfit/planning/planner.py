@@ -66,18 +66,18 @@ class MemoryPlan:
 
     def refusal(self, what: str, changes: Sequence[tuple[str, "MemoryPlan"]] = ()) -> BudgetError:
         least = show_size(self.least)
-        lines = [f"{what} cannot fit in {show_size(self.budget)}. The least that works is --memory {least}."]
+        lines = [f"{what} cannot fit in {show_size(self.budget)} of memory. The least that works is --memory {least}."]
         if better := [
             (change, memory_plan) for change, memory_plan in changes if memory_plan.least < 0.99 * self.least
         ]:
-            lines.append("With a change to the recipe, and so to the result, the least is:")
+            lines.append("These settings need less memory, but change the trained model:")
             lines += [
                 f"  {change}: {show_size(memory_plan.least)}{', which fits' * memory_plan.fits}"
                 for change, memory_plan in better
             ]
         elif changes:
-            lines.append("Neither --lora, a lower --max-length nor another --optimizer would lower that.")
-        return BudgetError("\n".join([*lines, "A smaller --model needs less."]), self.least)
+            lines.append("Neither --lora, a lower --max-length nor another --optimizer would save memory here.")
+        return BudgetError("\n".join([*lines, "A smaller --model needs less memory."]), self.least)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from snugfit.reporting.verdict import without_folders
 from snugfit.runs.record import Record
 
 NAME = "README.md"
-_SPLITS = {"test": "Test", "eval": "Evaluation"}
+_SPLITS = {"test": "Test", "eval": "Validation"}
 _MOST_LABELS = 200
 # The Hub no longer lists it as a pipeline.
 _ONLY_A_TAG = "text2text-generation"
@@ -30,14 +30,14 @@ def card(
     recipe, schema, settings = record.recipe, record.schema or {}, settings_of(record)
     base = settings["--model"]
     lines = [f"# {_text(Path(base).name)}, fine-tuned on {_text(data)}", ""]
-    lines += [f"A {recipe.task} model, trained with snugfit from {_text(base)}.", ""]
+    lines += [f"This model was fine-tuned from {_text(base)} for {recipe.task}, with snugfit.", ""]
     lines += ["```python", "import snugfit", "", 'model = snugfit.load("FOLDER OR HUB NAME")', "```", ""]
-    lines += ["It is a standard transformers model too.", "", "## Data", ""]
-    uses = {"train": "to train", "eval": "to choose the weights", "test": "to test"}
+    lines += ["It is also a standard transformers model, which `from_pretrained` loads.", "", "## Data", ""]
+    uses = {"train": "for training", "eval": "for validation", "test": "for testing"}
     facts = {
         "Rows": ", ".join(f"{count:,} {uses[split]}" for split, count in rows.items() if count),
-        "Reads": ", ".join(schema["text_columns"]),
-        "Predicts": ", ".join(schema["label_columns"]),
+        "Input columns": ", ".join(schema["text_columns"]),
+        "Target columns": ", ".join(schema["label_columns"]),
         "Labels": ", ".join(schema["labels"][:_MOST_LABELS]) + ", ..." * (len(schema["labels"]) > _MOST_LABELS),
     }
     lines += [f"- {name}: {_text(fact)}" for name, fact in facts.items() if fact]
@@ -45,7 +45,7 @@ def card(
         lines += ["", f"## {_SPLITS[split]} scores", "", *_score_table(scores[split])]
     if record.warnings:
         lines += ["", "## Warnings", "", *(f"- {_text(without_folders(warning))}" for warning in record.warnings)]
-    lines += ["", "## Recipe", "", *_table(["Setting", "Value"], [*map(list, settings.items())])]
+    lines += ["", "## Training settings", "", *_table(["Setting", "Value"], [*map(list, settings.items())])]
     lines += ["", _text(", ".join(f"{name} {version}" for name, version in record.versions.items())), ""]
     return _sealed(f"---\n{_header(record, scores, data, hub_base)}---\n\n" + "\n".join(lines))
 

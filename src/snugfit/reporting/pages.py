@@ -32,7 +32,7 @@ def write_page(runs: Sequence[StoredRun], path: Path) -> None:
         with path.open("rb") as file:
             if _SIGNATURE.encode() not in file.read(400):
                 raise FolderError(
-                    f"{path} is no report of snugfit's, and is not replaced. Move it, or choose another --out."
+                    f"{path} is not a snugfit report, so it is not replaced. Move it, or choose another --out."
                 )
     name, content = ("run.html", _of_run(runs[0])) if len(runs) == 1 else ("comparison.html", _of_several(list(runs)))
     script = (package_files(__package__) / "templates" / "search.js").read_text(encoding="utf-8")
@@ -95,11 +95,11 @@ def _plots(drawn: dict[str, Any]) -> list[dict[str, Any] | None]:
     names = {"calibration": "the saved model", "uncalibrated": "before calibration"}
     found = {name: np.array(drawn[key]).T for key, name in names.items() if key in drawn}
     bins = [Series(name, columns[0], columns[1], "line dots") for name, columns in found.items()]
-    plots = [chart("Share that is right", "confidence", [*bins, Series("perfect", [0, 1], [0, 1], "guide")])]
+    plots = [chart("Accuracy by confidence", "confidence", [*bins, Series("perfect", [0, 1], [0, 1], "guide")])]
     for label, (true, given) in drawn.get("residuals", {}).items():
         level = Series("exact", [min(true), max(true)], [0, 0], "guide")
         cloud = Series("a row", true, np.subtract(given, true), "cloud")
-        plots.append(chart(f"Predicted less true value of {label}", "true value", [cloud, level]))
+        plots.append(chart(f"Residual of {label} (predicted minus true)", "true value", [cloud, level]))
     return plots
 
 

@@ -20,7 +20,10 @@ def warnings_of(run: StoredRun) -> list[str]:
     other = next((kind for kind in ("baseline", "before") if f"{metric}_{kind}" in scores), None)
     if other and not _is_surely_better(scores, metric, scores[f"{metric}_{other}"]):
         name = "the baseline" if other == "baseline" else "the model before training"
-        found.append(f"The model is not clearly better than {name}: the interval of {metric} does not rule that out.")
+        found.append(
+            f"The model is not clearly better than {name}: the 95% interval of its {metric} includes values no better "
+            f"than {scores[f'{metric}_{other}']:.4f}."
+        )
     steps, losses = run.evaluations("loss")
     if len(losses) > 1 and losses[-1] > _OVERFIT * losses.min() + 0.01:
         found.append(

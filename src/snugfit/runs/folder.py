@@ -51,8 +51,8 @@ class RunFolder:
             raise FolderError(f"Another run is using {self.path}. Wait for it, or choose another --out.") from None
         except OSError as error:
             raise FolderError(
-                f"Cannot write in {self.path}: {error}. Choose another --out; "
-                "to go on with a run in a read-only folder, name that one with --resume-from."
+                f"Cannot write in {self.path}: {error}. Choose another --out; to resume a run from a read-only "
+                "folder, name that folder with --resume-from."
             ) from None
         try:
             self._move_in()
@@ -86,10 +86,10 @@ class RunFolder:
         """For a folder with no `record`, if its other files show that it is a run's."""
         has_checkpoint = any(self.checkpoints.glob("step-*/checksums.json"))
         if has_checkpoint or (self._log.exists() and self.checkpoints.is_dir()):
-            way = "train it again with --resume, which has a checkpoint to go on from"
+            way = "train it again with --resume, which continues from a checkpoint"
             raise FolderError(
-                f"{self.path / 'run.json'} is {'damaged' if self.current('run.json').exists() else 'missing'}. "
-                f"Copy the run again, whole, or {way if has_checkpoint else 'train it again under another --out'}."
+                f"{self.path / 'run.json'} is {'damaged' if self.current('run.json').exists() else 'missing'}. Copy "
+                f"the whole run folder again, or {way if has_checkpoint else 'train it again under another --out'}."
             )
 
     def damage(self) -> str | None:
@@ -103,7 +103,7 @@ class RunFolder:
             return files.read_json(path)
         if path.exists() or (record and record.status == "finished"):
             fault = "damaged" if path.exists() else "missing"
-            log.warning(f"{path} is {fault}, so its scores are lost. snugfit evaluate scores the model on any file.")
+            log.warning(f"{path} is {fault}, so its scores are lost. To score the model again, use snugfit evaluate.")
         return {}
 
     def details(self) -> dict[str, Any]:
@@ -129,8 +129,8 @@ class RunFolder:
         ours |= set() if adapter else {"adapter"}
         if foreign := [name for name in self.entries() if name in _ENTRIES and name not in ours]:
             raise FolderError(
-                f"{self.path} holds {listing(foreign)}, which snugfit did not write and will not replace. "
-                "Move that away, or choose another --out."
+                f"{self.path} holds {listing(foreign)}, which snugfit did not write and will not replace. Move the "
+                "files away, or choose another --out."
             )
 
     @property

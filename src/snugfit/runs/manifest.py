@@ -47,5 +47,5 @@ def read(folder: Path, name: str = NAME) -> dict[str, Any] | None:
         content = files.read_json(folder / name)
         check_format(content, folder)
     except (ValueError, KeyError, TypeError) as error:
-        raise ModelError(f"{folder / name} is damaged ({error}). Copy the model again, whole.") from None
+        raise ModelError(f"{folder / name} is damaged ({error}). Copy the whole model again.") from None
     return content

@@ -15,7 +15,7 @@ def push(folder: Path, repo: str, public: bool) -> str:
         raise ModelError(f"{folder} holds no model. Give the folder of a finished run.")
     listed = manifest.read(folder, EXPORT) or manifest.read(folder)
     if (folder / manifest.NAME).exists() and (damage := manifest.damage(folder)):
-        raise ModelError(f"{damage}, so nothing is pushed. Copy the model again, whole.")
+        raise ModelError(f"{damage}, so nothing is pushed. Copy the whole model again.")
     written = [*listed["files"], "README.md"] if listed else None
     hub = HfApi()
     try:

@@ -1,4 +1,4 @@
-"""run.json: what a run is. Every checkpoint holds a copy. docs/run-folder.md describes the format."""
+"""run.json: what a run is. Every checkpoint holds a copy. docs/reference/run-folder.md describes the format."""
 
 import base64
 import platform

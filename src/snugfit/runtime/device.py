@@ -77,7 +77,7 @@ class Device:
         if self._backend.device_count() < local_size and not is_bound:
             raise SettingsError(
                 f"{local_size} processes need as many {self.kind} devices, and this machine has "
-                f"{self._backend.device_count()}. Start fewer, or give --device cpu."
+                f"{self._backend.device_count()}. Start fewer processes, or give --device cpu."
             )
         self._backend.set_device(index := 0 if is_bound else local_rank)
         return Device(f"{self.kind}:{index}")

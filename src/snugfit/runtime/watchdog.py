@@ -34,7 +34,7 @@ class MemoryWatchdog:
         host.trim()
         held = host.resident()
         if held > self.limit:
-            raise MemoryError("the resident set has reached the memory budget")
+            raise MemoryError("the process's memory use has reached the memory budget")
         self.expected = max(self.expected, held + 4 * _BYTES_BETWEEN_LOOKS)
 
     @contextmanager

@@ -34,7 +34,7 @@ class ChatRequest(BaseModel):
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
     max_completion_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
-    temperature: float | None = Field(None, ge=0, le=2, description="Without one, it takes the likeliest tokens.")
+    temperature: float | None = Field(None, ge=0, le=2, description="If it is left out, decoding is greedy.")
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, description="0 and -1 mean all.")
     seed: int | None = None
@@ -46,7 +46,7 @@ class ChatRequest(BaseModel):
 async def complete(service: Service, asked: ChatRequest) -> Response:
     extra = {name: value for name, value in (asked.model_extra or {}).items() if name not in _IDLE}
     if refused := [name for name, value in extra.items() if value not in (None, [], {}, *_ONLY.get(name, ()))]:
-        raise SettingsError(f"This server does not support {listing(refused)}. Leave that out.")
+        raise SettingsError(f"This server does not support {listing(refused)}. Leave such fields out of the request.")
     options: dict[str, Any] = {"max_new_tokens": asked.max_completion_tokens or asked.max_tokens}
     options |= sampling(asked.temperature, asked.top_p, max(asked.top_k or 0, 0) or None, asked.seed)
     loop, pieces = asyncio.get_running_loop(), asyncio.Queue[str | None]()

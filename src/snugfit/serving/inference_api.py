@@ -58,18 +58,24 @@ async def predict(service: Service, asked: Prediction) -> Any:
     nested = given.pop("generate_parameters", {})
     options = Parameters.model_validate(given | nested if isinstance(nested, dict) else nested)
     if asked.stream or options.return_full_text or options.details or options.decoder_input_details:
-        raise SettingsError("This route gives only the new text, whole. For a stream, use /v1/chat/completions.")
+        raise SettingsError(
+            "This route returns only the generated text, in one response. For streaming, use /v1/chat/completions."
+        )
     taken = {*spec.parameters, *(Parameters.model_fields.keys() - {"aggregation_strategy"} if spec.generates else ())}
     if idle := [name for name, value in options if value and name not in taken]:
-        raise SettingsError(f"A {schema.task} model has no use for {listing(idle)}. Leave that out.")
+        raise SettingsError(
+            f"A {schema.task} model does not take {listing(idle)}. Leave such parameters out of the request."
+        )
     if not spec.generates and (options.top_k or 0) > _MOST_CANDIDATES and not spec.has_array_targets:
         raise SettingsError(f"'top_k' may be up to {_MOST_CANDIDATES}. Give a lower one.")
     is_one = not isinstance(asked.inputs, list) or _is_conversation(asked.inputs, schema)
     inputs = [_input(one, schema) for one in ([asked.inputs] if is_one else asked.inputs)]
     if len(inputs) > MOST_AT_ONCE:
-        raise TooLarge(f"A request may have up to {MOST_AT_ONCE} inputs, not {len(inputs):,}. Send several.")
+        raise TooLarge(f"A request may have up to {MOST_AT_ONCE} inputs, not {len(inputs):,}. Send several requests.")
     if len({type(one) for one in inputs}) != 1:
-        raise DataError("'inputs' is empty, or mixes inputs of different kinds. Give at least one, all alike.")
+        raise DataError(
+            "'inputs' is empty, or mixes inputs of different kinds. Give at least one input, and all in the same form."
+        )
     if spec.generates:
         found = await service.start(inputs, options.generation(), [Listener(stops_of(options.stop)) for _ in inputs])
     else:

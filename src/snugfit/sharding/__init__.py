@@ -29,10 +29,11 @@ def check(model: Model, recipe: Recipe, way: str, processes: int) -> None:
     """`model` need have no weights."""
     needs = {
         "several processes. Add --processes, or give --shard none": processes > 1,
-        "--optimizer adamw or sgd, whose updates need no whole matrix": recipe.optimizer in ("adamw", "sgd"),
+        "--optimizer adamw or sgd, since the other optimizers cannot update part of a weight matrix": recipe.optimizer
+        in ("adamw", "sgd"),
         "--base-precision fp32": recipe.base_precision == "fp32",
         "--precision bf16 or fp32": recipe.precision != "fp16",
-        "a run without --lora. Give --shard fsdp": not (recipe.lora and way == "tensor"),
+        "a run without --lora. For LoRA, give --shard fsdp": not (recipe.lora and way == "tensor"),
     }
     for need in (need for need, is_met in needs.items() if not is_met):
         raise SettingsError(f"--shard {way} needs {need}.")

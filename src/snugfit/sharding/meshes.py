@@ -115,10 +115,16 @@ def tensor_plan(model: Model, processes: int) -> dict[nn.Module, str]:
     config = model.config.get_text_config()
     plan = {pattern: style for pattern, style in (config.base_model_tp_plan or {}).items() if "*" in pattern}
     if not plan or set(plan.values()) - {*_STYLES, _PARTIAL}:
-        raise SettingsError(f"{config.model_type} has no plan of plain rows and columns for --shard tensor. Give fsdp.")
+        raise SettingsError(
+            f"{config.model_type} has no plan for tensor parallelism with only row-wise and column-wise layers. Give "
+            "--shard fsdp."
+        )
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     if heads % processes:
-        raise SettingsError(f"The model's {heads} key heads do not divide among {processes} processes. Give fsdp.")
+        raise SettingsError(
+            f"The model's {heads} key/value heads cannot be split evenly among {processes} processes. Give --shard "
+            "fsdp."
+        )
     modules = model.base_model.named_modules()
     return {module: style for name, module in modules for pattern, style in plan.items() if fnmatch(name, pattern)}
 

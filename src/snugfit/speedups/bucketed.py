@@ -1,4 +1,4 @@
-"""The tuned path in a few fixed sizes. Only the last few tokens of a micro-batch are filler."""
+"""The padding-free path in a few fixed sizes. Only the last few tokens of a micro-batch are filler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The tuned path for accelerators, where a launch costs more than the arithmetic that it starts."""
+"""The padding-free path for accelerators, where a launch costs more than the arithmetic that it starts."""
 
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,4 +1,4 @@
-"""Two ways through a model: the stock one on padded rows, and the tuned path on packed ones."""
+"""Two ways through a model: the stock one on padded rows, and the padding-free path on packed ones."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass

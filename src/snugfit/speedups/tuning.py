@@ -66,14 +66,14 @@ def slice_rows(model: Model, tokens: Tokens, offload_store: OffloadStore) -> boo
         expected = stock(probe)
         ids = np.append(np.flatnonzero(tokens.census()), model.config.pad_token_id)
         model.set_input_embeddings(SlicedEmbedding(model.get_input_embeddings(), ids, offload_store))
-        if _matches("Row slicing", lambda: _distance(stock(probe), expected)):
+        if _matches("Training only the embedding rows in use", lambda: _distance(stock(probe), expected)):
             return True
     unslice(model)
     return False
 
 
 def choose_network(model: Model, tokens: Tokens, target: Target, head: Head, *, training: bool) -> Network:
-    """The tuned path if the classifier has one and it gives the stock logits, and gradients for training, in fp32."""
+    """The padding-free path if the classifier has one and its fp32 logits (and gradients) match the stock ones."""
     stock, probe = Padded(model.eval(), target.device), probe_rows(tokens)
 
     def run(network: Network, sign: float, rng_key: RngKey | None) -> Tensor:
@@ -91,7 +91,7 @@ def choose_network(model: Model, tokens: Tokens, target: Target, head: Head, *, 
 def choose_vocabulary(
     model: Model, head: Head, probe: Sequences, target: Target, speedups: bool, *, training: bool
 ) -> Vocabulary:
-    """The same for a language model. With no tuned path, the chunked loss may still serve."""
+    """The same for a language model. With no padding-free path, the chunked loss may still serve."""
     stock, padded = Padded(model.eval(), target.device), Padded(model, target.device)
 
     def run(network: Network, sign: float, rng_key: RngKey | None) -> Tensor:
@@ -126,7 +126,7 @@ class _Comparison:
         if family is None:
             return None
         plain = (Packed if target.kernels is None else Fused)(family, target.device)
-        if not _matches("The tuned path", partial(self.difference, stock, plain)):
+        if not _matches("The padding-free forward pass", partial(self.difference, stock, plain)):
             return None
         if not (isinstance(plain, Fused) and target.kernels and target.kernels.names):
             return plain
@@ -170,7 +170,7 @@ def _matches(speedup: str, difference: Callable[[], float], tolerance: float = T
     try:
         with highest_precision():
             found = difference()
-        problem = None if found <= tolerance else f"differs from the stock model by {found:.1e}"
+        problem = None if found <= tolerance else f"differs from the transformers model's output by {found:.1e}"
     except Exception as error:  # A model that this release has not met may fail in any way.
         if is_out_of_memory(error):
             raise

@@ -83,7 +83,7 @@ class SweepRunner:
         if ledger.best:
             self._crown(ledger.best)
         elif ledger.trials and ledger.trials[-1].state == "failed":
-            raise TrainingError(f"Every trial failed. The last said: {ledger.trials[-1].error}")
+            raise TrainingError(f"Every trial failed. The last error was: {ledger.trials[-1].error}")
 
     def _next_trial(self, most: float) -> Trial | None:
         ledger, trials = self.ledger, self.ledger.trials
@@ -92,7 +92,10 @@ class SweepRunner:
         if len(trials) >= most:
             return None
         if ledger.best and self.seconds_left < (needed := (1 + self.repeats) * ledger.best.seconds):
-            self.say(f"\nThe search ends here: another trial and any repeats would need {show_duration(needed)}.")
+            self.say(
+                f"\nThe search ends here: another trial and any repeats would need {show_duration(needed)}, "
+                "which is more than is left of --time."
+            )
             return None
         settings = advice.next_settings(ledger, self.recipe.seed, most) if ledger.search else {}
         if settings is None:

@@ -78,8 +78,10 @@ class RoundTrip:
             for kind, numbers in found.rows.items():
                 yield rows_finding(scan, kind, *self._words(kind, found, bool(is_written)), numbers, len(rows))
         if special:
-            text = f"rows with special tokens such as {next(iter(special.values()))}, which stay text"
-            advice = "If they are meant as tokens, give --special-tokens; if not, --no-special-tokens says so."
+            text = f"rows with special tokens such as {next(iter(special.values()))}, which are treated as plain text"
+            advice = (
+                "If they are meant as tokens, give --special-tokens; if not, --no-special-tokens silences this warning."
+            )
             level, advice = ("note", "") if self.is_asked_for else ("warning", advice)
             yield rows_finding(scan, "special-tokens", level, text, advice, sorted(special), len(rows))
 
@@ -94,18 +96,21 @@ class RoundTrip:
     def _words(self, kind: str, found: _Losses, is_written: bool) -> tuple[str, str, str]:
         """The finding's level, what it counts, and what follows the count."""
         what, level = ("targets", "warning") if is_written else ("texts", "note")
-        subject = f"{what} that do not survive encoding and decoding by {self.source.name}, which loses"
-        advice = "The model cannot learn to write them. If they matter, choose another --model." * is_written
+        subject = f"{what} in which the tokenizer of {self.source.name} loses"
+        advice = (
+            "The model cannot learn to generate what its tokenizer loses. If they matter, choose another --model."
+            * is_written
+        )
         if kind == "lost-line-breaks":
-            return level, f"{subject} their line breaks", advice
+            return level, f"{subject} line breaks", advice
         if kind == "lost-spaces":
-            return "note", f"{subject} their tabs or repeated spaces", advice
+            return "note", f"{subject} tabs or repeated spaces", advice
         share = found.lost.total() / found.characters
         if share > _HARMLESS_SHARE:
             level, advice = "warning", "Choose a --model whose tokenizer has them, such as a multilingual one."
-        commonest = listing([character for character, _ in found.lost.most_common(5)])
+        most_common = listing([character for character, _ in found.lost.most_common(5)])
         shown = f"{share:.1%}" if share >= 0.001 else "under 0.1%"
-        return level, f"{subject} characters", f"That is {shown} of all their characters, such as {commonest}. {advice}"
+        return level, f"{subject} characters", f"It loses {shown} of all characters, such as {most_common}. {advice}"
 
 
 def rows_finding(

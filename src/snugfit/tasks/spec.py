@@ -38,7 +38,7 @@ class TaskSpec(ABC):
     pipeline: ClassVar[str]
     """Its pipeline on the Hub."""
     parameters: ClassVar[frozenset[str]] = frozenset(["top_k"])
-    """Those that the server takes for it, beside the ones for writing."""
+    """Those that the server takes for it, beside the ones for generation."""
     metrics: ClassVar[Mapping[str, int]]
     """Each with MAXIMISE or MINIMISE. The first is the default, and every task also has `loss`."""
     extra_metrics: ClassVar[tuple[str, ...]] = ()
@@ -152,7 +152,7 @@ class TaskSpec(ABC):
 
     def chat_input(self, schema: Schema, messages: list[dict[str, Any]]) -> Any:
         """What the model is given for a request to the server's chat route."""
-        raise SettingsError(f"This is a {self.name} model, which writes no text. Use POST /predict.")
+        raise SettingsError(f"This is a {self.name} model, which does not generate text. Use POST /predict.")
 
     def stand_ins(self, schema: Schema, lines: Sequence[str]) -> Examples:
         """Rows with no targets, to try an export on where there is no data."""

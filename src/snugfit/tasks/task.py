@@ -106,7 +106,7 @@ class Task(ABC):
         key = [known, sorted(self.literals.tokens), self.splits.fingerprints, self.splits.schema.task, settings]
         stored, found = cached(known and key, make)
         if found:
-            log.info("Tokens:  from the cache")
+            log.info("Tokens:  loaded from the cache")
         return stored
 
     def _network(self, model: Model, memory: ModelMemory) -> Network:

@@ -1,4 +1,4 @@
-"""The choices that snugfit makes where a Recipe leaves them open."""
+"""The choices that snugfit makes where the training settings leave them open."""
 
 import logging
 import math

@@ -84,7 +84,9 @@ def score_test(folder: RunFolder, run_spec: RunSpec, process_group: ProcessGroup
         except BudgetError:
             if run_spec.device.is_cpu and not run_spec.shard:
                 raise
-            log.warning("The whole model does not fit the budget, so the test file is scored on the CPU, outside it.")
+            log.warning(
+                "The whole model does not fit the memory budget, so the test file is scored on the CPU, with no budget."
+            )
             predictor = open_predictor(str(folder.path), replace(execution, device="cpu", memory=None))
         schema = predictor.match(table, test.schema.text_columns, test.schema.label_columns)
         found = assess(predictor, table, schema, Generation() if run_spec.task.writes else None, run_spec.extra_metric)

@@ -105,7 +105,8 @@ def loaded(
                 )
         if len(set(process_group.gather((loaded_model.base_checksum, *loaded_model.speedups)))) > 1:
             raise ModelError(
-                f"{run_spec.source.name} is not the same model on every machine. Copy it, and its libraries."
+                f"{run_spec.source.name} is not the same model on every machine. Put the same model files and library "
+                "versions on all of them."
             )
         microbatches, footprint, pace, spent = process_group.tell(
             (
@@ -185,7 +186,7 @@ def _load_fixed(
 
 
 def _bucketed(run_spec: RunSpec, model: Model, memory_plan: MemoryPlan, process_group: ProcessGroup) -> Bucketed | None:
-    """The tuned path for training in fixed shapes, if it passes its check on the CPU and a few buckets serve."""
+    """The padding-free path for training in fixed shapes, if it passes its check on the CPU and a few buckets serve."""
     start, microbatch, family = run_spec.start, memory_plan.microbatches[0], family_of(model, run_spec.task.head)
     was_padded = start.checkpoint and start.previous and "packing" not in start.previous.speedups
     if not (family and start.execution.speedups) or was_padded:
@@ -308,8 +309,8 @@ def _read_weights(run_spec: RunSpec, folder: Path | None) -> tuple[Model, Adapte
     goes_on = bool(adapter and start.first_step)
     if (start.checkpoint or goes_on) and start.previous and checksum != start.previous.base_checksum:
         raise FolderError(
-            f"Cannot resume with another recipe: --model {run_spec.source.name} does not hold the weights that the run "
-            f"started from ({start.previous.recipe.model}). Give that model, or start afresh with --overwrite."
+            f"Cannot resume with different settings: --model {run_spec.source.name} does not hold the weights that "
+            f"the run started from ({start.previous.recipe.model}). Give that model, or start over with --overwrite."
         )
     if adapter and folder and goes_on:
         adapter.load(folder / "adapter")

@@ -62,7 +62,7 @@ def module_runner(
         return None
     probe = sampler.at(0)[:_PROBE_ROWS]
     if not (splittable := can_split(objective, probe)):
-        log.info("A row's loss depends on the other rows of its batch, so batches are kept whole.")
+        log.info("A row's loss depends on the other rows of its batch, so batches are not split into micro-batches.")
     planned = _plan(start, objective, sampler, device, budget, splittable)
     record = new_record(start, recipe, planned, keyed=is_keyed(objective, probe, splittable), data=data, steps=steps)
     offload_store = stack.enter_context(closing(offload_store_for(device, folder.path)))

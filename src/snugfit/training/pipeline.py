@@ -14,7 +14,7 @@ from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.state import Callback
 from snugfit.engine.step_runner import StepRunner
-from snugfit.errors import SettingsError
+from snugfit.errors import SettingsError, plural
 from snugfit.kernels.verdicts import start_trials
 from snugfit.planning.plan import Plan
 from snugfit.runs.folder import RunFolder
@@ -114,14 +114,18 @@ def _train(process_group: ProcessGroup, folder: RunFolder, run_spec: RunSpec, wa
 
 def _show(run_spec: RunSpec, loaded_model: LoadedModel, plan: Plan) -> None:
     recipe = run_spec.recipe
-    path = "tuned path" if "packing" in loaded_model.speedups else "stock model, padded"
-    rate = f"{recipe.lr:g}" + (f" (output layer x{recipe.head_factor:g})" if recipe.head_factor else "")
+    path = "padding-free" if "packing" in loaded_model.speedups else "padded batches"
+    rate = f"{recipe.lr:g}" + (f" ({recipe.head_factor:g}x for the output layer)" if recipe.head_factor else "")
     log.info(f"Model:   {recipe.model}{f', LoRA of rank {recipe.lora_rank}' * recipe.lora}; {path}")
     if added := run_spec.added_tokens:
-        log.info(f"Added:   {len(added):,} tokens of the tokenizer get new embeddings, which are trained")
+        log.info(
+            f"Added:   trainable embeddings for {plural(len(added), 'token')} that the tokenizer has and the model "
+            "lacks"
+        )
+    epochs = f"{run_spec.steps / run_spec.sampler.steps_per_epoch:.3g}"
     log.info(
-        f"Recipe:  batch {recipe.batch_size}, {run_spec.steps / run_spec.sampler.steps_per_epoch:.3g} epochs, "
-        f"{recipe.optimizer}, lr {rate}, {recipe.schedule} schedule, {recipe.precision}, seed {recipe.seed}"
+        f"Setup:   batch size {recipe.batch_size}, {epochs} epoch{'s' * (epochs != '1')}, {recipe.optimizer}, "
+        f"learning rate {rate}, {recipe.schedule} schedule, {recipe.precision}, seed {recipe.seed}"
     )
     log.info(str(plan))
 

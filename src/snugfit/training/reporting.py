@@ -15,4 +15,4 @@ def refresh_report(folder: Path) -> None:
     try:
         write_page([StoredRun.open(folder)], folder / NAME)
     except (FolderError, OSError) as error:
-        log.warning(f"The run has no new report. Cannot write {folder / NAME}: {error}")
+        log.warning(f"The report was not updated. Cannot write {folder / NAME}: {error}")

@@ -45,7 +45,9 @@ def write(
         details["label_errors"] = cases[:MOST_CASES]
         names = chain([LABEL_ERRORS], (f"label-errors-{number}.csv" for number in count(2)))
         if (name := next(name for name in names if not (folder.path / name).exists())) != LABEL_ERRORS:
-            log.info(f"{LABEL_ERRORS} was edited or is this run's data, so it stays. The new list is {name}.")
+            log.info(
+                f"{LABEL_ERRORS} was edited or is this run's data, so it is not overwritten. The new list is {name}."
+            )
         (staged / name).write_bytes(content := _as_csv(cases).encode("utf-8-sig"))
         details["label_errors_file"] = {"name": name, "sha256": sha256(content).hexdigest()}
     (staged / DETAILS).write_text(json.dumps(details))

@@ -68,7 +68,7 @@ class RunSpec:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether even an eager pass has one of a few shapes. On CUDA the tuned path needs them only for its graphs."""
+        """Whether even an eager pass has one of a few shapes. On CUDA only the graphs need them."""
         return _is_fixed(self.start.execution, self.device) and not (self.device.kind == "cuda" and self.memory.family)
 
     @property
@@ -253,7 +253,10 @@ def _set_up(
 ) -> RunSpec:
     schema, spec, recipe = splits.schema, splits.schema.spec, start.recipe
     if recipe.time and (recipe.epochs or recipe.max_steps) and not start.previous:
-        raise SettingsError("--time settles the length. Leave out --epochs and --max-steps, or give --stop-after.")
+        raise SettingsError(
+            "--time sets the number of steps itself. Leave out --epochs and --max-steps, or use --stop-after in "
+            "place of --time."
+        )
     extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
     name = recipe.model or defaults.model_for(spec, device, recipe.preset)
     source = ModelSource.open(model or start.pinned(name)).under(recipe.data_version)
@@ -297,7 +300,10 @@ def _set_up(
     if start.checkpoint and start.previous:
         slices = "row slicing" in start.previous.speedups  # The checkpoint has that shape.
         if slices and str(start.execution.shard).startswith("zero"):
-            raise SettingsError("ZeRO cannot go on with a run that trains part of its embedding. Give --shard fsdp.")
+            raise SettingsError(
+                "ZeRO cannot resume this run, whose checkpoint holds only the embedding rows that its data uses. "
+                "Give --shard fsdp."
+            )
     sampler = BatchSampler(task.train_rows, recipe.batch_size or 0, recipe.seed, task.row_ids)
     family = family_of(skeleton, head) if speedups else None
     # The trials' process has to end first, or its memory would count as another program's.
@@ -344,13 +350,13 @@ def _is_fixed(execution: Execution, device: Device) -> bool:
 def _needs_stock_path(
     execution: Execution, skeleton: Model, head: Head, recipe: Recipe, device: Device, process_group: ProcessGroup
 ) -> bool:
-    """The tuned path passes by the hooks that gather a sharded layer's weights. With fixed shapes off CUDA it can
-    only train, so the plan is that of the stock model."""
+    """The padding-free path passes by the hooks that gather a sharded layer's weights. With fixed shapes off CUDA it
+    can only train, so the plan is that of the stock model."""
     is_sharded, is_fixed = bool(sharding.way_of(execution)), _is_fixed(execution, device)
     if is_sharded and is_fixed:
-        raise SettingsError("A sharded model runs neither on XLA nor with --fixed-shapes. Give --shard none.")
+        raise SettingsError("A sharded model cannot run on XLA or with --fixed-shapes. Give --shard none.")
     if device.kind == "xla" and execution.offload:
-        raise SettingsError("On XLA the optimizer's state stays on the device. Leave out --offload.")
+        raise SettingsError("On XLA the optimizer state cannot be offloaded. Leave out --offload.")
     if is_sharded:
         sharding.check(skeleton, recipe, str(execution.shard), process_group.size)
     return is_sharded or (is_fixed and not (device.kind == "cuda" and family_of(skeleton, head)))
@@ -363,20 +369,23 @@ def _metric(recipe: Recipe, task: Task, extra: ExtraMetric | None) -> str:
         and extra.function
         and extra.name in (*known, *(name for name, way in metric_directions().items() if way == MINIMISE))
     ):
-        raise SettingsError(f"snugfit has a metric {extra.name!r} of its own. Give your function another name.")
+        raise SettingsError(f"snugfit has a built-in metric named {extra.name!r}. Give your function another name.")
     if not extra and recipe.metric not in (None, *known):
         raise SettingsError(
-            f"{recipe.task} has no metric {recipe.metric!r}. Give one of {listing(known, 14)}; "
-            "or a function of your own, as FILE.py:NAME, and again on each resume."
+            f"{recipe.task} has no metric {recipe.metric!r}. Give one of {listing(known, 14)}, or your own function "
+            "as FILE.py:NAME. A function must be given again on each resume."
         )
     if not len(task.eval_rows):
         if recipe.patience or recipe.eval_every:
             raise SettingsError("--patience and --eval-every need validation rows. Give --eval, or raise --eval-size.")
         if recipe.eval_size:
-            log.warning("There are too few rows to hold any out, so the model is not evaluated.")
+            log.warning("There are too few rows for a validation split, so the model is not evaluated.")
     return recipe.metric or known[0]
 
 
 def _check_tokens(source: ModelSource, census: Rows, shape: Shape) -> None:
     if len(census) > shape.table // shape.table_width:
-        raise ModelError(f"The tokenizer of {source.name} has tokens that its model lacks. Save the two together.")
+        raise ModelError(
+            f"The tokenizer of {source.name} has tokens that the model has no embeddings for. Call "
+            "resize_token_embeddings, and save the model and the tokenizer in one folder."
+        )

@@ -54,7 +54,7 @@ def holding(device: Device, budget: int) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise TrainingError(
-            f"Out of memory where nothing can be made smaller: {str(error).partition('. ')[0]}. "
+            f"Out of memory, at a point where a smaller micro-batch cannot help: {str(error).partition('. ')[0]}. "
             "Close other programs that use the memory, or raise --memory; then add --resume."
         ) from None
 
@@ -182,7 +182,7 @@ class Runner:
                 self.process_group.disband()
                 is_whole = self.process_group.leads and not (loop.half_updated or loop.updater.is_sharded)
                 if self.durable and is_whole and not isinstance(error, Diverged) and self._save():
-                    log.warning(f"The run failed, and is saved at step {loop.state.step}. Add --resume to go on.")
+                    log.warning(f"The run failed, and is saved at step {loop.state.step}. Add --resume to continue.")
                 raise
         return True
 
@@ -280,7 +280,7 @@ class Runner:
         try:
             self._write_log()
         except OSError as error:
-            log.warning(f"Cannot write the log: {error}. Its lines wait in memory until disk space is freed.")
+            log.warning(f"Cannot write the log: {error}. New lines are kept in memory until disk space is freed.")
         with suppress(OSError):
             self.step_file.write(step.step, self.loop.step_runner.device.used(), step.row_losses)
         for callback in callbacks:
@@ -317,7 +317,7 @@ class Runner:
         self.record.status = "stopped"
         self.process_group.lead(lambda: self.folder.write_record(self.record))
         self.process_group.lead(lambda: refresh_report(self.folder.path))
-        message = f"{stopped} It is saved in {self.folder.path}: run the same command with --resume to go on."
+        message = f"{stopped} The run is saved in {self.folder.path}: run the same command with --resume to continue."
         if signal:
             raise Stopped(message)
         log.warning(message)

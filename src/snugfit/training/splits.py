@@ -18,7 +18,7 @@ from snugfit.data.schema import Schema
 from snugfit.data.schema.outline import Outline
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import blocks, release
-from snugfit.errors import DataError, FolderError, SettingsError, listing
+from snugfit.errors import DataError, FolderError, SettingsError, listing, plural
 from snugfit.models.source import ModelSource
 from snugfit.runs.record import unpack_rows
 from snugfit.training.start import RunStart
@@ -94,12 +94,12 @@ def _held_out(scan: Scan, recipe: Recipe, share: float) -> Rows:
     )
     if recipe.split_by and not len(rows) and not len(rows := split.hold_out_group(groups, share)):
         raise DataError(
-            f"Every row has the same {recipe.split_by!r}, so --split-by cannot part them. Name another column."
+            f"Every row has the same {recipe.split_by!r}, so --split-by cannot split the data. Name another column."
         )
     if not len(rows) and len(rows := split.hold_out(strata, share, recipe.data_seed)[1]):
         log.warning(
-            f"{scan.origin.name} has too few different texts to keep each on one side of the split, so the "
-            "validation overlaps with the training data. For true scores, give --eval a file of other texts."
+            f"{scan.origin.name} has too few different texts, so the validation data overlaps with the training data "
+            "and its scores are too optimistic. For fair scores, give --eval a file of other texts."
         )
     return rows
 
@@ -107,11 +107,17 @@ def _held_out(scan: Scan, recipe: Recipe, share: float) -> Rows:
 def _fold(scan: Scan, recipe: Recipe) -> Rows:
     number, count = map(int, str(recipe.fold).split("/"))
     if scan.dated:
-        raise SettingsError(f"Folds would train on rows later than those they score. Leave out {recipe.split_by!r}.")
+        raise SettingsError(
+            f"{recipe.split_by!r} holds dates, so cross-validation folds would train on rows later than those they "
+            "score. Leave out --split-by, or do not use folds."
+        )
     groups = scan.arrays.get("groups", scan.arrays["texts"])
     folds = split.folds_of(split.strata_of(scan.arrays["classes"]), count, recipe.data_seed, groups)
     if (found := len(np.unique(folds))) < count:
-        raise DataError(f"{scan.origin.name} has {found} different texts or groups. Give no more folds than that.")
+        raise DataError(
+            f"{scan.origin.name} has too few different texts or groups for {count} folds: only {found}. Use fewer "
+            "folds, or add rows."
+        )
     return np.flatnonzero(folds == number - 1)
 
 
@@ -125,20 +131,24 @@ def _require_same_columns(start: RunStart, schema: Schema) -> None:
     ):
         if (then or ()) != now:
             raise FolderError(
-                f"Cannot resume with another recipe: {option} was {listing(then or ())} and is now {listing(now)}. "
-                "Give the old value, or none."
+                f"Cannot resume with different settings: {option} was {listing(then or ())} and is now "
+                f"{listing(now)}. Give the old value, or leave the option out."
             )
 
 
 def _show(splits: DatasetSplits, recipe: Recipe) -> None:
     training = splits.data.training
-    sizes = {"train": len(splits.train_rows), "validate": len(splits.eval_rows), "test": splits.test_size}
-    uses = ", ".join(f"{size:,} rows to {use}" for use, size in sizes.items() if size)
+    sizes = {"training": len(splits.train_rows), "validation": len(splits.eval_rows), "testing": splits.test_size}
+    uses = ", ".join(f"{plural(size, 'row')} for {use}" for use, size in sizes.items() if size)
     log.info(f"Data:    {training.origin.name}; {uses}")
     if splits.data.drawn:
-        log.info(f"Stream:  its first {splits.data.drawn:,} rows, which cover --max-steps and --shuffle-buffer")
+        log.info(f"Stream:  reading the first {splits.data.drawn:,} rows, enough for --max-steps and --shuffle-buffer")
     if recipe.split_by and len(splits.eval_rows):
-        how = "the latest rows are held out" if training.dated else "rows with the same value stay on one side"
+        how = (
+            "the latest rows are held out for validation"
+            if training.dated
+            else "rows with the same value stay in the same split"
+        )
         log.info(f"Split:   by {recipe.split_by!r}; {how}")
     for line in describe(training, most_labels=12):
         log.info(line)
@@ -154,4 +164,4 @@ def check_labels(splits: DatasetSplits) -> None:
         if lost := [
             name for (name, count), seen in zip(training.counts.items(), trained, strict=True) if count and not seen
         ]:
-            log.warning(f"The split leaves no training row with the labels {listing(lost)}. Add rows, or give --eval.")
+            log.warning(f"The split leaves no training row labelled {listing(lost)}. Add rows, or give --eval.")

@@ -10,7 +10,7 @@ from typing import Any
 from snugfit.config import Execution, Recipe, flag
 from snugfit.config.given import UserSettings
 from snugfit.engine.checkpoints import Checkpoints, Found
-from snugfit.errors import FolderError, SettingsError, listing
+from snugfit.errors import FolderError, SettingsError, listing, plural
 from snugfit.models import hub
 from snugfit.planning.planner import MemoryPlan, Planner
 from snugfit.runs.folder import RunFolder
@@ -21,7 +21,7 @@ from snugfit.utils.rng import VERSIONS
 
 log = logging.getLogger(__name__)
 _MICROBATCH = ("micro_tokens", "recompute", "offload")
-_AFRESH = "To start afresh, use --overwrite or another --out."
+_AFRESH = "To start over, use --overwrite or another --out."
 
 
 @dataclass(frozen=True)
@@ -58,17 +58,23 @@ class RunStart:
             return False
         same_length = (self.recipe.epochs, self.recipe.max_steps) == _length(self.previous.recipe)
         if steps < self.first_step and not same_length:
-            raise SettingsError(f"The run has already trained for {self.first_step} steps, not {steps}. {_AFRESH}")
+            raise SettingsError(
+                f"The run has already trained for {plural(self.first_step, 'step')}, and these settings ask for only "
+                f"{steps}. {_AFRESH}"
+            )
         if same_length or steps == self.first_step:
             log.info("The run is already finished. To train it further, raise --epochs.")
             return True
-        log.info(f"A new stage: steps {self.first_step + 1} to {steps}, from the saved model, with its own schedule.")
+        log.info(
+            f"Training the saved model further: steps {self.first_step + 1} to {steps}, with a new learning rate "
+            "schedule."
+        )
         return False
 
     def require_same_data(self, data: dict[str, Any]) -> None:
         for split, before in self.previous.data.items() if self.previous else ():
             if data[split] != before:
-                then, now = (f"{known['rows']:,} rows" if known else "no file" for known in (before, data[split]))
+                then, now = (plural(known["rows"], "row") if known else "no file" for known in (before, data[split]))
                 change = f"{then} then, {now} now" if then != now else f"still {now}, with other texts or labels"
                 name = "validation" if split == "evaluation" else split
                 raise FolderError(
@@ -89,7 +95,7 @@ def begin(
     folder: RunFolder, given: UserSettings, resume: bool, resume_from: str | PathLike[str] | None, overwrite: bool
 ) -> RunStart:
     if overwrite and (resume or resume_from):
-        raise SettingsError("--overwrite starts afresh and --resume goes on. Give one of the two.")
+        raise SettingsError("--overwrite starts a run over and --resume continues it. Give only one of them.")
     if resume_from and not folder.record():
         RunFolder(resume_from).require_record("Give --resume-from the folder of a snugfit run.")
         folder.refuse_foreign_entries(adapter=RunFolder(resume_from).current("adapter").exists())
@@ -107,7 +113,7 @@ def begin(
             return _going_on(given, previous, checkpoint)
         folder.refuse_damaged_record()
     if folder.entries() and not overwrite:
-        advice = "Add --resume to go on with the run in it, --overwrite" if folder.record() else "Add --overwrite"
+        advice = "Add --resume to continue the run in it, --overwrite" if folder.record() else "Add --overwrite"
         raise FolderError(
             f"{folder.path} is not empty: it holds {listing(folder.entries(), 4)}. "
             f"{advice} to replace only what snugfit wrote there, or choose another --out."
@@ -120,7 +126,9 @@ def _to_rebuild_from(folder: RunFolder, finished: Record, damage: str) -> Found:
     """A later stage started from the saved model, so its checkpoint alone is not enough."""
     checkpoint = None if finished.first_step else Checkpoints(folder.checkpoints).newest()
     if not checkpoint:
-        raise FolderError(f"{damage}, and no checkpoint can rebuild it. Copy the run again if it is a copy. {_AFRESH}")
+        raise FolderError(
+            f"{damage}, and no checkpoint can rebuild it. If the run folder is a copy, copy it again. {_AFRESH}"
+        )
     log.warning(f"{damage}, so the model is trained again from the checkpoint of step {checkpoint.state.step}.")
     return checkpoint
 
@@ -131,8 +139,8 @@ def _going_on(given: UserSettings, previous: Record, checkpoint: Found | None) -
         other := [name for name, number in previous.key_versions.items() if VERSIONS.get(name) != number]
     ):
         raise FolderError(
-            f"Cannot resume: the run drew its {listing(other)} in a way that this snugfit does not have, so it would "
-            f"not reach its own result. Install the snugfit that started it. {_AFRESH}"
+            f"Cannot resume: this version of snugfit draws the random numbers for {listing(other)} differently, so "
+            f"the result would change. Install the version that started the run. {_AFRESH}"
         )
     asked = {name: value for name, value in given.recipe.items() if previous.replaced.get(name) != value}
     # These can be spelt another way. The columns, and a folder's weights, are compared once they are read.
@@ -143,7 +151,9 @@ def _going_on(given: UserSettings, previous: Record, checkpoint: Found | None) -
     stored = asdict(previous.recipe)
     if changes := [name for name in asked if name not in free and asked[name] != stored[name]]:
         named = "; ".join(f"{flag(name)} was {stored[name]} and is now {asked[name]}" for name in changes)
-        raise FolderError(f"Cannot resume with another recipe: {named}. Give the old value, or none. {_AFRESH}")
+        raise FolderError(
+            f"Cannot resume with different settings: {named}. Give the old value, or leave the option out. {_AFRESH}"
+        )
     before = asdict(previous.execution)
     execution: dict[str, Any] = before | dict.fromkeys([*_MICROBATCH, "stop_after"]) | given.execution
     if given.execution.get("processes") == 1 and "shard" not in given.execution:

@@ -33,10 +33,10 @@ def timed(
     steps = bisect_right(range(1, wanted + 1), _SHARE * limit, key=lambda steps: plan_of(steps).seconds)
     if not steps:
         raise SettingsError(
-            f"Loading, one step and scoring take about {show_duration(plan_of(1).seconds / _SHARE)}. "
-            "Raise --time, or give a smaller --model or --eval-size."
+            "--time is too short: loading, one training step and scoring take about "
+            f"{show_duration(plan_of(1).seconds / _SHARE)}. Raise --time, or give a smaller --model or --eval-size."
         )
     if steps < wanted:
-        log.info(f"--time leaves room for {steps:,} of the recipe's {wanted:,} steps.")
+        log.info(f"--time leaves room for {steps:,} of the {wanted:,} planned steps.")
         run_spec = replace(run_spec, steps=steps, recipe=replace(run_spec.recipe, epochs=None, max_steps=steps))
     return run_spec, plan_of(steps)

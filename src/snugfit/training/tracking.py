@@ -114,7 +114,7 @@ class Tracking:
             try:
                 act(tracker)
             except Exception as error:
-                log.warning(f"{name} failed ({error}), and the run goes on without it. log.jsonl has every step.")
+                log.warning(f"{name} failed ({error}), and the run continues without it. log.jsonl has every step.")
                 del self._open[name]
 
 

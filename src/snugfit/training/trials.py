@@ -1,4 +1,4 @@
-"""An architecture with no tuned path is tried before its first step, and refused if it cannot do the task."""
+"""An architecture with no padding-free path is tried before its first step, and refused if it cannot do the task."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -25,7 +25,7 @@ def refusing(run_spec: RunSpec) -> AbstractContextManager[None]:
 
 
 def try_out(run_spec: RunSpec, step_runner: StepRunner, memory_plan: MemoryPlan) -> None:
-    """What those passes leave out: the longest row, writing, and whether a decoder can see its own targets."""
+    """What those passes leave out: the longest row, generation, and whether a decoder can see its own targets."""
     task, source = run_spec.task, run_spec.source
     if source.config.model_type in FAMILIES or run_spec.start.previous:
         return
@@ -34,12 +34,14 @@ def try_out(run_spec: RunSpec, step_runner: StepRunner, memory_plan: MemoryPlan)
     def forward(places: Rows, microbatch: MicrobatchConfig) -> list[float]:
         return objective.forward(longest[places], None, ForwardOptions(chunk=microbatch.chunk))[0].tolist()
 
-    with source.failing(task.head, f"fails on a row of {task.lengths.max()} tokens, so a lower --max-length may do"):
+    with source.failing(task.head, f"fails on a row of {task.lengths.max()} tokens, so a lower --max-length may help"):
         step_runner.each(objective.lengths[longest], objective.cost, forward)
     if task.head is Head.CAUSAL and _reads_ahead(run_spec, objective.module):
-        raise source.refusal(task.head, "reads the tokens that it is to predict, so it would learn only to copy them")
+        raise source.refusal(
+            task.head, "can attend to the tokens that it should predict, so it would learn only to copy them"
+        )
     if task.writes:
-        with source.failing(task.head, "fails to write"):
+        with source.failing(task.head, "fails to generate text"):
             task.evaluation(run_spec.memory, memory_plan, task.splits.train_rows[:1])(step_runner)
 
 

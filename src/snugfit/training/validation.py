@@ -11,41 +11,50 @@ from snugfit.tasks.registry import spec_of
 
 # The settings that only some tasks take, and what each needs.
 _TASK_SETTINGS = {
-    "class_weights": "a task with labels for whole rows, not {task}",
+    "class_weights": "a classification or multi-label task, not {task}",
     "label_names": "a task with labels, not {task}",
     "head_factor": "a task with labels or spans, not {task}",
-    "stride": "a task that reads in windows, not {task}",
+    "stride": "a task that splits long texts into windows (tagging or extractive-qa), not {task}",
     "keep": "a task with labels or seq2seq, not {task}",
     "prompt": "a generative model, not {task}",
-    "max_target_length": "--task seq2seq; elsewhere --max-length covers the whole row",
-    "source_language": "--task seq2seq",
-    "target_language": "--task seq2seq",
-    "mask_share": "--task masked-lm",
+    "max_target_length": "the seq2seq task, not {task}, where --max-length covers the whole row",
+    "source_language": "the seq2seq task, not {task}",
+    "target_language": "the seq2seq task, not {task}",
+    "mask_share": "the masked-lm task, not {task}",
 }
 
 
 def check_recipe(recipe: Recipe, task: str) -> None:
     """A setting that would have no effect is refused, not ignored."""
     spec = spec_of(task)
+    lora, galore = ("LoRA", "add --lora"), ("GaLore", "add --optimizer galore")
     needs = {
-        **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets"], (recipe.lora, "--lora")),
-        "base_precision": (recipe.lora or recipe.base_precision == "fp32", "--lora"),
-        **dict.fromkeys(["galore_rank", "galore_every"], (recipe.optimizer == "galore", "--optimizer galore")),
-        "eval_size": (not recipe.fold, "a run with no folds"),
-        **{name: (name in spec.settings, need.format(task=task)) for name, need in _TASK_SETTINGS.items()},
+        **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets"], (recipe.lora, *lora)),
+        "base_precision": (recipe.lora or recipe.base_precision == "fp32", *lora),
+        **dict.fromkeys(["galore_rank", "galore_every"], (recipe.optimizer == "galore", *galore)),
+        "eval_size": (not recipe.fold, "a run with no cross-validation folds", "do not use folds"),
+        **{
+            name: (name in spec.settings, need.format(task=task), "choose another --task")
+            for name, need in _TASK_SETTINGS.items()
+        },
     }
     for setting in fields(recipe):
-        applies, need = needs.get(setting.name, (True, ""))
+        applies, need, fix = needs.get(setting.name, (True, "", ""))
         if not applies and getattr(recipe, setting.name) != setting.default:
-            raise SettingsError(f"{flag(setting.name)} needs {need}. Give that too, or leave it out.")
+            name = flag(setting.name)
+            raise SettingsError(f"{name} needs {need}. Leave out {name}, or {fix}.")
     spec.check_recipe(recipe)
     if recipe.lora and recipe.optimizer == "galore":
-        raise SettingsError("GaLore trains whole matrices, and LoRA freezes them. Give one of the two.")
+        raise SettingsError(
+            "GaLore trains whole weight matrices, and LoRA freezes them. Give --lora or --optimizer galore, not both."
+        )
 
 
 def check_device(recipe: Recipe, device: Device) -> None:
     if recipe.base_precision == "4bit" and device.kind != "cuda":
-        raise SettingsError(f"--base-precision 4bit needs a CUDA GPU, not {device.name}. Give bf16.")
+        raise SettingsError(
+            f"--base-precision 4bit needs a CUDA GPU, not {device.name}. Use --base-precision bf16 instead."
+        )
     if device.kind == "xla" and (recipe.optimizer not in ("adamw", "sgd") or recipe.precision == "fp16"):
         raise SettingsError("On XLA, --optimizer must be adamw or sgd, and --precision bf16 or fp32.")
     if not device.present or not (recipe.base_precision == "4bit" or recipe.optimizer == "adamw-8bit"):
@@ -59,7 +68,7 @@ def check_device(recipe: Recipe, device: Device) -> None:
         AdamW8bit([weight]).step()
     except Exception as error:  # Its native library fails in many ways.
         raise SettingsError(
-            f"{wanted} needs bitsandbytes, which does not run on this {device.name} ({error}). Install a recent one "
-            "with: pip install --upgrade bitsandbytes. "
-            "Or save memory with --optimizer adafactor or --base-precision bf16."
+            f"{wanted} needs bitsandbytes, which does not run on this {device.name} ({error}). Install a recent "
+            "version with: pip install --upgrade bitsandbytes. Or save memory with --optimizer adafactor or "
+            "--base-precision bf16."
         ) from None

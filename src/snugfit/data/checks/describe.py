@@ -26,7 +26,7 @@ def describe(scan: Scan, most_labels: int) -> list[str]:
     unused = [column for column in scan.columns if column not in used_parts]
     lines = [
         f"Task:    {schema.task}; {describe_columns(schema)}"
-        + (f"; not used: {listing(unused)}" if unused else "")
+        + (f"; unused columns: {listing(unused)}" if unused else "")
         + ("" if scan.named or len(scan.columns) == 1 else "; the first row is data, not a header")
     ]
     if schema.prompt:

@@ -9,7 +9,7 @@ from snugfit.data.scan import Scan
 from snugfit.data.schema import label_cells
 from snugfit.data.split import first_alike
 from snugfit.data.store import Array, blocks, release
-from snugfit.errors import listing, shortened
+from snugfit.errors import listing, plural, shortened
 
 _FEW_ROWS, _RARE_SHARE = 5, 0.01
 
@@ -27,19 +27,28 @@ def faults_of_labels(scan: Scan) -> Iterator[Finding]:
     if not (scan.size and scan.schema.labels and counts):
         return
     if alike := label_cells.look_alikes(list(counts)):
-        text = f"labels {listing(alike)} look alike, and count as different. If they are not, spell them the same"
+        text = (
+            f"labels {listing(alike)} look alike, but count as different labels. If they mean the same, spell them "
+            "the same"
+        )
         rarer = sorted(alike, key=counts.__getitem__, reverse=True)
         usual = {label_cells.bare(label): label for label in reversed(rarer)}
         yield finding_at(scan, "similar-labels", "warning", text, _rows_with(scan, [*set(alike) - set(usual.values())]))
     if len(counts) > max(20, scan.size / 2):
-        text = f"{name} has {len(counts):,} labels in {scan.size:,} rows. If the column is wrong, use --label."
+        text = (
+            f"{name} has {len(counts):,} labels in {scan.size:,} rows. If the label column is wrong, name the right "
+            "one with --label."
+        )
         yield Finding("many-labels", "warning", text, name)
     least = max(_FEW_ROWS, _RARE_SHARE * max(counts.values()))
     if rare := [label for label, count in counts.items() if 0 < count < least]:
-        text = f"labels with too few rows to learn well, unless you add some or merge them: {_counted(rare, counts)}"
+        text = (
+            f"labels with too few rows to learn well: {_counted(rare, counts)}. Add rows for them, or merge them with "
+            "other labels"
+        )
         yield finding_at(scan, "rare-labels", "warning", text, _rows_with(scan, rare))
     if absent := [label for label, count in counts.items() if not count]:
-        text = f"{name} has no row with the labels {listing(absent)}, so the model cannot learn them."
+        text = f"{name} has no row labelled {listing(absent)}. The model cannot learn a label that has no rows."
         yield Finding("absent-labels", "warning", text, name)
 
 
@@ -50,11 +59,14 @@ def faults_between(first: Scan, second: Scan, use: str) -> Iterator[Finding]:
     known = np.sort(first.arrays["texts"])
     shared = [known[known.searchsorted(block) % len(known)] == block for block in blocks(second.arrays["texts"])]
     if len(rows := np.flatnonzero(np.concatenate(shared))):
-        text = f"{len(rows):,} of {second.size:,} rows overlap with the {use} data, which flatters their scores"
+        text = (
+            f"{len(rows):,} of {plural(second.size, 'row')} overlap{'s' * (len(rows) == 1)} with the {use} data, "
+            "which makes the scores too optimistic"
+        )
         yield finding_at(second, "overlap", "warning", text, rows)
     absent = [label for label, count in second.counts.items() if not count and first.counts.get(label)]
     if absent and first.schema.labels and use == "training":
-        text = f"{second.origin.name} has no row with the labels {listing(absent)}, so they are not scored."
+        text = f"{second.origin.name} has no row labelled {listing(absent)}. A label with no rows is not scored."
         yield Finding("absent-labels", "note", text, second.origin.name)
     release(first.arrays["texts"])
 

@@ -14,17 +14,17 @@ log = logging.getLogger(__name__)
 LEVELS = ("error", "warning", "note")
 MOST_LINES = 1000
 _WARNINGS = {
-    "empty-text": "rows with no text are kept",
-    "moved-span": "rows with offsets that miss their text, which is taken from where it does stand",
+    "empty-text": "rows with no text, which are kept",
+    "moved-span": "rows with offsets that miss the span's text, so the span is moved to the nearest match",
     "overlapping-spans": "rows with overlapping spans, of which only the longest is used",
     "span-inside-word": "rows with a span that starts or ends inside a word, which may be off by a character",
-    "empty-answer": "rows with an empty answer are taken as unanswerable",
-    "not-accepted": "rows that the annotator rejected, skipped or has not reached are left out",
-    "unlabelled": "rows whose class is -1, which marks them as unlabelled, are left out",
-    "skipped-rows": "rows that cannot be used are left out",
-    "spilled-cells": "rows with cells past the last named column, which are not read; put their text in quotes",
-    "repeated-header": "rows that repeat the header are left out",
-    "merged-rows": "cells that seem to hold further rows, as after a stray quote",
+    "empty-answer": "rows with an empty answer, which are treated as unanswerable",
+    "not-accepted": "rows that the annotator rejected, skipped or has not reached, which are left out",
+    "unlabelled": "rows whose class is -1 (unlabelled), which are left out",
+    "skipped-rows": "rows that cannot be used, which are left out",
+    "spilled-cells": "rows with more cells than the header (extra cells are ignored; put their text in quotes)",
+    "repeated-header": "rows that repeat the header, which are left out",
+    "merged-rows": "cells that seem to contain other rows, probably because of a stray quote",
 }
 _NOTES = {"no-label": "rows to which no label applies"}
 

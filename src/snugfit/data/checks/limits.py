@@ -32,8 +32,8 @@ def too_deep(where: str) -> DataError:
 def check_columns(count: int, where: str) -> None:
     if count > COLUMNS:
         raise DataError(
-            f"{where} has more columns than the limit of {COLUMNS:,}. "
-            "Give one example a row, and many labels as a list in one column."
+            f"{where} has more columns than the limit of {COLUMNS:,}. Give one example per row, and many labels as a "
+            "list in one column."
         )
 
 

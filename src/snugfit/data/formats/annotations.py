@@ -38,7 +38,10 @@ def as_row(record: Any) -> Any:
 def _from_label_studio(task: dict[str, Any]) -> dict[str, Any]:
     done = [one for one in task["annotations"] if isinstance(one, dict) and not one.get("was_cancelled")]
     if len(done) > 1:
-        log.warning("Some tasks have several annotations. The ground truth is used, or else the first.")
+        log.warning(
+            "Some Label Studio tasks have several annotations. The one marked as ground truth is used, or else the "
+            "first."
+        )
     used = next((one for one in done if one.get("ground_truth")), done[0] if done else {})
     row = {"id": task.get("id"), **task["data"], _ANNOTATION: used.get("id", 1) if done else None}
     spans = []

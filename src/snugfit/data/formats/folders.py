@@ -33,11 +33,11 @@ def read_folder(folder: Path, encoding: str | None) -> Table:
         or any(p.suffix in _TABLES for p, _ in paths)
     ):
         raise DataError(
-            f"{folder} is a folder, but not one with a folder of texts for each class. Give one of "
+            f"{folder} is a folder, but it does not have a subfolder of texts for each class. Give one of "
             f"{listing(path.name for path in entries)}, or a pattern such as '{folder / '*.csv'}'."
         )
     if unread := [path.name for path in entries if not inside.get(path)]:
-        log.warning(f"{folder}: these are no folders of texts, and are not read: {listing(unread)}.")
+        log.warning(f"{folder}: these are not folders of texts, so they are not read: {listing(unread)}.")
     spool = Spool.of({"text": _text(path, encoding), "label": label, "file": path.name} for path, label in paths)
 
     def scan() -> Iterator[Row]:

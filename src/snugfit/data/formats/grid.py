@@ -12,7 +12,7 @@ from snugfit.data.schema.names import KNOWN_NAMES
 from snugfit.data.table import Origin, Row, Table, as_number
 from snugfit.data.version import is_first_version
 from snugfit.data.words import is_spaceless
-from snugfit.errors import DataError
+from snugfit.errors import DataError, plural
 
 log = logging.getLogger(__name__)
 Record = tuple[int, list[str]]
@@ -38,7 +38,10 @@ def grid_table(
     sample = list(islice(records(), SAMPLE))
     titles = count_titles(sample, expected) if header is not False else 0
     if titles:
-        log.info(f"{origin.name}: the table starts at {origin.unit} {sample[titles][0]}; what is above it is a title.")
+        log.info(
+            f"{origin.name}: the table starts at {origin.unit} {sample[titles][0]}; the lines above it are skipped as "
+            "a title."
+        )
     rows = [cells for _, cells in sample[titles:]]
     if not rows:
         return Table(origin.name, (), lambda: iter(()))
@@ -56,7 +59,8 @@ def grid_table(
             if len(cells) != len(columns):
                 if len(cells) < width or _filled_width(cells) > len(columns):
                     raise DataError(
-                        f"{origin.where(line)}, has {len(cells)} cells where the first row has {len(columns)}. {fix}"
+                        f"{origin.where(line)}, has {plural(len(cells), 'cell')} where the first row has "
+                        f"{len(columns)}. {fix}"
                     )
                 cells = cells + [""] * len(columns)
             if heading and cells[1] == heading[1] and _column_names(cells[: len(columns)]) == columns:

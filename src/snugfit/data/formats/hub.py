@@ -1,4 +1,4 @@
-"""Hugging Face data sets, by name or as objects."""
+"""Hugging Face datasets, by name or as objects."""
 
 import logging
 import re
@@ -33,24 +33,29 @@ def may_be_dataset_name(name: str) -> bool:
 
 def load_dataset(name: str) -> Any:
     """`owner/name`, then any `:configuration` and `#split`. The library keeps it on disk, mapped."""
-    parts, missing = _NAME.fullmatch(name), f"There is no file {name}, starting from {Path.cwd()}"
+    parts, missing = _NAME.fullmatch(name), f"There is no file {name} in {Path.cwd()}"
     assert parts
     try:
         import datasets
     except ImportError:
-        raise DataError(f"{missing}. To read a Hugging Face data set of that name: pip install datasets") from None
+        raise DataError(f"{missing}. To read a Hugging Face dataset of that name: pip install datasets") from None
     try:
         splits = datasets.load_dataset(parts["name"], parts["config"])
     except Exception as error:  # The network, the Hub and each format fail in ways of their own.
         raise DataError(
-            f"{missing}, and the Hugging Face Hub gives no such data set ({error}). "
+            f"{missing}, and the Hugging Face Hub gives no such dataset ({error}). "
             "Check the spelling, and give any configuration as in nyu-mll/glue:mrpc."
         ) from None
     split = parts["split"] or ("train" if len(splits) > 1 else next(iter(splits)))
     if split not in splits:
-        raise DataError(f"{name} has the splits {listing(splits)}, and no {split!r}. Name one after a #.")
+        raise DataError(
+            f"{name} has the splits {listing(splits)}, and no {split!r}. Name one after a #, as in NAME#SPLIT."
+        )
     if not parts["split"] and len(splits) > 1:
-        log.info(f"{name}: the split 'train' is read. Name another of {listing(splits)} after a #.")
+        log.info(
+            f"{name}: the split 'train' is read. To read another of {listing(splits)}, name it after a #, as in "
+            "NAME#SPLIT."
+        )
     return splits[split]
 
 

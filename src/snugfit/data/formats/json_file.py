@@ -21,7 +21,7 @@ _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
 _FLAT_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 _BETWEEN = re.compile(r"[\s,]*")
 _LINES = {".jsonl", ".ndjson"}
-_FIX = "Give one list of objects, or one object a line."
+_FIX = "Give one list of objects, or one object per line."
 
 
 def is_json(file: TextFile) -> bool:
@@ -61,7 +61,7 @@ def _read_list(file: TextFile, header: bool | None, expected: Collection[str]) -
                 raise limits.too_deep(f"{file.name}, row {number}")
             yield number, [*map(to_text, row if isinstance(row, list) else [row])]
 
-    return grid_table(Origin(file.name), records, header, expected, "Give every row the same cells.")
+    return grid_table(Origin(file.name), records, header, expected, "Give every row the same number of cells.")
 
 
 def _lines(file: TextFile) -> Iterator[tuple[int, Any]]:

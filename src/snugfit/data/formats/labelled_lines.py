@@ -42,7 +42,7 @@ def read_labelled_lines(file: TextFile, known: Collection[str], but: str = "") -
     # Of `NUM:date When ...`, the label is `NUM:date` and not `NUM`.
     best = max(fits, key=lambda layout: sum(map(len, fits[layout])))
     place = "before the first" if best.is_first else "after the last"
-    log.info(f"{file.name}: the label is taken from what stands {place} {best.mark!r} of each line.")
+    log.info(f"{file.name}: the label is taken from the text {place} {best.mark!r} of each line.")
 
     def scan() -> Iterator[Row]:
         for number, line in enumerate(file.lines(), 1):

@@ -13,7 +13,7 @@ from snugfit.data.formats.sources import File, Source, file_of, files_of, label_
 from snugfit.data.formats.text_file import TextFile
 from snugfit.data.schema.outline import Outline
 from snugfit.data.table import Row, Table
-from snugfit.errors import DataError
+from snugfit.errors import DataError, plural
 from snugfit.tasks.registry import spec_of
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def read_plain_text(source: Source, encoding: str | None) -> Table:
     lines = read_lines(source, encoding)
     table = replace(lines, scan=lambda: (row for row in lines.scan() if str(row[1]["text"]).strip()))
     if next(table.scan(), None) is None:
-        raise DataError(f"{table.name} is empty: it has no text. Check that it is the one that you meant.")
+        raise DataError(f"{table.name} is empty: it has no text. Check that it is the right file.")
     return table
 
 
@@ -94,8 +94,8 @@ def with_label_file(source: Source, given: File | None, encoding: str | None) ->
         if not given and is_table(source, None, encoding):
             return None
         raise DataError(
-            f"{file.name} has {counts[0]:,} lines and {beside.name} has {counts[1]:,}, so they cannot be paired. "
-            "Give one label a line for each text, and no text that runs over two lines."
+            f"{file.name} has {plural(counts[0], 'line')} and {beside.name} has {counts[1]:,}, so they cannot be "
+            "paired. Give one label per line for each text, and no text that runs over two lines."
         )
     log.info(f"{file.name}: the labels are the lines of {beside.name}.")
     named = all(names_a_column([str(next(table.scan())[1]["text"])], ()) for table in (texts, labels))

@@ -36,7 +36,7 @@ def read_table(
     else:
         table = in_sentences(read_object(source))
     if next(table.scan(), None) is None:
-        raise DataError(f"{table.name} is empty: it has no rows of data. Check that it is the one that you meant.")
+        raise DataError(f"{table.name} is empty: it has no rows of data. Check that it is the right file.")
     return table
 
 
@@ -70,11 +70,11 @@ def opening(file: File) -> Iterator[None]:
     except FileNotFoundError:
         hint = did_you_mean(file.path.name, (sibling.name for sibling in file.path.parent.glob("*")))
         raise DataError(
-            f"There is no file {file.name}.{hint} Check the path, which starts from {Path.cwd()}."
+            f"There is no file {file.name}.{hint} Check the path; a relative path starts from {Path.cwd()}."
         ) from None
     except READ_ERRORS as error:
         raise DataError(
-            f"Cannot read {file.name}: {error}. Check that the file is whole and that you may read it."
+            f"Cannot read {file.name}: {error}. Check that the file is complete and that you may read it."
         ) from None
 
 

@@ -66,7 +66,9 @@ def _copied(path: Path, is_input: bool) -> File:
         with nullcontext(sys.stdin.buffer) if is_input else path.open("rb") as pipe, copy.open("wb") as file:
             shutil.copyfileobj(pipe, file)
     except OSError as error:
-        raise DataError(f"Cannot copy {name} to {copy.parent}: {error}. Save it to a file, and give that.") from None
+        raise DataError(
+            f"Cannot copy {name} to {copy.parent}: {error}. Save it to a file, and give the file."
+        ) from None
     return File(copy, name, holder=holder)
 
 

@@ -31,7 +31,7 @@ class Spool:
         left = iter(rows)
 
         def rng_key(writer: StoreWriter) -> dict[str, Any]:
-            counting = Counting("Drew")
+            counting = Counting("Read")
             writer.append({"sizes": np.zeros(1, np.int64), "chunks": np.empty(0, np.uint8)})
             for chunk in in_chunks(map(_copied, islice(left, most or limits.UNSIZED_ROWS)), _characters):
                 raw = np.frombuffer(pickle.dumps(chunk), np.uint8)
@@ -42,8 +42,9 @@ class Spool:
         spool = cls(cached(None, rng_key)[0].arrays, next(left, _END) is _END)
         if not (spool.ended or most):
             raise DataError(
-                f"The iterable has not ended after {limits.UNSIZED_ROWS:,} rows. If it is endless, give max_steps "
-                "to train on it, or its first rows to score them. If it is not, save it as a file, and give that."
+                f"The iterable has not ended after {limits.UNSIZED_ROWS:,} rows. If it is endless, give max_steps to "
+                "train on it, or pass only its first rows to score them. If it is finite, save it as a file, and "
+                "give the file."
             )
         return spool
 

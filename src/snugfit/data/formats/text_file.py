@@ -77,7 +77,8 @@ class TextFile:
             ) from None
         except READ_ERRORS as error:
             raise DataError(
-                f"Cannot read {self.name}: {error}. Check that it is whole, and leave it in place."
+                f"Cannot read {self.name}: {error}. Check that the file is complete, and do not move it while it is "
+                "read."
             ) from None
 
 
@@ -141,8 +142,8 @@ def _encoding(file: File, given: str | None) -> str:
         return given
     if not found:
         raise DataError(
-            f"{file.name} is neither text nor a table that snugfit reads. Save it as CSV (UTF-8), and give that; "
-            "or, if it is text, name its encoding with --encoding."
+            f"{file.name} is neither text nor a table that snugfit reads. Save it as CSV (UTF-8); or, if it is text, "
+            "name its encoding with --encoding."
         )
     # If the file starts as UTF-8, the guess would garble all of it for the sake of one line.
     first = next((line for line in sample.splitlines() if not line.isascii()), None)
@@ -162,6 +163,6 @@ def _not_utf8(file: File) -> DataError:
         lines = enumerate(iter(partial(text.readline, limits.ROW), ""), 1)
         number = next((number for number, line in lines if re.search("[\udc80-\udcff]", line)), 1)
     return DataError(
-        f"{file.name}, line {number}, is not UTF-8 like the rest of the file. Retype or remove it; "
-        "or, if the whole file has another encoding, name that with --encoding."
+        f"{file.name}, line {number}, is not UTF-8 like the rest of the file. Retype or remove it; or, if the whole "
+        "file has another encoding, name the encoding with --encoding."
     )

@@ -120,11 +120,11 @@ def _label_columns(table: Table, cells: Cells) -> list[str]:
         )
     plain = "For text with no labels, give --task masked-lm or causal-lm."
     if sum(values.is_prose(column) and not values.holds_objects(column) for column in cells.values()) == 2:
-        plain += " To write the second text from the first, give --task seq2seq."
+        plain += " To generate the second text from the first, give --task seq2seq."
     if len(table.columns) == 1:
         raise DataError(
-            f"{start} It reads as one column: if it has more, remove any lines above the table. "
-            f"If the labels are the lines of another file, give that file as --label. {plain}"
+            f"{start} Only one column was found: if the file has more, remove any lines above the table. If the "
+            f"labels are the lines of another file, give that file as --label. {plain}"
         )
     raise DataError(f"{start} Its columns are {listing(table.columns, 20)}. Name one with --label. {plain}")
 

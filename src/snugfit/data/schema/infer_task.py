@@ -61,11 +61,16 @@ def _readings(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[]
 def _doubts(table: Table, schema: Schema, readings: list[Reading], recipe: Recipe) -> Iterator[Finding]:
     best, notes = readings[0], []
     if others := [other for other in readings[1:] if _is_close(best, other, recipe)][:_MOST_OTHERS]:
-        taken = f"{schema.task} of {listing(schema.label_columns or schema.text_columns)}"
-        notes.append(f"it is read as {taken}. For another reading, give {'; or '.join(one.flags for one in others)}")
+        taken = f"{schema.task}, on {listing(schema.label_columns or schema.text_columns)}"
+        notes.append(
+            f"the task is inferred as {taken}. If you meant something else, give "
+            f"{'; or '.join(one.flags for one in others)}"
+        )
     usual = [name for name in schema.text_columns if name.lower() in USUAL_NAMES]
     if usual and len(usual) < len(schema.text_columns) and not (recipe.text or recipe.prompt):
-        notes.append(f"the text is taken from {listing(schema.text_columns)}. For less, give --text {usual[0]}")
+        notes.append(
+            f"the text is taken from {listing(schema.text_columns)}. To use only one column, give --text {usual[0]}"
+        )
     yield from (Finding("assumption", "note", f"{table.name}: {note}.", table.name) for note in notes)
 
 

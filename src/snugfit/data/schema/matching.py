@@ -16,7 +16,7 @@ from snugfit.data.schema import Schema
 from snugfit.data.schema.columns import informative, text_columns
 from snugfit.data.schema.sample import Sample
 from snugfit.data.table import Table, to_text
-from snugfit.errors import DataError, listing
+from snugfit.errors import DataError, listing, plural
 
 log = logging.getLogger(__name__)
 Columns = Sequence[str] | None
@@ -60,8 +60,8 @@ def plain_texts(inputs: Sequence[Any], schema: Schema) -> list[tuple[str, ...]]:
     for number, row in enumerate(texts, 1):
         if len(row) != wanted:
             raise DataError(
-                f"The model reads {wanted} texts a row ({listing(schema.text_columns)}), and input {number} has "
-                f"{len(row)}. Give each row as a tuple, or repeat --input for each of its texts."
+                f"The model takes {plural(wanted, 'text')} per row ({listing(schema.text_columns)}), and input "
+                f"{number} has {len(row)}. Give each row as a tuple, or repeat --input for each of its texts."
             )
     return texts
 

@@ -30,5 +30,8 @@ def prompted_columns(prompt: str | None, text: Sequence[str] | None) -> Sequence
     if not named:
         raise SettingsError("--prompt names no column. Put one in braces, as in 'summarize: {text}'.")
     if text and len(text) != len(named):
-        raise SettingsError(f"--prompt names {listing(named)} and --text {listing(text)}. Leave --text out.")
+        raise SettingsError(
+            f"--prompt uses the columns {listing(named)}, but --text gives the columns {listing(text)}. Leave --text "
+            "out."
+        )
     return text if text and set(text) != set(named) else named

@@ -19,7 +19,7 @@ MARK = "\ufdd0\ufdef"
 
 @dataclass(frozen=True)
 class TokenRules:
-    """The part of a Recipe that says what a special token in a text is. A saved model keeps it."""
+    """The settings that say what a special token in a text is. A saved model keeps them."""
 
     special_tokens: bool | None = None
     data_version: int = 2

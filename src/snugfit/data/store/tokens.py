@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from snugfit.data.checks.findings import warn
 from snugfit.data.store import blocks, gather, release
 from snugfit.data.store.literals import encode
-from snugfit.errors import ModelError
+from snugfit.errors import ModelError, is_or_are, plural
 
 # The tokenizer's own objects take about a hundred bytes a character, so it gets little at a time.
 _CHARACTERS_A_CALL = 50_000
@@ -111,7 +111,7 @@ def tokenize(
 ) -> tuple[Tokens, int]:
     """Return the tokens, and how many rows were truncated. `keep` is the part of each long text that stays."""
     if keep != "head" and not tokenizer.is_fast:
-        raise ModelError("This model's tokenizer can keep only the head of a text. Leave out --keep.")
+        raise ModelError("This model's tokenizer can keep only the start of a long text. Leave out --keep.")
     ids, types, lengths, truncated = [], [], [], 0
     most = _CHARACTERS_A_TOKEN * max(max_length, 512)
     texts = [tuple(f"{t[:most]} {t[-most:]}" if len(t) > 2 * most else t for t in row) for row in texts]
@@ -149,8 +149,9 @@ def report_truncated(truncated: int, rows: int, max_length: int) -> None:
         warn(
             "truncated",
             truncated,
-            f"{truncated:,} of {rows:,} rows are longer than {max_length} tokens and are truncated. "
-            "To keep more, train with a higher --max-length or a model for long texts; or try --keep head-tail.",
+            f"{truncated:,} of {plural(rows, 'row')} {is_or_are(truncated)} longer than {max_length} tokens and "
+            f"{is_or_are(truncated)} truncated. To keep more, train with a higher --max-length or a long-context "
+            "model. --keep head-tail keeps both ends of a text.",
         )
 
 

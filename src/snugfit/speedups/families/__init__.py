@@ -1,4 +1,4 @@
-"""The architectures that have a tuned path, by `model_type`."""
+"""The architectures that have a padding-free path, by `model_type`."""
 
 from snugfit.models.source import Head, Model
 from snugfit.speedups.families.base import Family, Source

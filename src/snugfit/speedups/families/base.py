@@ -1,4 +1,4 @@
-"""What the tuned path must know of an architecture."""
+"""What the padding-free path must know of an architecture."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

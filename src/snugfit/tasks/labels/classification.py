@@ -89,16 +89,23 @@ class Classification(LabelProblem):
         """The same task, giving no label where it is too unsure to reach this precision."""
         curve = self.fitted.get("precision_curve")
         if not curve:
-            raise SettingsError("--min-precision needs a run that kept its evaluation's confidences. Train it again.")
+            raise SettingsError(
+                "--min-precision needs the confidence scores of validation rows, and this model has none stored. "
+                "Train it with snugfit, with validation data."
+            )
         if not (reached := [point for point in curve if point[1] >= precision]):
             raise SettingsError(
                 f"No threshold reached a precision of {precision:g} on the validation rows. "
                 f"Give --min-precision {math.floor(100 * max(found for _, found, _ in curve)) / 100:g} or less."
             )
         threshold, found, share = reached[0]
-        log.info(
-            f"No label under a score of {threshold:.3f}. In evaluation, {share:.0%} of rows got one, {found:.1%} right."
-        )
+        if threshold:
+            log.info(
+                f"Predictions with a score under {threshold:.3f} get no label. On the validation data, {share:.1%} of "
+                f"rows kept their label, and {found:.1%} of those were correct."
+            )
+        else:
+            log.info(f"Every row gets a label: validation precision is already {found:.1%}.")
         return Classification(self.labels, self.fitted | {"threshold": threshold})
 
     def decode(self, logits: Array) -> list[dict[str, Any]]:

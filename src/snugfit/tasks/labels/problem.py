@@ -110,8 +110,9 @@ class LabelProblem(ABC):
         answers = self.answers(outputs)
         if (answers == answers[:1]).all() and (targets != targets[:1]).any():
             log.warning(
-                f"The model predicts one class or value for all {len(answers):,} rows of {what}, so it is of no use "
-                "as it is. Try more --epochs or another --lr and, if labels are uneven, --class-weights balanced."
+                f"The model predicts the same class or value for all {len(answers):,} rows of {what}, so it is not "
+                "useful yet. Try more --epochs or another --lr and, if the classes are imbalanced, --class-weights "
+                "balanced."
             )
         trivial = np.broadcast_to(self.trivial_answer(targets), targets.shape)
         found = Assessment.of(self.scorer(targets, answers), self.scorer(targets, trivial), len(targets))
@@ -122,8 +123,8 @@ class LabelProblem(ABC):
     def given_weights(self, weights: dict[str, float]) -> Array:
         for label in weights.keys() - set(self.labels):
             raise SettingsError(
-                f"--class-weights names {label!r}, which is no label.{did_you_mean(label, self.labels)} "
-                f"The labels are {listing(self.labels)}."
+                f"--class-weights names {label!r}, which is not a label.{did_you_mean(label, self.labels)} The labels "
+                f"are {listing(self.labels)}."
             )
         return np.array([weights.get(label, 1.0) for label in self.labels])
 

@@ -16,7 +16,7 @@ from snugfit.data.schema.names import CLASS_NAMES
 from snugfit.data.schema.reading import Evidence, Reading
 from snugfit.data.schema.sample import Sample
 from snugfit.data.table import Cell, Table, as_number, as_text
-from snugfit.errors import DataError, listing
+from snugfit.errors import DataError, listing, plural
 from snugfit.tasks.registry import spec_of
 
 log = logging.getLogger(__name__)
@@ -88,16 +88,16 @@ def _refuse_vectors(table: Table, column: Sequence[Cell], separator: str | None)
     rows = [label_cells.split(cell, separator) for cell in column]
     if all(len(row) == len(rows[0]) > 2 and set(row) <= {"0", "1"} for row in rows):
         raise DataError(
-            f"The labels of {table.name} are lists of 0 and 1, which name no label. "
-            "List the labels that apply to each row, or give each label a 0/1 column of its own."
+            f"The labels of {table.name} are lists of 0 and 1, with no label names. List the labels that apply to "
+            "each row, or give each label a 0/1 column of its own."
         )
 
 
 def _require_two(table: Table, column: str, labels: list[str]) -> None:
     if len(labels) < 2:
         raise DataError(
-            f"Column {column!r} of {table.name} has {f'only one class, {labels[0]!r}' if labels else 'no labels'}. "
-            "A model needs at least two to tell apart: add rows of another, or name another column with --label."
+            f"Column {column!r} of {table.name} has {f'only one class, {labels[0]!r}' if labels else 'no labels'}. A "
+            "classifier needs at least two classes: add rows of another class, or name another column with --label."
         )
 
 
@@ -111,8 +111,8 @@ def _aliases(found: list[str], names: Sequence[str]) -> dict[str, str]:
             log.info(f"Label {first} is {names[0]!r}, label {first + len(names) - 1} is {names[-1]!r}.")
             return aliases
     raise DataError(
-        f"--label-names gives {len(names)} names, which do not cover the labels {listing(found, 30)}. "
-        "Give one name a line, for the labels numbered from 0 or from 1."
+        f"--label-names gives {plural(len(names), 'name')}, which cannot cover the labels {listing(found, 30)}. Give "
+        "one name per line, for the labels numbered from 0 or from 1."
     )
 
 
@@ -150,7 +150,10 @@ def match_schema(table: Table, schema: Schema, text: Columns = None, label: Colu
         log.info(f"{table.name}: text from {listing(texts)}, labels from {listing(columns)}.")
     outputs, form = len(schema.labels), schema.spec.label_form
     if len(columns) not in {"class": [1], "classes": [1, outputs], "numbers": [outputs]}[str(form)]:
-        raise DataError(f"{listing(columns)} do not match the model's {listing(schema.labels)}. Use --label.")
+        raise DataError(
+            f"The label columns {listing(columns)} do not match the model's outputs {listing(schema.labels)}. Name "
+            "the right columns with --label."
+        )
     separator = schema.separator
     if form == "classes" and not separator and not any(set(name) & set("|;,") for name in schema.labels):
         separator = label_cells.any_separator(cells[columns[0]])

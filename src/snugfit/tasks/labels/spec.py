@@ -88,9 +88,12 @@ class ClassificationSpec(LabelSpec):
         if not recipe.task and _are_numbers(labels) and len(labels) > 2:
             yield f"the whole numbers in {column!r} are taken as classes. If they are scores, give --task regression"
         if _are_numbers(labels) and labels[0] == "-1" and labels[-1] != "1" and len(labels) > 2:
-            yield f"-1 in {column!r} is taken as a class. If it marks rows with no label, remove them"
+            yield f"-1 in {column!r} is taken as a class. If it marks unlabelled rows, remove those rows"
         if not recipe.task and label_cells.are_joined_by_spaces(labels):
-            yield f"each cell of {column!r} is taken as one label. If spaces join several, give --task multi-label"
+            yield (
+                f"each cell of {column!r} is taken as one label. If a cell holds several labels separated by spaces, "
+                "give --task multi-label"
+            )
 
     def target_names(self, schema: Schema, target: Any) -> list[str]:
         return [schema.labels[target]]
@@ -108,7 +111,7 @@ class MultiLabelSpec(LabelSpec):
 
     def _other_readings(self, scan: Scan, recipe: Recipe, column: str) -> Iterator[str]:
         if _are_numbers(scan.schema.labels) and len(scan.schema.label_columns) == 1:
-            yield f"the numbers in {column!r} are taken as lists of labels. --label-names FILE would name them"
+            yield f"the numbers in {column!r} are taken as lists of labels. To name the labels, give --label-names FILE"
 
     def target_names(self, schema: Schema, target: Any) -> list[str]:
         return list(compress(schema.labels, target))
@@ -135,7 +138,7 @@ class RegressionSpec(LabelSpec):
         for label, column in zip(scan.schema.labels, scan.arrays["classes"].T, strict=True):
             second, first = np.partition(column, -2)[-2:]
             if first - second > 3 * (second - column.min()):
-                text = f"one value of {label!r}, {first:g}, is far above all others. If it is a total, remove it"
+                text = f"one value of {label!r}, {first:g}, is far above all others. If it is a total, remove that row"
                 yield finding_at(scan, "outlier", "warning", text, column.argmax(keepdims=True))
 
     def describe_targets(self, scan: Scan) -> str | None:

@@ -36,7 +36,10 @@ class Chat(LanguageProblem):
 
     def encode(self, examples: Examples) -> Encoded:
         if not self.tokenizer.is_fast:
-            raise ModelError(f"The tokenizer of {self.source.name} gives no offsets, which chat needs. Choose another.")
+            raise ModelError(
+                f"The tokenizer of {self.source.name} gives no character offsets, which chat needs. Choose a --model "
+                "with a fast tokenizer."
+            )
         firsts, further, owners, cut, lost, places = [], [], [], 0, [], examples.places
         for start, end in portions(examples.texts):
             talks = [Conversation.from_text(text) for (text,) in examples.texts[start:end]]

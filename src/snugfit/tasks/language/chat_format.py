@@ -162,7 +162,10 @@ class ChatFormat:
         cue = self._cue(conversation, number, where)[-_CUE:]
         start, stop = text.rfind(cue, 0, inside), text.find(self.stop, inside)
         if min(start, stop) < 0:
-            raise DataError(f"{where}: the chat template hides where turn {number + 1} is. Choose another --model.")
+            raise DataError(
+                f"{where}: cannot find where turn {number + 1} is in the chat template's output. Choose another "
+                "--model."
+            )
         return start + len(cue), stop
 
     def _with(self, conversation: Conversation, number: int, turn: Turn, where: str) -> tuple[str, str, str]:
@@ -206,8 +209,9 @@ class ChatFormat:
             warn(
                 "tools-as-text",
                 0,
-                "The model's chat template has no place for tools that can be trained on, so they go in the text: "
-                "the list in the first turn, <tool_call> in the assistant's, and <tool_response> in the user's.",
+                "The model's chat template cannot be used to train tool calls, so they are written as plain text: "
+                "the list of tools in the first turn, <tool_call> in assistant turns, and <tool_response> in user "
+                "turns.",
             )
         return knows
 

@@ -107,7 +107,7 @@ class TextGenerator:
         model, objective = self.vocabulary.model, self._job(Sequences(prompts, prompts))
         stops, most = self.problem.stops(model), how.max_new_tokens or self.most
         costs = self.memory.writing(prompts.lengths, most, how.beams)[:, None]
-        tally = Counting("Written for", rows=first)
+        tally = Counting("Generated text for", rows=first)
 
         def work(rows: Rows, microbatch: MicrobatchConfig) -> Iterable[tuple[Prediction, Any]]:
             batch = prompts.take(rows)

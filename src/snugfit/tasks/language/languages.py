@@ -86,9 +86,9 @@ def settle(
             )
     if missing := [place for place, code in enumerate(found) if not code]:
         raise SettingsError(
-            f"{model} must be told its languages, and no code of its own fits the name of "
-            f"{listing([name for place in missing for name in columns[place]])}. "
-            f"Give {' and '.join(f'--{_SIDES[place]}-language' for place in missing)}, "
-            f"with a code such as {code_in('en', codes) or codes[0]}."
+            f"{model} must be told its languages, and none of its language codes matches the name of "
+            f"{listing([name for place in missing for name in columns[place]])}. Give "
+            f"{' and '.join(f'--{_SIDES[place]}-language' for place in missing)}, with a code such as "
+            f"{code_in('en', codes) or codes[0]}."
         )
     return found

@@ -124,7 +124,9 @@ class LanguagePredictor(Predictor):
     ) -> tuple[Assessment, Answers | None]:
         how = how or (Generation() if schema.task == "seq2seq" or keeps else None)
         if how and not schema.kind:
-            raise SettingsError(f"{what} has no references to compare writing with. Leave out the options for that.")
+            raise SettingsError(
+                f"{what} has no reference texts to compare generated text with. Leave out the generation options."
+            )
         predictor = self if self.schema.text_columns else replace(self, limits=self._with_languages(schema, what))
         if how:
             memory = self.room.memory
@@ -140,7 +142,8 @@ class LanguagePredictor(Predictor):
         read, written = languages.from_columns(self.source.tokenizer, (schema.text_columns, schema.label_columns))
         if not (read and written):
             raise SettingsError(
-                f"{self.source.name} must be told its languages. Name the columns of {what} after them, as en and de."
+                f"{self.source.name} must be told its languages. Name the columns of {what} by their language codes, "
+                "such as en and de."
             )
         return replace(self.limits, source_language=read, target_language=written)
 

@@ -16,7 +16,7 @@ from snugfit.data.schema import Schema
 from snugfit.data.store.literals import Literals, TokenRules, encode
 from snugfit.data.store.sequences import Encoded, Sequences
 from snugfit.data.store.tokens import Tokens, portions
-from snugfit.errors import DataError, ModelError
+from snugfit.errors import DataError, ModelError, is_or_are, plural
 from snugfit.metrics import text as text_metrics
 from snugfit.models.source import Model, ModelSource
 from snugfit.utils.rng import RngKey
@@ -28,7 +28,7 @@ class ContextTooLong(DataError):
 
 @dataclass(frozen=True)
 class Limits:
-    """The part of a Recipe that decides a row's tokens."""
+    """The settings that decide a row's tokens."""
 
     max_length: int
     max_target_length: int | None = None
@@ -98,8 +98,8 @@ class LanguageProblem(ABC):
         if not self.cuts_prompts:
             if (longest := max(map(len, rows))) >= positions:
                 raise ContextTooLong(
-                    f"The prompt has {longest:,} tokens, and this model's context holds {positions:,}, with its "
-                    "answer. Send a shorter one."
+                    f"The prompt has {longest:,} tokens, and this model's context holds {positions:,}, including the "
+                    "answer. Send a shorter prompt."
                 )
             return Tokens.of(rows), 0
         most = min(self.limits.max_length, positions - 1)
@@ -140,7 +140,9 @@ class LanguageProblem(ABC):
         for known in (self.tokenizer.eos_token_id, getattr(self.source.config, "eos_token_id", None)):
             if known is not None:
                 return known[0] if isinstance(known, list) else known
-        raise ModelError(f"{self.source.name} has no end-of-text token, so it could not stop. Choose another --model.")
+        raise ModelError(
+            f"{self.source.name} has no end-of-text token, so it could never stop generating. Choose another --model."
+        )
 
     def stops(self, model: Model) -> list[int]:
         """The ids at which writing ends."""
@@ -182,20 +184,21 @@ def report_cuts(limits: Limits, rows: int, cut: int, cut_targets: int = 0, idle:
         warn(
             "truncated",
             cut,
-            f"{cut:,} of {rows:,} rows are longer than {limits.max_length} tokens and are truncated. "
-            "To keep more, train with a higher --max-length.",
+            f"{cut:,} of {plural(rows, 'row')} {is_or_are(cut)} longer than {limits.max_length} tokens and "
+            f"{is_or_are(cut)} truncated. To keep more, train with a higher --max-length.",
         )
     if cut_targets:
         warn(
             "truncated",
             cut_targets,
-            f"{cut_targets:,} of {rows:,} targets are longer than {limits.max_target_length} tokens and are truncated. "
-            "To keep more, raise --max-target-length.",
+            f"{cut_targets:,} of {plural(rows, 'target')} {is_or_are(cut_targets)} longer than "
+            f"{limits.max_target_length} tokens and {is_or_are(cut_targets)} truncated. To keep more, raise "
+            "--max-target-length.",
         )
     if idle:
         warn(
             "no-target",
             idle,
-            f"{idle:,} of {rows:,} rows are left with no target token, and take no part in the loss. "
-            "They are empty, or their prompt alone fills --max-length.",
+            f"{idle:,} of {plural(rows, 'row')} {is_or_are(idle)} left with no target token, and {is_or_are(idle)} "
+            "ignored by the loss. Such a row is empty, or its prompt alone fills --max-length.",
         )

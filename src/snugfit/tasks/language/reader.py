@@ -69,7 +69,7 @@ class PairReader:
             references = self._references(row)
             turns.append({"role": "assistant", "content": target_of(references)})
         if not any(map(is_trained, turns)):
-            raise DataError(f"{where}: no assistant turn is there to learn from. Add the target, or remove the row.")
+            raise DataError(f"{where}: there is no assistant turn to learn from. Add the target, or remove the row.")
         while not is_trained(turns[-1]):
             turns.pop()  # Nothing that follows can change the loss.
         return conversation.to_text(), (turns[-1]["content"],) if references is None else references

@@ -199,8 +199,8 @@ def _other_target(table: Table, cells: Cells, texts: Sequence[str]) -> list[str]
     left = left if len(cells) == 2 else [name for name in left if _is_text(cells, name)]
     if len(left) != (1 if texts else 2):
         raise DataError(
-            f"Cannot tell which column of {table.name} holds what the model should write. "
-            f"Its columns are {listing(table.columns, 20)}. Name one with --label."
+            f"Cannot tell which column of {table.name} holds what the model should generate. Its columns are "
+            f"{listing(table.columns, 20)}. Name one with --label."
         )
     return left[-1:]
 

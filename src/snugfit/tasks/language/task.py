@@ -48,8 +48,9 @@ _FEWEST_NEW_TOKENS = 32
 _WRITING_TIME = 5
 _TEMPLATE_LOSSES = {
     "lost-reasoning": (
-        "rows whose reasoning the chat template leaves out, so it is not trained",
-        "Put it between <think> and </think> at the start of each answer, or choose a --model that reasons.",
+        "rows whose reasoning the chat template leaves out, so the model does not learn it",
+        "Put the reasoning between <think> and </think> at the start of each answer, or choose a reasoning model "
+        "with --model.",
     ),
     "lost-turns": (
         "rows with a turn whose text the chat template changes or leaves out",
@@ -111,10 +112,10 @@ class LanguageTask(Task):
                 "Raise --max-length, or check the columns."
             )
         if len(self.lengths) > rows:
-            why = "long texts are cut"
+            why = "long texts are split"
             if self.splits.schema.task == "chat":
-                why = "turns that the template writes otherwise in a history are trained apart"
-            log.info(f"Pieces:  {why}, which makes {len(self.lengths):,} rows in all")
+                why = "the chat template rewrites earlier turns, so those turns are trained separately"
+            log.info(f"Chunks:  {why}, giving {len(self.lengths):,} sequences in all")
 
     def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
         return self.problem.sides(examples)
@@ -127,8 +128,12 @@ class LanguageTask(Task):
                 if scan and len(rows := np.flatnonzero(is_lost[first : first + scan.size])):
                     yield rows_finding(scan, kind, "warning", *_TEMPLATE_LOSSES[kind], scan.arrays["numbers"][rows])
         if limits.target_language:
-            pair = f"reads {limits.source_language} and writes {limits.target_language}"
-            yield Finding("languages", "note", f"The model {pair}. --source-language and --target-language set others.")
+            pair = f"translates from {limits.source_language} to {limits.target_language}"
+            yield Finding(
+                "languages",
+                "note",
+                f"The model {pair}. To change the languages, give --source-language and --target-language.",
+            )
         if self.splits.schema.task != "masked-lm":
             yield from self._drop_rules(generation_config(self.source))
 
@@ -142,7 +147,10 @@ class LanguageTask(Task):
         known = {*self._dropped, *["forced_bos_token_id"] * bool(self.problem.limits.target_language)}
         self._dropped |= broken
         named = ", ".join(f"{name} {shortened(str(value))}" for name, value in broken.items() if name not in known)
-        text = f"The targets break rules in the generation config of {self.source.name}, which are dropped: {named}."
+        text = (
+            f"These settings in the generation config of {self.source.name} would keep it from generating your "
+            f"targets, so they are dropped: {named}."
+        )
         return [Finding("generation-rules", "note", text)] if named else []
 
     @property
@@ -152,7 +160,7 @@ class LanguageTask(Task):
 
     @property
     def most(self) -> int:
-        """The tokens that it may write: half as many again as the longest target, but for a seq2seq limit."""
+        """The tokens that it may generate: 1.5 times the longest target, within the length limit."""
         usual = max(_FEWEST_NEW_TOKENS, int(1.5 * self.counts[self.train_rows].max()))
         return min(usual, self.recipe.max_target_length or self.recipe.max_length or usual)
 
@@ -201,14 +209,15 @@ class LanguageTask(Task):
     def scores_before(self, step_runner: StepRunner, memory: ModelMemory, memory_plan: MemoryPlan) -> dict[str, Scores]:
         splits, found = self.splits, {}
         if len(self.eval_rows) or splits.data.test:
-            log.info("Scoring the untrained model ...")
+            log.info("Scoring the model before training ...")
         if len(self.eval_rows):
             found["eval"] = self.evaluation(memory, memory_plan, self.eval_rows)(step_runner).scores
         if splits.data.test:
             findings = self._writer(step_runner, memory, memory_plan).examine(splits.data.test.examples(), self._how)
             found["test"] = findings.scores(splits.schema.kind)
         for split, scores in found.items():
-            log.info(f"Before training, {split}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+            shown = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+            log.info(f"{'Validation' if split == 'eval' else 'Test'} before training: {shown}")
         return {splits.scored[split]: scores for split, scores in found.items()}
 
     def _writer(self, step_runner: StepRunner, memory: ModelMemory, memory_plan: MemoryPlan) -> TextGenerator:

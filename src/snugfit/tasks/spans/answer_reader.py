@@ -64,8 +64,8 @@ class AnswerReader:
         answers = [(self._start(passage, start, text, number), text) for start, text in given or ()]
         if answers and answers[0][0] < 0:
             raise BadRow(
-                f"{self.table.where(number)}: the answer {answers[0][1][:60]!r} does not stand in its passage. "
-                "Copy it from there; for answers in other words, give --task seq2seq.",
+                f"{self.table.where(number)}: the answer {answers[0][1][:60]!r} does not appear in its passage. Copy "
+                "it exactly from the passage; for free-form answers, give --task seq2seq.",
                 "missed-span",
             )
         return (question, passage), [(start, text.strip()) for start, text in answers]

@@ -13,6 +13,7 @@ from snugfit.batching import Cost, Rows
 from snugfit.data.checks.findings import warn
 from snugfit.data.examples import Examples
 from snugfit.engine.fallback import MicrobatchConfig
+from snugfit.errors import is_or_are, plural
 from snugfit.inference.loading import Running
 from snugfit.metrics import Array
 from snugfit.metrics.assessment import MOST_CASES
@@ -88,6 +89,6 @@ def report_cut_questions(count: int, max_length: int) -> None:
         warn(
             "truncated",
             count,
-            f"{count:,} questions are longer than {max_length // 2} tokens and are truncated. "
-            "To keep more, train with a higher --max-length.",
+            f"{plural(count, 'question')} {is_or_are(count)} longer than {max_length // 2} tokens and "
+            f"{is_or_are(count)} truncated. To keep more, train with a higher --max-length.",
         )

@@ -13,7 +13,7 @@ from snugfit.data.table import Cell, Row, Table, as_list, as_structure, as_text,
 from snugfit.data.tags import Entity
 from snugfit.data.version import is_first_version
 from snugfit.data.words import Span, is_inside_word, joined, nearest, trimmed
-from snugfit.errors import did_you_mean, listing
+from snugfit.errors import did_you_mean, listing, plural
 
 Tagged = tuple[Sequence[Entity], Sequence[Span] | None]
 """A text's entities; and its words, if the table gave them."""
@@ -99,7 +99,10 @@ class EntityReader:
 
     def _from_tags(self, words: list[Span], found: list[str], where: str) -> list[Entity]:
         if len(found) != len(words):
-            raise BadRow(f"{where}: there are {len(words)} words and {len(found)} tags. Give each word one tag.")
+            raise BadRow(
+                f"{where}: the sentence has {plural(len(words), 'word')} and {plural(len(found), 'tag')}. Give each "
+                "word one tag."
+            )
         found = [self.schema.aliases.get(tag, tag) for tag in found]
         for tag in set(found):
             if not tag or (self.schema.kind == "prefixed" and not tags.is_tag(tag)):
@@ -161,7 +164,7 @@ def _placed(text: str, start: int, end: int, claimed: str | None, where: str, no
             return found, found + len(spelt)
     fault = f"covers {text[start:end]!r}" if is_inside else f"is not within the {len(text)} characters of its text"
     raise BadRow(
-        f"{where}: the span from {start} to {end}{f' for {claimed!r}' if claimed else ''} {fault}. "
-        "Correct its offsets, which count characters from 0 and leave out the end.",
+        f"{where}: the span from {start} to {end}{f' for {claimed!r}' if claimed else ''} {fault}. Correct its "
+        "offsets, which count characters from 0, with an exclusive end.",
         "missed-span",
     )

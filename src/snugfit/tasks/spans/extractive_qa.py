@@ -127,7 +127,7 @@ class ExtractiveQa(SpanProblem):
                 yield span, totals[first, further], float(np.exp(chances[0, first] + chances[1, first + further]))
 
     def decide(self, prediction: Prediction) -> Prediction:
-        """`text` repeats the answer, so that a program reads this model like one that writes."""
+        """`text` repeats the answer, so that a program reads this model like a generative one."""
         if not prediction["answer"] or prediction["margin"] < self.fitted.get("threshold", -np.inf):
             score = float(np.exp(-np.logaddexp(0, prediction["margin"])))
             if "others" in prediction:

@@ -95,7 +95,10 @@ class SpanPredictor(Predictor):
             if self.is_own:
                 log.warning(f"{what} has unanswerable questions, and the model was trained to answer every one.")
             else:
-                log.info("The model has no tuned threshold, so it gives no answer where its margin is under 0.")
+                log.info(
+                    "The model has no stored no-answer threshold, so it gives no answer when 'no answer' outscores "
+                    "its best span."
+                )
                 problem = copy(problem)
                 problem.fitted = {"threshold": 0.0}
         return problem.assess(found, what), problem.spelt(found) if keeps else None

@@ -94,7 +94,10 @@ class SpanProblem(ABC):
         rules: TokenRules | None = None,
     ) -> None:  # fmt: skip
         if not tokenizer.is_fast:
-            raise ModelError("This model's tokenizer gives no offsets, which spans need. Choose another --model.")
+            raise ModelError(
+                "This model's tokenizer gives no character offsets, which this task needs. Choose a --model with a "
+                "fast tokenizer."
+            )
         self.tokenizer = tokenizer
         self.literals = (rules or TokenRules()).literals(tokenizer)
         self.labels = labels
@@ -103,7 +106,9 @@ class SpanProblem(ABC):
         self.stride = max_length // 3 if stride is None else stride
         self.fitted = fitted
         if self.stride >= max_length:
-            raise SettingsError(f"--stride is what windows share, so it must be under --max-length, {max_length}.")
+            raise SettingsError(
+                f"--stride is the overlap between windows, so it must be under --max-length, {max_length}."
+            )
 
     @classmethod
     def for_training(cls, source: ModelSource, labels: Sequence[str], recipe: Recipe) -> "SpanProblem":
@@ -166,7 +171,9 @@ class SpanProblem(ABC):
         judged = examined.judged
         found = Assessment.of(self.scorer(judged), self.scorer(judged, trivial=True), len(judged))
         if found.scores[name := self.metric_names[0]] <= found.scores[f"{name}_baseline"] < 1:
-            log.warning(f"On {what}, the model does no better than one that marks nothing. Try more --epochs or rows.")
+            log.warning(
+                f"On {what}, the model does no better than one that predicts no spans. Try more --epochs or rows."
+            )
         faults = self.faults(judged)
         rows = worst_rows(faults * np.isin(np.arange(len(faults)), list(examined.predictions)))
         cases = [{"row": row, **self.case(self.decide(examined.predictions[row]))} for row in rows]

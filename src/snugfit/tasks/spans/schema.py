@@ -27,7 +27,7 @@ from snugfit.tasks.spans.answer_reader import answers_of
 from snugfit.tasks.spans.entity_reader import EntityReader, span_parts, spans_of, tags_of, words_of
 
 _LOOKED_AT = 100
-_PLAIN_TAGS = "A file with a word a line, and tags that have no prefix, needs a name that ends in .conll."
+_PLAIN_TAGS = "A file with one word per line, and tags that have no prefix, needs a name that ends in .conll."
 
 
 def tagging_readings(table: Table, cells: Cells, recipe: Recipe, outline: Callable[[], Outline]) -> Iterator[Reading]:
@@ -50,7 +50,7 @@ def tagging_readings(table: Table, cells: Cells, recipe: Recipe, outline: Callab
 
 def _refuse_objects(table: Table, cells: Cells, label: str) -> Schema:
     raise DataError(
-        f"Column {label!r} of {table.name} holds objects that are no spans, such as "
+        f"Column {label!r} of {table.name} holds objects that are not spans, such as "
         f'{as_text(spread(cells[label])[0])[:100]}. Write each like {{"start": 0, "end": 3, "label": "X"}}, '
         "or name another column with --label."
     )
@@ -83,11 +83,11 @@ def tagging_schema(table: Table, cells: Cells, recipe: Recipe) -> Schema:
     if all(isinstance(cell, str) and len(tags_of(cell)) < 2 for cell in cells[label]) and not any(
         map(as_list, cells[label])
     ):
-        raise DataError(f"No row of {table.name} has more than one tag, so its rows are no sentences. {_PLAIN_TAGS}")
+        raise DataError(f"No row of {table.name} has more than one tag, so its rows are not sentences. {_PLAIN_TAGS}")
     if found and all(tag.isdecimal() for tag in found):
         raise DataError(
-            f"The tags in column {label!r} of {table.name} are numbers, which do not say where an entity starts. "
-            "Give --label-names a file with their names, one a line from 0: O, B-PER, I-PER and so on."
+            f"The tags in column {label!r} of {table.name} are numbers, which do not say where an entity starts. Give "
+            "--label-names a file with their names, one per line, from tag 0: O, B-PER, I-PER and so on."
         )
     return Schema(
         "tagging", (words or text_columns(table, others)[0],), (label,), (), aliases, kind=tags.scheme_of(found)

@@ -55,7 +55,7 @@ class SpanTask(Task):
             raise DataError("No training row has any text. Check the columns.")
         report_cut_questions(stored.facts["cut"], problem.max_length)
         if len(self.lengths) > splits.size:
-            log.info(f"Windows: long texts are read in parts, which makes {len(self.lengths):,} rows in all")
+            log.info(f"Windows: long texts are split into windows, giving {len(self.lengths):,} sequences in all")
 
     @staticmethod
     def predictor_class() -> type[Predictor]:
