@@ -178,11 +178,13 @@ def test_the_paired_test_is_a_bootstrap_of_the_same_rows(train):
         [found["label"] == row["label"] for found, row in zip(run.predict(test), test, strict=True)] for run in runs
     ]
     gaps = np.subtract(right[1], right[0], dtype=float)
-    expected = metrics.summary(lambda weights: {"gap": np.average(gaps, weights=weights)}, None, len(test))
+    samples = metrics.resampled(lambda weights: {"gap": np.average(gaps, weights=weights)}, len(test))["gap"]
+    expected = metrics.intervals.of_difference("accuracy", gaps.mean(), samples, len(test))
     found = verdict.difference(weak, strong, "test", "accuracy")
-    assert [found.value, found.low, found.high] == pytest.approx(list(expected.values()), abs=1e-5)
+    assert [found.value, found.low, found.high] == pytest.approx([gaps.mean(), *expected[:2]], abs=1e-5)
     assert (found.verdict, found.p) == ("better", pytest.approx(2 / 1001))
-    assert verdict.difference(strong, strong, "test", "accuracy").p == 1
+    same = verdict.difference(strong, strong, "test", "accuracy")
+    assert (same.p, same.low < 0 < same.high) == (1, True)
     other = StoredRun.open(train(out="other", test=tiny.rows(90, seed=2), max_steps=1))
     assert verdict.difference(weak, other, "test", "accuracy") is None
 

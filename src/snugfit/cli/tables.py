@@ -20,10 +20,11 @@ def score_table(splits: dict[str, dict[str, float]]) -> str:
         lines = [f"{split:<{width}}  {'':>8}  {'95% interval':<20}  {other}".rstrip()]
         for name in names:
             line = f"{one_line(name):<{width}}  {scores[name]:>8.4f}"
-            if "/" not in name and f"{name}_low" in scores:
-                interval = f"{scores[f'{name}_low']:.4f} to {scores[f'{name}_high']:.4f}"
-                line += f"  {interval:<20}  {scores[f'{name}_{other}']:.4f}" if other else f"  {interval}"
-            lines.append(line)
+            if "/" not in name:
+                low, high, beside = (scores.get(f"{name}_{kind}") for kind in ("low", "high", other))
+                interval = "" if low is None else f"{low:.4f} to {high:.4f}"
+                line += f"  {interval:<20}  {'' if beside is None else f'{beside:.4f}'}"
+            lines.append(line.rstrip())
         if len(shown) < len(by_label):
             lines.append(
                 f"Showing the {len(shown)} worst of {len(by_label):,} per-label scores. --json prints them all."

@@ -1,20 +1,32 @@
-"""Scores, each with a bootstrap interval and the score of a constant answer.
+"""Scores, each with a 95% interval and the score of a constant answer.
 
 Every scorer takes a weight for each row, so a resample is one cheap call. The tests hold them to scikit-learn's
 and SciPy's results; calling those a thousand times would take minutes.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.metrics import sparse
+from snugfit.metrics import intervals, sparse
 
 Array = NDArray[Any]
 Scorer = Callable[[Array], dict[str, float]]
 RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class _Sized:
+    """A scorer with the effective sample size of some scores: 1,000 rows with 5 entities say little about recall."""
+
+    score: Scorer
+    sizes: dict[str, float]
+
+    def __call__(self, weights: Array) -> dict[str, float]:
+        return self.score(weights)
 
 
 def classification(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
@@ -30,7 +42,8 @@ def classification(truth: Array, predicted: Array, labels: Sequence[str]) -> Sco
         mcc = _ratio(hits.sum() * total - actual @ answered, spread)
         return {"macro_f1": macro, "accuracy": _ratio(hits.sum(), total), "mcc": mcc, **each}
 
-    return score
+    marked = np.bincount(np.concatenate([truth, predicted[~right]]))
+    return _Sized(score, {"macro_f1": _macro_size(marked, len(truth)), "mcc": _contrast_size(truth)})
 
 
 def multi_label(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
@@ -42,7 +55,9 @@ def multi_label(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer
         macro, each = _f1(hits, true + found, labels)
         return {"micro_f1": _ratio(2 * hits.sum(), (true + found).sum()), "macro_f1": macro, **each}
 
-    return score
+    right, true, found = (np.bincount(cells, minlength=len(labels)) for _, cells in kinds)
+    marked, rows = true + found - right, len(truth)
+    return _Sized(score, {"micro_f1": min(rows, int(marked.sum())), "macro_f1": _macro_size(marked, rows)})
 
 
 def label_counts(truth: Array, predicted: Array, size: int) -> list[tuple[Array, Array]]:
@@ -66,7 +81,7 @@ def regression(truth: Array, predicted: Array, labels: Sequence[str]) -> Scorer:
         each = {f"{name}/{label}": scores[name][i] for name in scores for i, label in enumerate(labels)}
         return {name: sum(values) / len(values) for name, values in scores.items()} | (each if len(labels) > 1 else {})
 
-    return score
+    return _Sized(score, dict.fromkeys(("pearson", "spearman"), 3 + (len(truth) - 3) * len(columns)))
 
 
 def auc(truth: Array, chances: Array) -> Scorer:
@@ -81,7 +96,8 @@ def auc(truth: Array, chances: Array) -> Scorer:
                 areas.append(below / (some * (total - some)))
         return {"auc": float(np.mean(areas)) if areas else 0.5}
 
-    return score
+    having = truth.sum(0)
+    return _Sized(score, {"auc": _macro_size(2 * np.minimum(having, len(truth) - having), len(truth))})
 
 
 def kappa(truth: Array, predicted: Array) -> Scorer:
@@ -92,7 +108,7 @@ def kappa(truth: Array, predicted: Array) -> Scorer:
         a, b = truth - centre, predicted - centre
         return {"kappa": _ratio(2 * weights @ (a * b), weights @ (a * a + b * b))}
 
-    return score
+    return _Sized(score, {"kappa": _contrast_size(truth)})
 
 
 def count_entities(truth: Sequence[Iterable[Any]], found: Sequence[Iterable[Any]], types: Sequence[str]) -> Array:
@@ -128,7 +144,9 @@ def entities(counts: Array, types: Sequence[str], *, finds: bool = True) -> Scor
             scores |= {f"{name}/{types[place]}": value for name, value in three(*totals[:, place]).items()}
         return scores
 
-    return score
+    right, true, found = np.bincount(cells[values] // max(1, len(types)), minlength=3).tolist()
+    sizes = {"entity_f1": true + found - right, "entity_precision": found, "entity_recall": true}
+    return _Sized(score, {name: min(len(counts), size) for name, size in sizes.items()})
 
 
 def log_softmax(logits: Array) -> Array:
@@ -152,11 +170,14 @@ def resampled(scorer: Scorer, rows: int) -> dict[str, Array]:
 def summary(
     scorer: Scorer, baseline: Scorer | None, rows: int, samples: dict[str, Array] | None = None
 ) -> dict[str, float]:
-    """Every score; then, for each that covers all labels, its 95% interval and its baseline."""
+    """Every score; then, for each that covers all labels, its 95% interval if it has one, and its baseline."""
     scores, trivial = scorer(np.ones(rows)), baseline(np.ones(rows)) if baseline else {}
+    sizes = scorer.sizes if isinstance(scorer, _Sized) else {}
     for name, values in (samples or resampled(scorer, rows)).items():
-        low, high = np.quantile(values, [0.025, 0.975]).tolist()
-        scores |= {f"{name}_low": low, f"{name}_high": high} | ({f"{name}_baseline": trivial[name]} if trivial else {})
+        if interval := intervals.of_score(name, scores[name], values, rows, sizes.get(name)):
+            scores[f"{name}_low"], scores[f"{name}_high"] = interval
+        if trivial:
+            scores[f"{name}_baseline"] = trivial[name]
     return scores
 
 
@@ -170,6 +191,17 @@ def _f1(hits: Array, marked: Array, labels: Sequence[str]) -> tuple[float, dict[
     """A label that is neither true nor predicted anywhere has no F1, and stays out of the mean."""
     each = {f"f1/{labels[i]}": float(2 * hits[i] / marked[i]) for i in np.flatnonzero(marked).tolist()}
     return _ratio(sum(each.values()), len(each)), each
+
+
+def _macro_size(counts: Array, rows: int) -> float:
+    """The effective sample size of a mean over labels, each with so many rows. The rarest labels decide it."""
+    counts = counts[counts > 0]
+    return min(rows, _ratio(len(counts) ** 2, (1 / counts).sum()))
+
+
+def _contrast_size(truth: Array) -> float:
+    """The same for a score that tells classes apart. With two, it tends to four times the rows of the rarer."""
+    return min(len(truth), 4 * (len(truth) - int(np.unique(truth, return_counts=True)[1].max(initial=0))))
 
 
 def _ratio(top: float, bottom: float) -> float:

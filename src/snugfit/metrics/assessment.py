@@ -16,7 +16,7 @@ MOST_CASES = 200
 
 @dataclass(frozen=True)
 class Answers:
-    """Each row's right answer and the model's, as docs/sweep.md lists them. `probabilities` are of `labels`."""
+    """Each row's right answer and the model's, as in docs/how-to/evaluate.md. `probabilities` are of `labels`."""
 
     expected: Any
     predicted: Any

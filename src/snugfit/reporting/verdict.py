@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from snugfit.metrics import intervals
 from snugfit.reporting.stored import StoredRun
 from snugfit.tasks.registry import MINIMISE, direction_of
 
@@ -69,7 +70,9 @@ def difference(first: StoredRun, second: StoredRun, split: str, metric: str) -> 
     if metric in ("loss", "perplexity", "token_accuracy") and first.record.recipe.model != second.record.recipe.model:
         return None  # Each model has tokens of its own.
     gaps = np.array(other["samples"][metric]) - np.array(one["samples"][metric])
-    low, high = np.quantile(gaps, [0.025, 0.975]).tolist()
-    p = min(1.0, 2 * (1 + min((gaps <= 0).sum(), (gaps >= 0).sum())) / (1 + len(gaps)))
+    value = second.metrics[split][metric] - first.metrics[split][metric]
+    if not (found := intervals.of_difference(metric, value, gaps, one["rows"])):
+        return None
+    low, high, p = found
     verdict = "no clear difference" if low <= 0 <= high else "better" if low * direction_of(metric) > 0 else "worse"
-    return Difference(second.metrics[split][metric] - first.metrics[split][metric], low, high, float(p), verdict)
+    return Difference(value, low, high, p, verdict)
