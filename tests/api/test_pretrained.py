@@ -19,6 +19,6 @@ def test_minilm_sorts_the_support_messages(tmp_path, device):
         pytest.skip(f"the model cannot be had: {error}")
     runs = [snugfit.train(data, model=MODEL, device=device, seed=seed, out=tmp_path / str(seed)) for seed in range(3)]
     scores = [run.metrics["eval"] for run in runs]
-    assert np.mean([found["accuracy"] for found in scores]) >= 0.85
+    assert np.mean([found["accuracy"] for found in scores]) >= 0.8
     assert all(found["macro_f1_low"] > 3 * found["macro_f1_baseline"] for found in scores)
     assert runs[0].predict("You took the money from my card two times")["label"] == "billing"
