@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from snugfit.api.checking import Check, check
     from snugfit.api.export import Export, export
     from snugfit.api.fitting import Fitted, fit
+    from snugfit.api.loading import load
     from snugfit.api.planning import plan
     from snugfit.api.reports import report
     from snugfit.api.sweep import Sweep, sweep
@@ -79,9 +80,17 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     """torch takes seconds to import, so it waits until something needs it."""
     for module, names in _LAZY.items():
         if name in names:
             return getattr(import_module(f"snugfit.{module}"), name)
     raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
+    __getattr__ = _load

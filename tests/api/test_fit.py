@@ -96,7 +96,7 @@ def test_a_stopped_fit_resumes_to_the_same_weights_and_running_means(tmp_path):
     [
         ([], {}, "no rows"),
         (iter(POINTS), {}, r"Give list\(rows\)"),
-        (DataLoader(POINTS, sampler=WeightedRandomSampler([1] * 64, 64)), {}, "picks its own rows"),
+        (DataLoader(POINTS, sampler=WeightedRandomSampler([1] * 64, 64)), {}, "custom sampler"),
         (POINTS, {"loss": lambda module, batch: module(batch[0][:, None]) - batch[1]}, "one loss for each row"),
         (POINTS, {"max_length": 9}, "Unknown setting"),
         (POINTS, {"resume": True}, "need a folder"),

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from functools import cache
 from os import PathLike
-from typing import Any
+from typing import Any, Unpack
 
 from snugfit.config import Recipe
 from snugfit.config.given import UserSettings, with_config
+from snugfit.config.typed import PreviewSettings
 from snugfit.data.checks.describe import describe, spread_of
 from snugfit.data.checks.findings import LEVELS, Finding
 from snugfit.data.formats.sources import Source
@@ -21,10 +22,28 @@ _STREAM_ROWS = 10_000
 
 @dataclass(frozen=True)
 class Check:
-    """`labels` counts each label's rows, or in tagging each type's entities.
+    """What `check` found in the data. Print it for a summary.
 
-    `lengths` has the spread of the texts in `characters` and `words`. With a model, `tokens` is among them,
-    `truncated` is the share of rows that lose some, and `example` is a row with its trained tokens between ⟦ and ⟧.
+    Attributes:
+        rows: The number of training rows, bad ones included.
+        task: The task, given or inferred.
+        text_columns: The columns that the model reads.
+        label_columns: The columns that it learns to predict.
+        labels: The number of rows with each label, or in tagging the number of entities of each type.
+        lengths: The spread of text lengths in `characters` and `words`, and with a model in `tokens`.
+        findings: A `Finding` for each problem, errors first.
+        max_length: With a model, the most tokens that a row keeps.
+        truncated: With a model, the share of rows that are truncated.
+        example: With a model, one tokenized row. The tokens that count towards the loss are between ⟦ and ⟧.
+        summary: The opening lines of the printed summary.
+
+    Example:
+        ```python
+        import snugfit
+
+        found = snugfit.check("support.csv")
+        print(found.task, found.rows, found.labels)
+        ```
     """
 
     rows: int
@@ -44,21 +63,43 @@ class Check:
         for unit, spread in self.lengths.items():
             lines.append(f"Length:  {unit}: " + ", ".join(f"{name} {size:,}" for name, size in spread.items()))
         if self.example is not None:
-            lines.append(f"Cut:     {self.truncated:.1%} of the rows are truncated at {self.max_length} tokens")
+            lines.append(f"Tokens:  {self.truncated:.1%} of the rows are truncated at {self.max_length} tokens")
             lines.append(f"Example: {shortened(self.example, 1000)}")
         lines.append("")
-        lines += [f"{finding.level.title()}: {finding.message}" for finding in self.findings] or ["Nothing is wrong."]
+        lines += [f"{finding.level.title()}: {finding.message}" for finding in self.findings] or ["No problems found."]
         return "\n".join(map(one_line, lines))
 
 
 def check(
     data: Source = None, *, eval: Source = None, test: Source = None, config: str | PathLike[str] | None = None,
-    **settings: Any,
+    **settings: Unpack[PreviewSettings],
 ) -> Check:  # fmt: skip
-    """Read the data as `train` would with the same arguments. Bad rows are findings; an unreadable file raises."""
-    settings = with_config(config, {"data": data, "eval": eval, "test": test, "out": None, **settings})
-    data, eval, test, _ = (settings.pop(name) for name in ("data", "eval", "test", "out"))
-    given = UserSettings.of(settings)
+    """Read the data as `train` would, and report what it holds and what is wrong with it.
+
+    Args:
+        data: The training data, as in `train`.
+        eval: Validation data, which is also checked for overlap with `data`.
+        test: Test data, checked in the same way.
+        config: A YAML, JSON or TOML file of settings. Arguments override it.
+        **settings: Any field of `Recipe` or `Execution`. With `model`, the rows are also tokenized, to show their
+            lengths and how many are truncated. Without it, torch is not imported.
+
+    Returns:
+        A `Check`. Print it for a summary. Bad rows are among its `findings`, and raise nothing.
+
+    Raises:
+        DataError: A file cannot be read.
+
+    Example:
+        ```python
+        import snugfit
+
+        print(snugfit.check("support.csv", test="support-test.csv"))
+        ```
+    """
+    arguments = with_config(config, {"data": data, "eval": eval, "test": test, "out": None, **settings})
+    data, eval, test, _ = (arguments.pop(name) for name in ("data", "eval", "test", "out"))
+    given = UserSettings.of(arguments)
     recipe = Recipe(**given.recipe)
 
     @cache

@@ -37,8 +37,28 @@ _NOTABLE_FALL = 0.01
 
 @dataclass(frozen=True)
 class Export:
-    """Each pair has the original's figure and then the export's, on this machine's CPU. `agreement` is the share of
-    `rows` on which the two give the same answer."""
+    """What `export` wrote. Each pair has the original's figure and then the export's, on this machine's CPU.
+
+    Print it for a table, or pass it to `load`.
+
+    Attributes:
+        path: The export's folder.
+        runtime: `onnx` or `ctranslate2`.
+        int8: Whether the weights are quantized.
+        rows: The number of rows that the two models were compared on.
+        agreement: The share of those rows on which they give the same answer.
+        bytes: The sizes of the weights.
+        rows_a_second: The speeds.
+        scores: A pair for each metric. Empty if there were no labelled rows.
+
+    Example:
+        ```python
+        import snugfit
+
+        exported = snugfit.export("runs/support", "exports/support")
+        print(exported.agreement, exported.scores["accuracy"])
+        ```
+    """
 
     path: Path
     runtime: str
@@ -61,14 +81,39 @@ class Export:
             *((name, f"{old:.4f}", f"{new:.4f}", f"{new - old:+z.4f}") for name, (old, new) in self.scores.items()),
         ]
         table = "\n".join(f"{name:<18}{old:>10}{new:>18}{change:>10}" for name, old, new, change in rows)
-        return f"{table}\nThe two give the same answer for {round(self.agreement * self.rows):,} of {self.rows:,} rows."
+        return f"{table}\nBoth give the same answer for {round(self.agreement * self.rows):,} of {self.rows:,} rows."
 
 
 def export(
     run: str | PathLike[str], out: str | PathLike[str], *, int8: bool = False, data: Source = None,
     overwrite: bool = False, quiet: bool = False,
 ) -> Export:  # fmt: skip
-    """Write the model to the folder `out`, which `load` opens. It is checked on `data`, or on the run's own rows."""
+    """Convert a model for faster inference on a CPU, and check it against the original.
+
+    Generative models go to CTranslate2, and all others to ONNX Runtime. It needs the `export` extra.
+
+    Args:
+        run: A `Run`, a run folder or a Hugging Face model folder.
+        out: The folder to write. `load` opens it.
+        int8: Quantize the weights to 8 bits.
+        data: Labelled rows to compare the two models on. By default, held-out rows that the run stored.
+        overwrite: Replace an earlier export in `out`.
+        quiet: Hide progress and information. Warnings are still shown.
+
+    Returns:
+        An `Export` with the size, speed and scores of both models.
+
+    Raises:
+        ModelError: The model cannot be converted, or without `int8` its outputs differ from the original's.
+
+    Example:
+        ```python
+        import snugfit
+
+        exported = snugfit.export("runs/support", "exports/support-int8", int8=True)
+        print(snugfit.load(exported).predict("I was charged twice")["label"])
+        ```
+    """
     folder = Path(out).expanduser()
     with showing_messages(quiet):
         _refuse_to_replace(folder, overwrite)
@@ -76,15 +121,17 @@ def export(
         run, original = opened.path, opened._predictor
         source, head = original.source, Head(original.schema.spec.auto_class)
         if source.is_export:
-            raise ModelError(f"{run} is an export already. Give the run that it was made from.")
+            raise ModelError(f"{run} is an export already, and cannot be exported again. Give the original run.")
         rows = held_out.read(data, original) if data is not None else held_out.stored(RunFolder(run))
         if not rows:
-            log.warning(f"{run} keeps no held-out rows, so only the answers are compared. For scores, give --data.")
+            log.warning(
+                f"{run} has no stored validation or test rows, so the export is not scored. To score it, give --data."
+            )
         schema, examples = rows or _stand_ins(original)
         before = HeldOutResult.of(original, schema, examples, labelled=bool(rows))
         del original, opened
         runtime, writer = ("ctranslate2", to_ctranslate) if runtimes.writes(head) else ("onnx", to_onnx)
-        log.info(f"Converting for {runtime} ...")
+        log.info(f"Converting to {runtime} ...")
         with _staged(folder) as staged:
             writer.write(source, head, staged, int8)
             _add_the_rest(source, staged)
@@ -121,11 +168,13 @@ def _judge(made: Export) -> None:
     is_off = abs(new - old) > _LOSS_TOLERANCE * max(1, old) if "loss" in made.scores else False
     if not made.int8 and (is_off or ("loss" not in made.scores and made.agreement < _LEAST_FP32_AGREEMENT)):
         raise ModelError(
-            f"{made.runtime} does not compute this model as transformers does, so nothing is saved.\n{made}"
+            f"The {made.runtime} export gives different results from the original model, so it was not saved. "
+            f"Use the original model instead.\n{made}"
         )
     for name, (old, new) in [*made.scores.items()][:1]:
         if ((new - old) / max(old, 1e-9) / 3 if direction_of(name) == MINIMISE else old - new) > _NOTABLE_FALL:
-            log.warning(f"The export's {name} is {new:.4f}, against {old:.4f}. If that matters, leave out --int8.")
+            advice = " If that matters, export without --int8." * made.int8
+            log.warning(f"The export scores worse than the original: {name} went from {old:.4f} to {new:.4f}.{advice}")
     before, after = made.rows_a_second
     if made.int8 and after <= before:
         log.warning(
@@ -135,7 +184,7 @@ def _judge(made: Export) -> None:
 
 def _refuse_to_replace(folder: Path, overwrite: bool) -> None:
     if folder.is_file():
-        raise FolderError(f"{folder} is a file. Give --out the name of a folder.")
+        raise FolderError(f"{folder} is a file, but an export needs a folder. Choose another --out.")
     entries = RunFolder(folder).entries() if folder.is_dir() else []
     if entries and not (overwrite and (folder / EXPORT).is_file()):
         advice = "Add --overwrite to replace that export, or choose" if EXPORT in entries else "Choose"

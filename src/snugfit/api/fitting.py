@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 from torch.utils import data as torch_data
 
 from snugfit.config.given import EXECUTION, RECIPE, UserSettings
+from snugfit.config.typed import FitSettings
 from snugfit.data.store.shuffling import Shuffled
 from snugfit.engine.state import Callback
 from snugfit.errors import DataError, SettingsError
@@ -38,7 +39,24 @@ _STREAM_BATCH = 32
 
 @dataclass(frozen=True)
 class Fitted:
-    """`history` has a dict for each step, as in log.jsonl. `finished` is false if `stop_after` ended the run."""
+    """What `fit` returns.
+
+    Attributes:
+        module: The trained module, which is the object that was passed in.
+        history: A dict for each step, as in `log.jsonl`.
+        metrics: The validation loss, as `metrics["eval"]["loss"]`. Empty without `eval`, or if not finished.
+        level: How closely the run can be reproduced: `identical`, `equivalent` or `statistical`.
+        finished: False if `stop_after` ended the run early.
+
+    Example:
+        ```python
+        import snugfit
+        import torch
+
+        fitted = snugfit.fit(torch.nn.Linear(4, 1), list(torch.randn(64, 4)), loss=lambda net, x: net(x).pow(2).mean())
+        print([step["loss"] for step in fitted.history])
+        ```
+    """
 
     module: nn.Module
     history: list[dict[str, Any]]
@@ -59,20 +77,47 @@ def fit(
     overwrite: bool = False,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
-    **settings: Any,
+    **settings: Unpack[FitSettings],
 ) -> Fitted:
-    """Train `module` in place, and leave it on the device in evaluation mode.
+    """Train any torch module in place with your own loss, with the checkpoints and memory handling of `train`.
 
-    `rows` and `eval` are lists, torch data sets or DataLoaders; with `max_steps`, `rows` may be any iterable.
-    `loss(module, batch)` returns a loss for each row of the batch, or their mean. With `out`, the run has checkpoints
-    and saves its weights there.
+    Args:
+        module: The module. It is left on the training device, in evaluation mode.
+        rows: The training data: a list, a torch `Dataset` or a `DataLoader`. With `max_steps`, any iterable.
+        loss: A function `loss(module, batch)` that returns the loss of each row in the batch, or their mean.
+        eval: Validation data: a list, a `Dataset` or a `DataLoader`. The weights with the lowest loss on it are kept.
+        collate: A function that makes a batch from a list of rows. By default the `DataLoader`'s, or torch's.
+        out: A run folder for checkpoints, the log and the final weights. Without it, nothing is saved.
+        resume: Continue the run in `out` from its last checkpoint, or start it if there is none.
+        overwrite: Replace an earlier run in `out`.
+        callbacks: Functions that are called with a `Step` after every optimizer step.
+        quiet: Hide progress and information. Warnings are still shown.
+        **settings: The fields of `Recipe` and `Execution` that apply to any module, such as `epochs`, `batch_size`,
+            `lr`, `optimizer`, `precision` and `device`.
+
+    Returns:
+        A `Fitted` with the module and its training history.
+
+    Example:
+        ```python
+        import snugfit
+        import torch
+
+        def squared_error(module, batch):
+            inputs, targets = batch
+            return (module(inputs).squeeze(1) - targets) ** 2
+
+        rows = [(point, point.sum()) for point in torch.randn(256, 4)]
+        fitted = snugfit.fit(torch.nn.Linear(4, 1), rows[:192], eval=rows[192:], loss=squared_error, lr=0.1, epochs=5)
+        print(fitted.metrics["eval"]["loss"])
+        ```
     """
     if isinstance(rows, torch_data.DataLoader):
         settings, collate = {"batch_size": rows.batch_size, **settings}, collate or rows.collate_fn
     stream = _stream_of(rows)
     training = rows if stream is not None else _indexable(rows)
     if not any(weight.requires_grad for weight in module.parameters()):
-        raise SettingsError("The module has no weights to train. Set requires_grad on at least one.")
+        raise SettingsError("The module has no trainable parameters. Set requires_grad=True on at least one.")
     if out is None and (resume or settings.get("stop_after")):
         raise SettingsError("resume and stop_after need a folder for checkpoints. Give one with out=.")
     given = UserSettings.of(settings, _SETTINGS)
@@ -84,7 +129,7 @@ def fit(
         trackers = stack.enter_context(tracking(start.execution.track))
         device = choose_device(start.execution.device)
         if device.kind == "xla":
-            raise SettingsError("fit cannot keep a module's shapes fixed, as XLA needs. Give another device.")
+            raise SettingsError("fit does not support XLA, which needs fixed tensor shapes. Choose another device.")
         if stream is not None:
             start, training = _shuffled(stream, start)
         joined = training if eval is None else torch_data.ConcatDataset([training, _indexable(eval)])
@@ -114,7 +159,7 @@ def _stream_of(rows: Any) -> Iterable[Any] | None:
 def _shuffled(stream: Iterable[Any], start: RunStart) -> tuple[RunStart, Shuffled]:
     recipe = replace(start.recipe, batch_size=start.recipe.batch_size or _STREAM_BATCH)
     if not (recipe.max_steps and recipe.batch_size):
-        raise DataError("Rows that come from an iterable may be endless. Give list(rows), or max_steps.")
+        raise DataError("The iterable has no length, so epochs cannot be counted. Give max_steps, or list(rows).")
     rows = Shuffled(stream, recipe.max_steps * recipe.batch_size, recipe.shuffle_buffer, recipe.batch_size, recipe.seed)
     return replace(start, recipe=recipe), rows
 
@@ -129,9 +174,9 @@ def _indexable(rows: Any) -> Any:
             type(sampler) not in (torch_data.SequentialSampler, torch_data.RandomSampler)
             or type(batches) is not torch_data.BatchSampler
         ):
-            raise DataError("The DataLoader picks its own rows, and snugfit would not follow it. Give its data set.")
+            raise DataError("The DataLoader has a custom sampler, which fit cannot follow. Pass its dataset instead.")
     if isinstance(rows, torch_data.IterableDataset) or not (hasattr(rows, "__getitem__") and hasattr(rows, "__len__")):
-        raise DataError(f"The rows of a {type(rows).__name__} cannot be read by number. Give list(rows).")
+        raise DataError(f"A {type(rows).__name__} cannot be indexed by row. Give list(rows).")
     if not len(rows):
-        raise DataError("There are no rows. Give at least one.")
+        raise DataError("The data has no rows. Give at least one.")
     return rows

@@ -2,9 +2,10 @@
 
 import logging
 from os import PathLike
-from typing import Any
+from typing import Unpack
 
 from snugfit.config.given import UserSettings, with_config
+from snugfit.config.typed import PreviewSettings
 from snugfit.data.formats.sources import Source
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.planning.plan import Plan
@@ -28,16 +29,39 @@ def plan(
     config: str | PathLike[str] | None = None,
     estimate: bool = False,
     quiet: bool = False,
-    **settings: Any,
+    **settings: Unpack[PreviewSettings],
 ) -> Plan:
-    """What `train` would take with the same arguments.
+    """Predict the memory and time that `train` would need with the same arguments.
 
-    It loads the model and times a few seconds of real work. It reads only the model's config if `estimate` is set,
-    if the model does not fit here, or if `device` names a device that is not here, with `memory` as its size.
+    It loads the model and times a few seconds of real training. It reads only the model's config if `estimate` is
+    set, if the model does not fit here, or if `device` names a device that is not here, with `memory` as its size.
+
+    Args:
+        data: The training data, as in `train`.
+        eval: Validation data, as in `train`.
+        test: Test data, as in `train`.
+        config: A YAML, JSON or TOML file of settings. Arguments override it.
+        estimate: Do not download or load the weights. The time is then a rough estimate.
+        quiet: Hide progress and information. Warnings are still shown.
+        **settings: Any field of `Recipe` or `Execution`.
+
+    Returns:
+        A `Plan`. Print it for a summary.
+
+    Raises:
+        BudgetError: The run cannot fit in the `memory` that was given, on a device that is here.
+
+    Example:
+        ```python
+        import snugfit
+
+        plan = snugfit.plan("support.csv", model="distilbert/distilbert-base-uncased", memory="4GiB", estimate=True)
+        print(plan)
+        ```
     """
-    settings = with_config(config, {"data": data, "eval": eval, "test": test, "out": None, **settings})
-    data, eval, test, _ = (settings.pop(name) for name in ("data", "eval", "test", "out"))
-    start = RunStart.fresh(UserSettings.of(settings))
+    arguments = with_config(config, {"data": data, "eval": eval, "test": test, "out": None, **settings})
+    data, eval, test, _ = (arguments.pop(name) for name in ("data", "eval", "test", "out"))
+    start = RunStart.fresh(UserSettings.of(arguments))
     named, budget = start.execution.device, start.execution.memory
     device = device_named(named) if named and budget else choose_device(named)
     count = start.execution.processes or 1

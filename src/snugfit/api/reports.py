@@ -9,9 +9,24 @@ from snugfit.reporting.stored import StoredRun
 
 
 def report(*runs: str | PathLike[str], out: str | PathLike[str] | None = None) -> Path:
-    """Write the page, and return its path: by default the run's report.html, or comparison.html for several."""
+    """Write an HTML report of one run, or a comparison of several.
+
+    Args:
+        *runs: `Run` objects or run folders. Each later one is compared with the first.
+        out: The file to write. By default the run's `report.html`, or `comparison.html` for several runs.
+
+    Returns:
+        The path of the file.
+
+    Example:
+        ```python
+        import snugfit
+
+        print(snugfit.report("runs/support", out="support.html"))
+        ```
+    """
     if not runs:
-        raise SettingsError("A report needs a run. Give the folder of one, or of several to compare.")
+        raise SettingsError("No run was given. Give a run folder, or several to compare.")
     stored = [StoredRun.open(run) for run in runs]
     path = Path(out or (Path(runs[0], NAME) if len(runs) == 1 else "comparison.html")).expanduser()
     try:

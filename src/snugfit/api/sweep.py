@@ -6,13 +6,14 @@ import time as clock
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from snugfit.api.training import train
 from snugfit.config import Execution, Recipe, flag, values
 from snugfit.config.given import UserSettings, with_config
 from snugfit.config.search_space import USUAL, Space, left_open, space_of
 from snugfit.config.settings import parsed
+from snugfit.config.typed import SweepSettings
 from snugfit.data.formats.sources import Source, settled, short_name
 from snugfit.data.splits import DatasetSplits
 from snugfit.distributed.process_group import ProcessGroup
@@ -38,10 +39,25 @@ _LIMITS = ("trials", "seeds", "folds")
 
 @dataclass(frozen=True)
 class Sweep:
-    """`best` is the winning run and `settings` what it was given, if there was a search.
+    """What `sweep` returns. Print it for a table.
 
-    `summary` has the `mean`, `std` and `runs` of each score of the repeats, under `eval` and `test`.
-    `finished` is false if the time ran out before a first trial or the last repeat.
+    Attributes:
+        path: The sweep's folder.
+        metric: The validation metric that ranks the trials.
+        trials: A dict for each trial, with its `name`, `settings`, `state` and `score`.
+        best: The best trial's `Run`. None if there was no search.
+        settings: The best trial's values of the searched settings.
+        summary: For `eval` and `test`, each metric's `mean`, `std` and number of `runs` over the seeds and folds.
+        finished: False if the time ran out before the first trial or the last repeat ended.
+
+    Example:
+        ```python
+        import snugfit
+
+        model = "sentence-transformers/all-MiniLM-L6-v2"
+        repeats = snugfit.sweep("support.csv", model=model, seeds=2, epochs=1, out="runs/seeds")
+        print(repeats.summary["eval"]["accuracy"])
+        ```
     """
 
     path: Path
@@ -60,7 +76,9 @@ class Sweep:
             lines.append(f"{trial['name']:<10}{score:>10}  {state:<9}{_as_flags(trial['settings'])}")
         for split, scores in self.summary.items():
             lines += ["", f"{split:<18}{'mean':>8}{'std':>9}{'runs':>6}"]
-            lines += [f"{name:<18}{s['mean']:>8.4f}{s['std']:>9.4f}{s['runs']:>6}" for name, s in scores.items()]
+            for name, spread in scores.items():
+                deviation = f"{spread['std']:.4f}" if spread["runs"] > 1 else "-"
+                lines.append(f"{name:<18}{spread['mean']:>8.4f}{deviation:>9}{spread['runs']:>6}")
         return "\n".join(map(one_line, lines)).strip("\n")
 
 
@@ -89,21 +107,58 @@ def sweep(
     overwrite: bool = False,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
-    **settings: Any,
+    **settings: Unpack[SweepSettings],
 ) -> Sweep:
-    """Search for the best settings, then repeat them over `seeds` and `folds`. With only those two, just repeat.
+    """Search for the best hyperparameters, or repeat a run over seeds and cross-validation folds, or both.
 
-    `search` maps a setting to a list of values or a (low, high) tuple. `time` limits it all. The rest is as in `train`.
+    With `seeds` or `folds`, the best settings are repeated after the search. If neither `search` nor `trials` is given
+    with them, there is no search.
+
+    Args:
+        data: The training data, as in `train`. All trials share one validation split.
+        eval: Validation data, on which trials are compared.
+        test: Test data, which is scored for the best run and the repeats.
+        out: The sweep's folder. By default it is named after the data, under `runs/`.
+        config: A YAML, JSON or TOML file of settings. Arguments override it.
+        search: For each setting to vary, a list of values or a `(low, high)` tuple. By default `lr`,
+            `batch_size`, `epochs` and `warmup`, unless they are given.
+        trials: The number of trials. By default 12, or as many as fit in `time`.
+        time: A time limit for the whole sweep, in seconds or such as `"2h"`.
+        seeds: Repeat with this many seeds.
+        folds: Cross-validate with this many folds.
+        resume: Continue the sweep in `out`. `trials` and `seeds` may be raised.
+        overwrite: Replace an earlier sweep in `out`.
+        callbacks: Functions that are called with a `Step` after every optimizer step of every run.
+        quiet: Hide progress and information. Warnings are still shown.
+        **settings: Any other field of `Recipe` or `Execution`, which all runs share.
+
+    Returns:
+        A `Sweep` with the trials, the best run and the spread of the repeats.
+
+    Example:
+        ```python
+        import snugfit
+
+        found = snugfit.sweep(
+            "support.csv",
+            model="sentence-transformers/all-MiniLM-L6-v2",
+            search={"lr": (5e-5, 5e-4)},
+            trials=2,
+            epochs=1,
+            out="runs/search",
+        )
+        print(found.settings, found.best.metrics["eval"]["macro_f1"])
+        ```
     """
     if launchers.place() and settings.get("processes") != 1:
-        raise SettingsError("A sweep starts its own processes. Run it without a launcher, with --processes.")
+        raise SettingsError("A sweep cannot run under a launcher such as torchrun. Run it directly, with --processes.")
     began = clock.monotonic()
     own = {"data": data, "eval": eval, "test": test, "out": out, "search": search, "trials": trials, "time": time}
-    settings = with_config(config, own | {"seeds": seeds, "folds": folds} | settings)
-    data, eval, test, out = (settings.pop(name) for name in ("data", "eval", "test", "out"))
-    search, time = settings.pop("search"), settings.pop("time")
-    limits = {name: parsed(name, values.whole(1 + (name == "folds")), settings.pop(name)) for name in _LIMITS}
-    given, space = UserSettings.of(settings), space_of(search)
+    arguments = with_config(config, {**own, "seeds": seeds, "folds": folds, **settings})
+    data, eval, test, out = (arguments.pop(name) for name in ("data", "eval", "test", "out"))
+    search, time = arguments.pop("search"), arguments.pop("time")
+    limits = {name: parsed(name, values.whole(1 + (name == "folds")), arguments.pop(name)) for name in _LIMITS}
+    given, space = UserSettings.of(arguments), space_of(search)
     seconds = parsed("time", values.duration, time) or given.execution.pop("stop_after", None)
     folder = RunFolder(out or Path("runs", f"{short_name(data)}-sweep"))
     with folder.claimed():
@@ -129,10 +184,10 @@ def sweep(
 
 def _earlier(folder: RunFolder, resume: bool, overwrite: bool) -> Ledger | None:
     if resume and overwrite:
-        raise SettingsError("--overwrite starts afresh and --resume goes on. Give one of the two.")
+        raise SettingsError("--overwrite and --resume cannot be combined. Remove one of them.")
     earlier = Ledger.read(folder.path)
     if folder.entries() and not (earlier and (resume or overwrite)):
-        advice = "Add --resume to go on with that sweep, --overwrite to replace it, or choose" if earlier else "Choose"
+        advice = "Add --resume to continue that sweep, --overwrite to replace it, or choose" if earlier else "Choose"
         raise FolderError(
             f"{folder.path} is not empty: it holds {listing(folder.entries(), 4)}. {advice} another --out."
         )
@@ -141,11 +196,14 @@ def _earlier(folder: RunFolder, resume: bool, overwrite: bool) -> Ledger | None:
 
 def _fresh(given: UserSettings, space: Space, limits: dict[str, int | None]) -> Ledger:
     if both := sorted(space.keys() & given.recipe.keys()):
-        raise SettingsError(f"{flag(both[0])} is both given and searched. Leave out one of the two.")
+        raise SettingsError(f"{flag(both[0])} has a fixed value and is also in --search. Remove one of them.")
     if limits["folds"] and "fold" in given.recipe:
-        raise SettingsError("--folds runs every fold, and --fold one. Give one of the two.")
+        raise SettingsError("--folds (every fold) and --fold (a single fold) cannot be combined. Remove one of them.")
     if not (space or left_open(given.recipe)) and (limits["trials"] or not (limits["seeds"] or limits["folds"])):
-        raise SettingsError(f"{', '.join(map(flag, USUAL))} are all given. Name what to vary with --search.")
+        raise SettingsError(
+            f"There is nothing to search: {', '.join(map(flag, USUAL))} all have fixed values. "
+            "Name the settings to vary with --search."
+        )
     return Ledger(json.loads(json.dumps(given.recipe)), space, limits, {})
 
 
@@ -156,7 +214,10 @@ def _going_on(ledger: Ledger, given: UserSettings, space: Space, limits: dict[st
     changes += ["--search"] * bool(space and space != ledger.search)
     changes += ["--folds"] * bool(limits["folds"] and ledger.limits["folds"] not in (None, limits["folds"]))
     if changes:
-        raise FolderError(f"Cannot resume with another {', '.join(changes)}. Give the old value, or another --out.")
+        raise FolderError(
+            f"Cannot resume: the sweep was started with a different {', '.join(changes)}. "
+            "Use the original value, or choose another --out."
+        )
     ledger.limits |= {name: value for name, value in limits.items() if value}
     return ledger
 
@@ -178,8 +239,10 @@ def _checked(ledger: Ledger, given: UserSettings, sources: dict[str, Source]) ->
                 process_group=ProcessGroup(size=start.execution.processes or 1),
             )
     if not len(splits.eval_rows) or (folds and ledger.recipe.get("eval_size") == 0):
-        raise SettingsError("A sweep compares runs on validation rows. Give --eval, or raise --eval-size.")
+        raise SettingsError(
+            "A sweep needs validation rows to compare runs, and there are none. Give --eval, or raise --eval-size."
+        )
     if ledger.data not in ({}, splits.fingerprints):
-        raise FolderError("Cannot resume: the data has changed. Give the same data, or another --out.")
+        raise FolderError("Cannot resume: the data has changed. Use the original data, or choose another --out.")
     ledger.data = splits.fingerprints
     return splits

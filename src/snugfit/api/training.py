@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from snugfit.config import Execution
 from snugfit.config.given import UserSettings, with_config
+from snugfit.config.typed import TrainSettings
 from snugfit.data.formats.sources import Source, paths_of, short_name
 from snugfit.distributed.startup import launched, started
 from snugfit.engine.state import Callback
@@ -32,18 +33,50 @@ def train(
     overwrite: bool = False,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
-    **settings: Any,
+    **settings: Unpack[TrainSettings],
 ) -> Run:
-    """Fine-tune a model on `data`, score it, and save it in the folder `out`.
+    """Fine-tune a model, evaluate it, and save it in a run folder.
 
-    `data`, `eval` and `test` are files, folders, patterns, names of data sets, DataFrames or iterables of dicts.
-    The `config` file may name them; an argument wins over it.
-    `settings` are the fields of `Recipe` and `Execution`. Each callback is called with every finished `Step`.
+    Args:
+        data: The training data: a file, folder or glob pattern, a data set's name, a DataFrame, a `datasets` data
+            set or an iterable of dicts. The task and the columns are inferred unless settings name them.
+        eval: Validation data, which picks the best weights. By default a share of `data` is held out.
+        test: Test data, which is scored once with the saved model.
+        out: The run folder. By default it is named after the data, under `runs/`.
+        config: A YAML, JSON or TOML file of settings. It may also name the data and `out`. Arguments override it.
+        resume: Continue the run in `out` from its last checkpoint, or start it if there is none.
+        resume_from: Another run folder to continue from. It is left unchanged.
+        overwrite: Replace an earlier run in `out`.
+        callbacks: Functions that are called with a `Step` after every optimizer step.
+        quiet: Hide progress and information. Warnings are still shown.
+        **settings: Any field of `Recipe` or `Execution`, such as `model`, `epochs`, `lr`, `lora` or `memory`.
+
+    Returns:
+        The `Run`, with its `metrics`, ready to `predict`.
+
+    Raises:
+        UserError: The data, the model, a setting, the folder or the memory budget cannot work.
+        TrainingError: Training started but cannot continue.
+        Stopped: Ctrl-C or SIGTERM arrived. A checkpoint is saved for `resume=True`.
+
+    Example:
+        ```python
+        import snugfit
+
+        run = snugfit.train(
+            "support.csv",
+            test="support-test.csv",
+            model="sentence-transformers/all-MiniLM-L6-v2",
+            epochs=3,
+            out="runs/first",
+        )
+        print(run.metrics["test"]["accuracy"])
+        ```
     """
-    settings = with_config(config, {"data": data, "eval": eval, "test": test, "out": out, **settings})
-    data, eval, test, out = (settings.pop(name) for name in ("data", "eval", "test", "out"))
+    arguments = with_config(config, {"data": data, "eval": eval, "test": test, "out": out, **settings})
+    data, eval, test, out = (arguments.pop(name) for name in ("data", "eval", "test", "out"))
     given, folder = (
-        UserSettings.of(settings),
+        UserSettings.of(arguments),
         RunFolder(out or launchers.output_folder() or Path("runs", short_name(data)), paths_of(data, eval, test)),
     )
     execution = Execution(**given.execution)

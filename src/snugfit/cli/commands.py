@@ -20,7 +20,7 @@ from snugfit.tasks.registry import spec_of
 from snugfit.utils import launchers
 from snugfit.utils.terminal import printable
 
-_ONE_INPUT = "Give a FILE to predict for, or --input TEXT; one of the two."
+_ONE_INPUT = "predict needs exactly one source of input. Give either a FILE or --input TEXT."
 _DEMO_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _DEMO_TEXTS = (
     "You took the money from my card two times",
@@ -120,7 +120,7 @@ def sweep(as_json: bool = False, **options: Any) -> None:
     if done.best and not as_json:
         print("\n" + score_table(done.best.metrics))
     if not done.finished:
-        print("The time is up. Run the same command with --resume to go on.", file=sys.stderr)
+        print("The time limit was reached. To continue, repeat the command with --resume.", file=sys.stderr)
     elif done.best and not options.get("quiet"):
         _say_where(done.best)
 
@@ -151,7 +151,7 @@ def _columns_for(model: "snugfit.Run", prompt: str | None) -> list[str]:
 def _as_rows(inputs: list[str], columns: list[str]) -> list[dict[str, str]]:
     columns = columns or ["text"]
     if len(inputs) % len(columns):
-        raise SettingsError(f"The model reads {len(columns)} texts a row: give --input once for each of {columns}.")
+        raise SettingsError(f"The model reads {len(columns)} texts per row. Give --input once for each of {columns}.")
     return [dict(zip(columns, inputs[at:], strict=False)) for at in range(0, len(inputs), len(columns))]
 
 
@@ -179,4 +179,7 @@ def _check(options: dict[str, Any]) -> None:
 
 
 def _say_where(run: "snugfit.Run") -> None:
-    print(printable(f"The model is saved in {run.path / 'model'}, beside its report.html"), file=sys.stderr)
+    print(
+        printable(f"Saved the model in {run.path / 'model'} and the report in {run.path / 'report.html'}"),
+        file=sys.stderr,
+    )

@@ -48,7 +48,18 @@ class _Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(_Settings):
-    """Whatever changes the result. `None` leaves the choice to snugfit, and the run records what it chose."""
+    """The settings that change the result. `None` leaves the choice to snugfit, and the run records what it chose.
+
+    Pass them to `train`, `plan`, `check` and `sweep` as keywords. The class checks values and shows the defaults.
+
+    Example:
+        ```python
+        import snugfit
+
+        recipe = snugfit.Recipe(epochs=2, lora=True)
+        print(recipe.epochs, recipe.lora_rank, recipe.optimizer)
+        ```
+    """
 
     model: str | None = _setting(
         None,
@@ -293,7 +304,18 @@ class Recipe(_Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Execution(_Settings):
-    """Whatever must not change the result. `None` leaves the choice to the planner."""
+    """The settings that change how the work is done, and not its result. `None` leaves the choice to the planner.
+
+    Pass them to `train`, `plan` and `sweep` as keywords. The class checks values and shows the defaults.
+
+    Example:
+        ```python
+        import snugfit
+
+        execution = snugfit.Execution(device="cpu", memory="2GiB")
+        print(execution.memory, execution.checkpoint_every)
+        ```
+    """
 
     device: str | None = _setting(
         None,
@@ -365,7 +387,18 @@ class Execution(_Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Generation(_Settings):
-    """How a model generates text. With none of these set, decoding is greedy."""
+    """The settings for generating text. With none of them set, decoding is greedy.
+
+    Pass them to `Run.predict`, `Run.predict_rows` and `Run.evaluate` as keywords.
+
+    Example:
+        ```python
+        import snugfit
+
+        chat = snugfit.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        print(chat.predict("Where is my order?", max_new_tokens=16, temperature=0.7, top_p=0.9))
+        ```
+    """
 
     max_new_tokens: int | None = _setting(
         None,

@@ -31,7 +31,36 @@ class State:
 
 @dataclass
 class Step:
-    """A finished step, as a callback gets it. `row_ids` count the training data's rows from 0."""
+    """A finished optimizer step, as a callback gets it.
+
+    Attributes:
+        step: Its number, from 1.
+        steps: The number of steps planned.
+        epoch: The epochs done so far, with a fraction.
+        loss: The training loss of this batch.
+        mean_loss: An exponential moving average of the loss.
+        lr: The learning rate.
+        grad_norm: The gradient norm, before clipping.
+        rows: The number of rows in the batch.
+        seconds: The time that the step took.
+        row_ids: The batch's rows, as positions in the training data from 0.
+        row_losses: The loss of each of those rows.
+        eval: The validation scores, if there was an evaluation after this step.
+        retries: How often the step was retried after running out of memory.
+        stop_requested: Whether a callback has called `stop`.
+
+    Example:
+        ```python
+        import snugfit
+
+        def stop_when_good(step: snugfit.Step) -> None:
+            if step.eval and step.eval["accuracy"] >= 0.8:
+                step.stop()
+
+        model = "sentence-transformers/all-MiniLM-L6-v2"
+        snugfit.train("support.csv", model=model, epochs=3, callbacks=[stop_when_good], out="runs/callback")
+        ```
+    """
 
     step: int
     steps: int

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from snugfit.config import Execution, Generation, Recipe
 from snugfit.config.given import generation_of, named_metric
+from snugfit.config.typed import GenerationSettings
 from snugfit.config.values import columns
 from snugfit.data.conversations import holds_turns
 from snugfit.data.formats.sources import Source, label_file
@@ -31,7 +32,22 @@ Columns = str | int | Sequence[str | int] | None
 
 
 class Run:
-    """A trained model: a run folder, a Hugging Face model folder or a hub name. Its weights load on first use."""
+    """A trained model, as `train` and `load` return it. It can be passed wherever a path is expected.
+
+    `Run(path)` takes the arguments of `load`, but loads the weights only when they are first needed.
+
+    Attributes:
+        path: The run's folder. The Hugging Face model is in `path / "model"`.
+
+    Example:
+        ```python
+        import snugfit
+
+        run = snugfit.Run("runs/support")
+        print(run.finished, run.metrics["eval"]["accuracy"])
+        print(run.task, run.text_columns, run.labels)
+        ```
+    """
 
     def __init__(
         self,
@@ -58,17 +74,18 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """False for a run that was stopped, and waits to be resumed."""
+        """False for a run that was stopped and can be resumed."""
         record = self._folder.record()
         return record is None or record.status == "finished"
 
     @property
     def metrics(self) -> dict[str, dict[str, float]]:
-        """The saved model's scores, under `eval` and `test`."""
+        """The saved model's validation and test scores, under `eval` and `test`, as `evaluate` gives them."""
         return self._folder.metrics()
 
     @property
     def labels(self) -> list[str]:
+        """The names of the labels, in the order of the model's outputs. Empty for a generative model."""
         return list(self._predictor.schema.labels)
 
     @property
@@ -78,22 +95,42 @@ class Run:
 
     @property
     def task(self) -> str:
+        """The task's name, such as `classification` or `chat`."""
         return self._predictor.schema.task
 
     @property
     def prompt(self) -> str | None:
-        """The template that a generative model was trained with, if any."""
+        """The prompt template that a generative model was trained with, if any."""
         return self._predictor.schema.prompt
 
     def predict(
         self, inputs: Any, *, text: Columns = None, prompt: str | None = None, min_precision: float | None = None,
-        **generation: Any,
+        **generation: Unpack[GenerationSettings],
     ) -> Any:  # fmt: skip
-        """A prediction for one text, dict or conversation, or a list of them for many.
+        """Predict for one input or many.
 
-        Many are a list of texts, a list of tuples for a model that reads several texts (for a tagger, lists of
-        words), or any table that `train` takes. A file must be a `Path`, since a `str` is a text. `generation` are the
-        fields of `Generation`. With `min_precision`, a classifier's `label` is None where it is too unsure.
+        Args:
+            inputs: One text, dict or conversation; a list of those; a list of tuples for a model that reads several
+                texts; lists of words for a tagger; or any table that `train` takes. A file must be a `Path`, since a
+                `str` is read as a text.
+            text: The text column or columns of a table. By default those used in training.
+            prompt: For a generative model, a template such as `"summarize: {dialogue}"`. By default the trained one.
+            min_precision: For a classifier, answer only where it reached this precision on the validation data.
+                Elsewhere `label` is None.
+            **generation: Any field of `Generation`, such as `max_new_tokens` or `temperature`.
+
+        Returns:
+            A dict for one input, or a list of dicts for many. The keys depend on the task: a classifier gives `label`,
+            `score` and `probabilities`.
+
+        Example:
+            ```python
+            import snugfit
+
+            run = snugfit.load("runs/support")
+            print(run.predict("I was charged twice"))
+            print([found["label"] for found in run.predict(["The app crashes", "Where is my order?"])])
+            ```
         """
         if isinstance(inputs, str) or self._is_one(inputs):
             return self.predict([inputs], text=text, prompt=prompt, min_precision=min_precision, **generation)[0]
@@ -115,9 +152,34 @@ class Run:
 
     def predict_rows(
         self, data: Source, *, text: Columns = None, header: bool | None = None, quiet: bool = False,
-        prompt: str | None = None, encoding: str | None = None, min_precision: float | None = None, **generation: Any,
+        prompt: str | None = None, encoding: str | None = None, min_precision: float | None = None,
+        **generation: Unpack[GenerationSettings],
     ) -> Iterator[dict[str, Any]]:  # fmt: skip
-        """Predictions for a table of any size, one at a time, each with its row under `input`."""
+        """Predict for a table of any size, without holding all the results in memory.
+
+        Args:
+            data: Any table that `train` takes. Here a `str` is a file's name.
+            text: The text column or columns of a table. By default those used in training.
+            header: Whether a delimited file's first row names its columns. By default it is inferred.
+            quiet: Hide progress and information. Warnings are still shown.
+            prompt: For a generative model, a template such as `"summarize: {dialogue}"`. By default the trained one.
+            encoding: The encoding of a file that is not Unicode. By default it is inferred.
+            min_precision: For a classifier, answer only where it reached this precision on the validation data.
+                Elsewhere `label` is None.
+            **generation: Any field of `Generation`, such as `max_new_tokens` or `temperature`.
+
+        Returns:
+            An iterator of predictions in the order of the rows, each with its row under `input`.
+
+        Example:
+            ```python
+            import snugfit
+
+            for found in snugfit.load("runs/support").predict_rows("support-test.csv"):
+                if found["label"] != found["input"]["label"]:
+                    print(found["label"], found["input"]["text"])
+            ```
+        """
         with showing_messages(quiet), self._at_work() as shared:
             if shared is None:
                 return
@@ -136,11 +198,32 @@ class Run:
     def evaluate(
         self, data: Source, *, text: Columns = None, label: Columns = None, header: bool | None = None,
         prompt: str | None = None, generate: bool = False, encoding: str | None = None,
-        metric: str | Callable[..., float] | None = None, **generation: Any,
+        metric: str | Callable[..., float] | None = None, **generation: Unpack[GenerationSettings],
     ) -> dict[str, float]:  # fmt: skip
-        """Scores on a labelled table, with their intervals. With `generate`, a decoder's own answers are scored too.
+        """Score the model on labelled data.
 
-        `metric` adds "auc", "kappa" or your own function.
+        Args:
+            data: Any table that `train` takes.
+            text: The text column or columns of a table. By default those used in training.
+            label: The label column or columns. By default those used in training.
+            header: Whether a delimited file's first row names its columns. By default it is inferred.
+            prompt: For a generative model, a template such as `"summarize: {dialogue}"`. By default the trained one.
+            generate: For a decoder-only model, also generate answers and score them. A generation setting implies it.
+            encoding: The encoding of a file that is not Unicode. By default it is inferred.
+            metric: One more metric: `"auc"`, `"kappa"` or a function of the expected and the predicted answers.
+            **generation: Any field of `Generation`, such as `max_new_tokens` or `temperature`.
+
+        Returns:
+            A dict of scores. `NAME_low` and `NAME_high` are a 95% confidence interval, `NAME_baseline` is the score of
+            a constant answer, and `NAME/LABEL` is the score for one label. Not every metric has all of them.
+
+        Example:
+            ```python
+            import snugfit
+
+            scores = snugfit.load("runs/support").evaluate("support-test.csv", metric="auc")
+            print(scores["accuracy"], scores["accuracy_low"], scores["accuracy_high"], scores["auc"])
+            ```
         """
         with showing_messages(quiet=False), self._at_work() as shared:
             if shared is None:
@@ -153,7 +236,23 @@ class Run:
             return assess(predictor, table, schema, how, self._extra_metric(metric, schema)).scores
 
     def push(self, repo: str, *, public: bool = False) -> str:
-        """Upload the model and its card to the Hugging Face Hub, and return the address. No data goes with it."""
+        """Upload the model and its card to the Hugging Face Hub. No data is uploaded. It needs `hf auth login`.
+
+        Args:
+            repo: The repository, as `USER/NAME`. It is created if it does not exist.
+            public: Make a new repository public. By default it is private.
+
+        Returns:
+            The repository's URL.
+
+        Example:
+            <!-- not run: it uploads to the Hub -->
+            ```python
+            import snugfit
+
+            print(snugfit.Run("runs/support").push("your-name/support-classifier"))
+            ```
+        """
         return push(Path(self._model), repo, public)
 
     def _extra_metric(self, given: object, schema: Schema) -> ExtraMetric | None:
@@ -164,7 +263,10 @@ class Run:
         name, own = named_metric(given)
         if not (extra := extra_metric(name, own, schema, record.recipe if record else None)):
             known = ", ".join([*schema.spec.extra_metrics, "FILE.py:FUNCTION"])
-            raise SettingsError(f"--metric adds a score to the usual ones. For {schema.task}, give one of: {known}.")
+            raise SettingsError(
+                f"{name!r} is not an extra metric for {schema.task}, whose standard metrics are always reported. "
+                f"Set --metric to one of: {known}."
+            )
         return extra
 
     @contextmanager
@@ -205,17 +307,21 @@ class Run:
         if not self.finished:
             if not model.is_dir():
                 raise FolderError(
-                    f"The run in {self.path} has no model yet. Finish it: repeat its command with --resume."
+                    f"The run in {self.path} has no model yet. To finish it, repeat its command with --resume."
                 )
-            log.warning(f"The run in {self.path} is not finished; this is the model from before it.")
+            log.warning(f"The run in {self.path} is not finished, so the model saved before it started is used.")
         elif not self._folder.record():
             if not model.is_dir():
                 self._folder.refuse_damaged_record()
         elif not model.is_dir():
-            raise FolderError(f"The run in {self.path} has no model/. Of a sweep's trials, only the best keeps it.")
+            raise FolderError(
+                f"The run in {self.path} has no model/ folder. A sweep keeps only its best trial's model, "
+                "so if this is a trial, give the sweep's folder."
+            )
         elif not (model / manifest.NAME).exists():
             raise FolderError(
-                f"{model / manifest.NAME} is missing, and with it how the model reads a row. Copy the run again, whole."
+                f"{model / manifest.NAME} is missing, so the model's task and columns are unknown. "
+                "Copy the whole run folder again."
             )
         return str(model) if model.is_dir() else self.path.as_posix()
 

@@ -72,17 +72,19 @@ def extra_metric(name: str | None, own: object, schema: Schema, recipe: Recipe |
     """`own` is a function, or says where one is. With a `recipe`, kappa needs labels whose order is known."""
     if name and own:
         if not schema.has_answers:
-            raise SettingsError(f"{schema.task} on plain text has no answers to give {name}. Leave out --metric.")
+            raise SettingsError(
+                f"{schema.task} on plain text has no reference answers for {name} to score. Remove --metric."
+            )
         return ExtraMetric(name, own if callable(own) else _imported(str(own)))
     if name is None or name not in schema.spec.extra_metrics:
         return None
     if name == "kappa" and schema.spec.label_form == "numbers" and len(schema.labels) > 1:
-        raise SettingsError("kappa is for one label column. Give another --metric.")
+        raise SettingsError("kappa needs a single label column, but there are several. Choose another --metric.")
     is_unordered = len(schema.labels) > 2 and any(as_number(label) is None for label in schema.labels)
     if name == "kappa" and is_unordered and recipe and not recipe.label_names:
         raise SettingsError(
-            f"kappa weighs an error by how far apart two labels are, and {listing(schema.labels)} have no known order. "
-            "List them from lowest to highest in a file for --label-names."
+            f"kappa needs ordered labels, but {listing(schema.labels)} have no known order. "
+            "List them from lowest to highest in a file, and give it as --label-names."
         )
     return ExtraMetric(name)
 
@@ -96,5 +98,5 @@ def _imported(place: str) -> Callable[..., Any]:
             f"Cannot load the metric {place} ({type(error).__name__}: {error}). Give FILE.py:NAME or MODULE:NAME."
         ) from None
     if not callable(names.get(name)):
-        raise SettingsError(f"{where} has no function {name!r}. Correct --metric.")
+        raise SettingsError(f"{where} has no function {name!r}. Check the name in --metric.")
     return names[name]

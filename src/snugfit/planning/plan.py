@@ -10,9 +10,37 @@ from snugfit.planning.planner import MemoryPlan
 
 @dataclass(frozen=True)
 class Plan:
-    """The memory and time of a whole run. If not `measured`, the time is a rough figure from the model's config.
+    """The memory and time of a whole run, as `plan` predicts them. Memory is per process. Print it for a summary.
 
-    Memory is that of one process.
+    Attributes:
+        fits: Whether the peak is within the budget.
+        peak_bytes: The predicted peak memory, which is the sum of the five parts below.
+        budget_bytes: The memory limit.
+        weights_bytes: The model's weights.
+        gradients_bytes: Their gradients.
+        optimizer_bytes: The optimizer's state.
+        activations_bytes: The activations of one micro-batch.
+        other_bytes: Everything else, such as libraries and data.
+        micro_tokens: The tokens in a micro-batch. Gradients are accumulated over as many as a batch needs.
+        recompute: Whether gradient checkpointing is on.
+        offload: Whether the optimizer's state is offloaded.
+        device: A description of the device.
+        steps: The number of optimizer steps.
+        seconds: The predicted time.
+        measured: True if the time comes from timing real steps, and False if it is estimated from the model's config.
+        parameters: The number of parameters.
+        trainable_parameters: The number that are trained.
+        processes: The number of processes.
+        shard: How the model is sharded among them, if it is.
+        graphs: Whether steps are replayed as CUDA graphs.
+
+    Example:
+        ```python
+        import snugfit
+
+        plan = snugfit.plan("support.csv", model="distilbert/distilbert-base-uncased", estimate=True)
+        print(plan.fits, plan.peak_bytes / 2**30, plan.seconds)
+        ```
     """
 
     fits: bool

@@ -44,7 +44,24 @@ def is_left_out(error: DataError) -> bool:
 
 @dataclass(frozen=True)
 class Finding:
-    """`level` is `error`, which stops training, `warning` or `note`. `lines` has the first 1,000 of `count` rows."""
+    """One thing that `check` noticed in the data.
+
+    Attributes:
+        kind: A short name for the kind of problem.
+        level: `error`, which stops training, `warning` or `note`.
+        message: What was found, and how to fix it.
+        file: The file that it was found in.
+        count: The number of rows affected.
+        lines: The line or row numbers of the first 1,000 of them.
+
+    Example:
+        ```python
+        import snugfit
+
+        for finding in snugfit.check("support.csv", test="support.csv").findings:
+            print(finding.level, finding.count, finding.message)
+        ```
+    """
 
     kind: str
     level: str
