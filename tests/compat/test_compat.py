@@ -113,7 +113,7 @@ def test_a_config_file_in_the_trainers_words(tmp_path, caplog):
     assert "shard" not in with_config(path, {})
     assert "Not needed: fsdp" in caplog.text
     path.write_text("adam_beta2: 0.95")
-    with pytest.raises(snugfit.SettingsError, match="no adam_beta2"):
+    with pytest.raises(snugfit.SettingsError, match="does not support adam_beta2"):
         with_config(path, {})
 
 

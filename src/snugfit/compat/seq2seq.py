@@ -1,4 +1,4 @@
-"""`Seq2SeqTrainer`: predictions that the model writes."""
+"""`Seq2SeqTrainer`: predictions that the model generates."""
 
 import copy
 from collections.abc import Iterator

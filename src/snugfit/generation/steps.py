@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 class Steps(Protocol):
     logits: Tensor
-    """A row for each row that is still being written."""
+    """A row for each row that is still being generated."""
 
     def advance(self, parents: Tensor | None, tokens: Tensor, *, same_sources: bool = False) -> None:
         """Continue each of the `parents` rows by its token, and drop the others. None continues all, in order."""

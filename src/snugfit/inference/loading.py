@@ -33,7 +33,7 @@ from snugfit.speedups.networks import Network, Padded
 from snugfit.speedups.tuning import choose_network
 
 Running = Callable[[Objective, float, bool], AbstractContextManager[StepRunner]]
-"""Takes an objective, the cost of its largest row, and whether the work is writing. Inside, the budget holds."""
+"""Takes an objective, the cost of its largest row, and whether the work is generation. Inside, the budget holds."""
 # Writing reads every weight for each token, so it pays to have many rows at once. A decoder's answers are the longer.
 _SEQ2SEQ_STRETCH, _DECODER_STRETCH = 8, 32
 _MOST_FIXED_ROWS = 64
@@ -160,7 +160,7 @@ def _load_export(
 def tuned_network(
     source: ModelSource, model: Model, head: Head, room: InferenceBudget, max_length: int
 ) -> tuple[Network, InferenceBudget]:
-    """For a model with no vocabulary to write in."""
+    """For a model that is not generative."""
     if room.memory.shapes:
         return Fixed.of(model, room.memory.device, room.memory.cost), room
     device, probe = room.memory.device.torch, tokenize(source.tokenizer, PROBE, max_length)[0]

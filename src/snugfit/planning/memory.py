@@ -154,7 +154,7 @@ class ModelMemory:
         return cost * self._layer * (self.shape.layers - self.shape.frozen_layers - (0.7 if trimmed else 0))
 
     def writing(self, prompts: Rows, most: int, beams: int) -> Rows:
-        """The cost of writing for each row: its cache, a few copies of its logits, and a decoder's first pass."""
+        """The cost of generation for each row: its cache, a few copies of its logits, and a decoder's first pass."""
         shape = self.shape
         # The cache is copied a layer at a time as it grows.
         held = beams * ((prompts + most) * shape.cached * self._width * (1 + 1 / shape.layers) + 12 * shape.vocabulary)
@@ -169,7 +169,7 @@ class ModelMemory:
     def training(
         self, recipe: Recipe, microbatch: MicrobatchConfig, longest: float, written: float = 0
     ) -> MemoryFootprint:
-        """`longest` and `written` are the costs of the largest row in training, and in writing."""
+        """`longest` and `written` are the costs of the largest row in training, and in generation."""
         shape, cost, trained = self.shape, max(microbatch.tokens, longest), self.trained
         largest = 4 * max(shape.largest, self.table * shape.trains_table)
         if microbatch.recompute:

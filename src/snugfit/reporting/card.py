@@ -32,7 +32,7 @@ def card(
     lines = [f"# {_text(Path(base).name)}, fine-tuned on {_text(data)}", ""]
     lines += [f"This model was fine-tuned from {_text(base)} for {recipe.task}, with snugfit.", ""]
     lines += ["```python", "import snugfit", "", 'model = snugfit.load("FOLDER OR HUB NAME")', "```", ""]
-    lines += ["It is also a standard transformers model, which `from_pretrained` loads.", "", "## Data", ""]
+    lines += ["It is also a standard transformers model, which loads with from_pretrained.", "", "## Data", ""]
     uses = {"train": "for training", "eval": "for validation", "test": "for testing"}
     facts = {
         "Rows": ", ".join(f"{count:,} {uses[split]}" for split, count in rows.items() if count),

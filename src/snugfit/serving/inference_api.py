@@ -86,7 +86,7 @@ async def predict(service: Service, asked: Prediction) -> Any:
 
 
 def sampling(temperature: float | None, top_p: float | None, top_k: int | None, seed: int | None) -> dict[str, Any]:
-    """As fields of `Generation`. With a temperature or a `top_p` of 0, only the likeliest token is left."""
+    """As fields of `Generation`. With a temperature or a `top_p` of 0, only the most likely token is left."""
     if not temperature or top_p == 0:
         return {}
     return {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed and seed % 2**53}

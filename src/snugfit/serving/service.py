@@ -16,7 +16,7 @@ _SECONDS_FOR_A_PASS = 5
 
 @dataclass
 class Listener:
-    """Follows one answer as it is written. It ends the answer at a stop string, or once the client has `gone`."""
+    """Follows one answer as it is generated. It ends the answer at a stop string, or once the client has `gone`."""
 
     stops: Sequence[str] = ()
     send: Callable[[str], object] | None = None
@@ -54,7 +54,7 @@ class Service:
     ) -> "asyncio.Future[list[Any]]":  # fmt: skip
         """`options` are fields of `Generation`; with them, there is a listener for each input.
 
-        Cancelling the result takes the work out of the queue, or ends its writing.
+        Cancelling the result takes the work out of the queue, or ends its generation.
         """
         given = {name: value for name, value in (options or {}).items() if value is not None}
         how = Generation(**given) if options is not None else None

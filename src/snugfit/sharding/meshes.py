@@ -78,7 +78,7 @@ class MeshUpdater(Updater):
 
 
 def fully(model: Model, recipe: Recipe, execution: Execution, device: Device, process_group: ProcessGroup) -> Updater:
-    """The whole weights let an encoder run without its decoder, as it does before a model writes."""
+    """The whole weights let an encoder run without its decoder, as it does before generation."""
     layers = [layer for stack in stacks(model) for layer in stack]
     whole = set(model.parameters()) - {weight for layer in layers for weight in layer.parameters()}
     _move(whole, device)

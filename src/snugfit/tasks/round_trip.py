@@ -25,7 +25,7 @@ _MOST_CHARACTERS, _CHARACTERS_A_ROW, _LONGEST_TEXT, _FEWEST_ROWS = 500_000, 50, 
 _HARMLESS_SHARE = 0.05
 _SPACING = re.compile(r"\t| (?= )")
 Sides = Callable[[Examples], tuple[Sequence[str], Sequence[str]]]
-"""Each row's text that the model reads, and any that it writes, as the tokenizer gets them."""
+"""Each row's text that the model reads, and any that it generates, as the tokenizer gets them."""
 
 
 @dataclass

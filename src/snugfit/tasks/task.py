@@ -69,7 +69,7 @@ class Task(ABC):
         """For `snugfit check`."""
 
     def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
-        """Each row's text that the model reads, and any that it writes, as the tokenizer gets them."""
+        """Each row's text that the model reads, and any that it generates, as the tokenizer gets them."""
         return [" ".join(row) for row in self.literals.escape_rows(examples.texts)], ()
 
     def findings(self) -> Iterator[Finding]:
@@ -110,7 +110,7 @@ class Task(ABC):
         return stored
 
     def _network(self, model: Model, memory: ModelMemory) -> Network:
-        """For a model with no vocabulary to write in."""
+        """For a model that is not generative."""
         if memory.family:
             return choose_network(model, self.tokens, memory.target, self.head, training=True)
         return Padded(model, memory.device.torch)
@@ -140,7 +140,7 @@ class Task(ABC):
         """The same objective on the first tokens of a few rows."""
 
     def writing_cost(self, memory: ModelMemory) -> float:
-        """Of the largest row, if scoring makes the model write."""
+        """Of the largest row, if scoring makes the model generate."""
         return 0
 
     def scoring_bytes(self) -> int:

@@ -295,7 +295,7 @@ def _set_up(
     is_stock = _needs_stock_path(start.execution, skeleton, head, recipe, device, process_group)
     speedups = start.execution.speedups and not is_stock
     sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
-    # A language model meets every id when it writes or is masked.
+    # A language model meets every id when it generates or is masked.
     slices = speedups and not head.has_vocabulary and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
     if start.checkpoint and start.previous:
         slices = "row slicing" in start.previous.speedups  # The checkpoint has that shape.

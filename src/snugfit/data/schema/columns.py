@@ -78,7 +78,7 @@ def _empty_columns(table: Table) -> str:
 
 
 def label_options(table: Table, cells: Cells) -> list[LabelOption]:
-    """The columns that may hold the labels, the likeliest first. Several 0/1 columns are one option."""
+    """The columns that may hold the labels, the most likely first. Several 0/1 columns are one option."""
     evidence = {name: label_evidence(table, name, column) for name, column in cells.items()}
     flags = tuple(name for name in cells if evidence[name] > Evidence.WEAK and _holds_bits(cells[name]))
     for_flags = max((evidence[name] for name in flags), default=Evidence.NONE)

@@ -49,7 +49,7 @@ def infer_task(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[
 
 
 def _readings(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> list[Reading]:
-    """The likeliest first. A tie goes to the later task of the registry, whose layout is the more particular."""
+    """The most likely first. A tie goes to the later task of the registry, whose layout is the more particular."""
     specs = [spec_of(recipe.task)] if recipe.task else all_specs()
     askers = {type(spec).readings: spec for spec in specs}.values()  # Tasks that share the method are asked once.
     offered = [reading for spec in reversed(askers) for reading in spec.readings(table, sample, recipe, outline)]

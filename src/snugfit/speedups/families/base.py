@@ -36,7 +36,7 @@ class Family(ABC):
     pair_copies = 2
     # The last of these under the attention kernel, which keeps only what a bias needs.
     fused_pair_copies = 0
-    # Whether it writes faster on a CPU with larger micro-batches. Llama does not, and takes twice the memory.
+    # Whether it generates faster on a CPU with larger micro-batches. Llama does not, and takes twice the memory.
     gains_from_size = False
 
     serves: tuple[Head, ...] = (Head.LABELS, Head.TAGS, Head.ANSWERS, Head.MASKED)

@@ -129,7 +129,7 @@ class ChatFormat:
         return len(text) - len(after) + len(self.stop) if after.startswith(self.stop) else None
 
     def _cue(self, conversation: Conversation, number: int, where: str) -> str:
-        """What the model reads at inference before it writes this turn."""
+        """What the model reads at inference before it generates this turn."""
         return self._checked(Conversation(conversation.turns[:number], conversation.tools), where, ask=True)
 
     def _find(self, text: str, conversation: Conversation, number: int, where: str) -> Span:

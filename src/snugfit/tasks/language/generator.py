@@ -1,4 +1,4 @@
-"""A language model at work on many rows: writing, filling masks, and being scored."""
+"""A language model at work on many rows: generating text, filling masks, and being scored."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -35,12 +35,12 @@ from snugfit.utils.messages import Counting
 
 log = logging.getLogger(__name__)
 Prediction = dict[str, Any]
-# An encoder reads a batch in parts, since its activations are larger than what writing keeps of them.
+# An encoder reads a batch in parts, since its activations are larger than what generation keeps of them.
 _ENCODER_PARTS = 8
 
 
 class Partial(NamedTuple):
-    """A row's text so far, with the tokens that were read and written for it."""
+    """A row's text so far, with the tokens that were read and generated for it."""
 
     text: str
     read: int
@@ -48,12 +48,12 @@ class Partial(NamedTuple):
 
 
 Watch = Callable[[int, Partial], bool]
-"""Takes a row's number and its progress, and returns whether to stop writing for it."""
+"""Takes a row's number and its progress, and returns whether to stop generating for it."""
 
 
 @dataclass(frozen=True)
 class TextGenerator:
-    """`most` is the number of tokens to write where a Generation names none. The last two are for masks."""
+    """`most` is the number of tokens to generate where the settings name none. The last two are for masks."""
 
     problem: LanguageProblem
     vocabulary: Vocabulary
@@ -65,7 +65,7 @@ class TextGenerator:
     details: bool = False
 
     def examine(self, parts: Iterable[Examples], how: Generation | None, *, warns: bool = True) -> GenerationResults:
-        """With no `how`, nothing is written."""
+        """With no `how`, nothing is generated."""
         findings, counts = GenerationResults(), np.zeros(4, int)
         for examples in parts:
             encoded, rows = self.problem.encode(examples), len(examples.texts)
@@ -80,7 +80,7 @@ class TextGenerator:
     def _add_findings(
         self, findings: GenerationResults, examples: Examples, sequences: Sequences, how: Generation | None, first: int
     ) -> None:
-        """`sequences` are the examples' own. A seq2seq model reads each source once, for its loss and its writing."""
+        """`sequences` are the examples' own. A seq2seq model reads each source once, for both loss and generation."""
         is_shared = bool(how and sequences.source)
         if how:
             prompts = sequences.source or self.problem.prompts([text for (text,) in examples.texts], examples.places)[0]

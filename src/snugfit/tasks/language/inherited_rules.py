@@ -1,4 +1,4 @@
-"""The rules in a base model's generation config that would forbid what it is being trained to write."""
+"""The rules in a base model's generation config that would forbid what it is being trained to generate."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,14 +20,14 @@ _MOST_ROWS = 2000
 
 @dataclass(frozen=True)
 class _Target:
-    """`ids` are all that the decoder reads and writes, and it writes those from `start` on."""
+    """`ids` are all that the decoder reads and generates, and it generates those from `start` on."""
 
     source: list[int]
     ids: list[int]
     start: int
 
     def grams(self, size: int) -> list[tuple[int, ...]]:
-        """Those that a written token completes."""
+        """Those that a generated token completes."""
         return _grams(self.ids[max(0, self.start - size + 1) :], size)
 
     def repeats(self, size: int) -> bool:

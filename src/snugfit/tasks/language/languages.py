@@ -1,4 +1,4 @@
-"""The codes that tell M2M100, mBART and NLLB which language they read, and which they write."""
+"""The codes that tell M2M100, mBART and NLLB their source and target languages."""
 
 import re
 from collections.abc import Sequence

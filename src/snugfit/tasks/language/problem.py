@@ -79,10 +79,10 @@ class LanguageProblem(ABC):
 
     @abstractmethod
     def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
-        """Each row's text that the model reads, and any that it writes, as the tokenizer gets them."""
+        """Each row's text that the model reads, and any that it generates, as the tokenizer gets them."""
 
     def steer(self, model: Model) -> None:  # noqa: B027
-        """Put in its configs what it needs to write such targets."""
+        """Put in its configs what it needs to generate such targets."""
 
     def counts(self, sequences: Sequences) -> Rows:
         """The targets that `batch` gives each row."""
@@ -92,7 +92,7 @@ class LanguageProblem(ABC):
         return sequences
 
     def prompts(self, texts: Sequence[str], places: Sequence[str]) -> tuple[Tokens, int]:
-        """What the model reads before it writes, and how many were truncated. A decoder keeps the end."""
+        """What the model reads before it generates, and how many were truncated. A decoder keeps the end."""
         rows = [row or [self.end] for row in self._prompts(texts, places)]
         positions = self.source.positions or 2**31
         if not self.cuts_prompts:
@@ -145,7 +145,7 @@ class LanguageProblem(ABC):
         )
 
     def stops(self, model: Model) -> list[int]:
-        """The ids at which writing ends."""
+        """The ids at which generation ends."""
         own = model.generation_config.eos_token_id
         return list(dict.fromkeys([*([own] if isinstance(own, int) else own or ()), self.end]))
 

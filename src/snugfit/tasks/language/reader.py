@@ -1,4 +1,4 @@
-"""A row of a language task as one text, which the model is given, and the references for what it should write."""
+"""A row of a language task as one text, which the model is given, and the references for its output."""
 
 from collections.abc import Sequence
 
@@ -101,7 +101,7 @@ class PairReader:
 
 
 def target_of(references: Sequence[str]) -> str:
-    """What the model learns to write."""
+    """What the model learns to generate."""
     return references[0] if references else UNANSWERABLE
 
 

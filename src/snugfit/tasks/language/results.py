@@ -25,7 +25,7 @@ class GenerationResults:
         return {name: value for score, rows in self._scorers(kind) for name, value in score(np.ones(rows)).items()}
 
     def assess(self, kind: str | None) -> Assessment:
-        """Rows are ranked by the words that they get wrong, or by their loss if nothing was written."""
+        """Rows are ranked by the words that they get wrong, or by their loss if nothing was generated."""
         found = Assessment({}, {})
         for part in (Assessment.of(score, None, rows) for score, rows in self._scorers(kind)):
             found.scores |= part.scores

@@ -38,7 +38,7 @@ from snugfit.tasks.language.reader import references_in
 
 log = logging.getLogger(__name__)
 _WORDS_IN_AN_ANSWER = 6
-# These are for writing even if they repeat or are numbers.
+# These are targets to generate even if they repeat or are numbers.
 _WRITTEN_NAMES = ("completion", "answers", "references", "summary", "translation")
 
 
@@ -118,7 +118,7 @@ def _is_squad(cells: Cells) -> bool:
 
 
 def _evidence(cells: Cells, target: str, outline: Callable[[], Outline]) -> Evidence:
-    """That a model is to write this column."""
+    """That a model is to generate this column."""
     names, name, column = {other.lower() for other in cells if other != target}, target.lower(), cells[target]
     if _is_squad(cells) and name == "answers":
         return Evidence.LAYOUT if outline().writes else Evidence.TARGET_NAME

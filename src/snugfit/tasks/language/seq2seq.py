@@ -1,4 +1,4 @@
-"""An encoder reads one text and a decoder writes another."""
+"""An encoder reads one text and a decoder generates another."""
 
 from collections.abc import Sequence
 from dataclasses import replace

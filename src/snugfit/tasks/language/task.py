@@ -1,4 +1,4 @@
-"""A run that learns to write, or to fill masks."""
+"""A run that learns to generate text, or to fill masks."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -44,7 +44,7 @@ from snugfit.tasks.task import Scores, Task
 
 log = logging.getLogger(__name__)
 _FEWEST_NEW_TOKENS = 32
-# Writing a token takes about as long as reading this many, since few rows share each pass over the weights.
+# Generating a token takes about as long as reading this many, since few rows share each pass over the weights.
 _WRITING_TIME = 5
 _TEMPLATE_LOSSES = {
     "lost-reasoning": (
@@ -221,7 +221,7 @@ class LanguageTask(Task):
         return {splits.scored[split]: scores for split, scores in found.items()}
 
     def _writer(self, step_runner: StepRunner, memory: ModelMemory, memory_plan: MemoryPlan) -> TextGenerator:
-        """It writes in the memory that the plan gives to activations."""
+        """It generates in the memory that the plan gives to activations."""
 
         def running(objective: Objective, longest: float, writes: bool) -> AbstractContextManager[StepRunner]:
             own = OomFallback(halvings(memory.cost_within(memory_plan.footprint.activations)), step_runner.device)
