@@ -14,3 +14,11 @@ def test_examples_are_written_again_but_never_over_a_file_of_the_users(cli):
     assert "reviews.csv exists" in err
     assert not Path("chats.jsonl").exists()
     assert "Cannot write" in cli("examples", "--out", "reviews.csv")[2]
+
+
+def test_the_offsets_of_answers_are_not_called_unused(cli):
+    cli("examples")
+    code, out, _ = cli("check", "questions.jsonl")
+    assert code == 0
+    assert "extractive-qa" in out
+    assert "unused" not in out

@@ -11,7 +11,8 @@ def score_table(splits: dict[str, dict[str, float]]) -> str:
     from snugfit import metrics  # It needs NumPy, and --help does not.
 
     blocks = []
-    for split, scores in splits.items():
+    for key, scores in splits.items():
+        split = "validation" if key == "eval" else key
         by_label = [name for name in scores if "/" in name]
         shown = by_label if len(by_label) <= _MOST_LABEL_SCORES else _worst(by_label, scores)
         names = [*metrics.names_in(scores), *shown]

@@ -14,6 +14,7 @@ from snugfit.data.examples import Examples
 from snugfit.data.scan import normalised
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
+from snugfit.data.schema.names import ANSWER_START_NAMES
 from snugfit.data.schema.outline import Outline
 from snugfit.data.schema.reading import Reading
 from snugfit.data.schema.sample import Sample
@@ -102,6 +103,7 @@ class ExtractiveQaSpec(SpanSpec):
     metrics = dict.fromkeys(["f1", "exact_match"], MAXIMISE)
     needs_targets = True
     target_noun = "answers"
+    extra_columns = (*ANSWER_START_NAMES, "is_impossible")
 
     def readings(
         self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]
