@@ -64,7 +64,7 @@ def test_a_stopped_sweep_goes_on_as_an_unbroken_one(sweep):
 def test_the_time_limit_stops_a_trial_that_a_resume_finishes(cli, data, model):
     command = ["sweep", data, "--model", model, "--epochs", 2, "--trials", 3, "--quiet"]
     code, _, err = cli(*command, "--time", "0.01s")
-    assert (code, "The time is up" in err) == (0, True)
+    assert (code, "time limit was reached" in err) == (0, True)
     done = json.loads(cli(*command, "--resume", "--json")[1])
     first = tiny.record_of(data.parent / done["path"] / "trial-1")["recipe"]
     assert done["trials"][0]["settings"] == {name: first[name] for name in ("lr", "batch_size", "warmup")}
@@ -140,7 +140,7 @@ def test_a_space_is_read_from_flags_or_python():
         ("--search lr=1..0.1", "the lower first"),
         ("--search optimizer=adamw,adamx", "cannot be 'adamx'"),
         ("--search eval-size=0.1,0.2", "must be the same in every trial"),
-        ("--search lr=0.1,0.2 --lr 0.1", "both given and searched"),
+        ("--search lr=0.1,0.2 --lr 0.1", "is also in --search"),
         ("--folds 1", "from 2"),
         ("--folds 99", "Use fewer folds"),
         ("--folds 2 --eval colours.csv", "Leave out --eval"),
