@@ -14,7 +14,7 @@ _BLOCK = re.compile(
 )
 # What depends on the model's weights or on the machine: durations, sizes, other numbers, and the predicted class.
 _VARYING = re.compile(
-    r"(?:\d+h)?(?:\d+m)?[\d.]+[hms]\b|[\d.]+ ?[KMG]iB|-?\d[\d,]*(?:\.\d+)?(?:e-?\d+)?[KMB]?"
+    r"(?:\d+h)?(?:\d+m)?[\d.]+[hms]\b|[\d.]+ ?[KMG]iB|[-+]?\d[\d,]*(?:\.\d+)?(?:e-?\d+)?[KMB]?"
     r"|\b(?:account|billing|bug|delivery)\b"
 )
 

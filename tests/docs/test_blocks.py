@@ -91,7 +91,8 @@ def desk(tmp_path_factory):
             tiny_language.save_model(name, "llama", template, max_position_embeddings=512)
         tiny_language.save_model("google/flan-t5-small", "t5", max_position_embeddings=512)
         runs, files = folder / "trained/runs", folder / "files"
-        settings = {"model": MINILM, "lr": 1e-2, "epochs": 8}
+        # A tiny model is accurate enough for --min-precision only on its own training rows.
+        settings = {"model": MINILM, "lr": 1e-2, "epochs": 8, "eval": files / "support.csv", "calibrate": False}
         snugfit.train(files / "support.csv", test=files / "support-test.csv", out=runs / "support", **settings)
         snugfit.train(files / "chats.jsonl", max_steps=2, out=runs / "chats")
         snugfit.train(files / "tickets.jsonl", max_steps=2, out=runs / "tickets")
@@ -111,6 +112,8 @@ def test_the_blocks_of_a_page_run_and_print_what_it_shows(page, desk, tmp_path, 
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Where is my kettle?\n"))
+    # It would close every log handler, and absl's then closes the stream that pytest captures.
+    monkeypatch.setattr("uvicorn.Config.configure_logging", lambda config: None)
     with ExitStack() as stack:
         reader = Reader(stack)
         monkeypatch.setattr(serve, "serve", reader.serve)
