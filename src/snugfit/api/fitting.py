@@ -159,7 +159,7 @@ def _stream_of(rows: Any) -> Iterable[Any] | None:
 def _shuffled(stream: Iterable[Any], start: RunStart) -> tuple[RunStart, Shuffled]:
     recipe = replace(start.recipe, batch_size=start.recipe.batch_size or _STREAM_BATCH)
     if not (recipe.max_steps and recipe.batch_size):
-        raise DataError("The iterable has no length, so epochs cannot be counted. Give max_steps, or list(rows).")
+        raise DataError("The iterable has no length, so epochs cannot be counted. Give list(rows), or max_steps.")
     rows = Shuffled(stream, recipe.max_steps * recipe.batch_size, recipe.shuffle_buffer, recipe.batch_size, recipe.seed)
     return replace(start, recipe=recipe), rows
 
