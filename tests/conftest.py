@@ -10,6 +10,7 @@ import snugfit
 from snugfit.cli import main
 from snugfit.errors import worded
 from tests import tiny
+from tests.browser import browser, tab  # noqa: F401
 
 if "SNUGFIT_PRETEND_GPU" in os.environ:
     from tests import pretend_gpu
