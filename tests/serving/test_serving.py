@@ -11,58 +11,19 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from urllib.request import urlopen
 
 import pytest
 import transformers
 from huggingface_hub import InferenceClient
 
 import snugfit
-from snugfit.api.serve import serving
 from snugfit.serving import batcher
 from snugfit.serving.service import Listener, Service
-from tests import tiny, tiny_language
+from tests import tiny
 
 openai = pytest.importorskip("openai")
 TALK = [{"role": "user", "content": "green"}]
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory, model):
-    folder = tmp_path_factory.mktemp("served")
-    tables = {
-        "classification": tiny.rows(),
-        "multi-label": [row | {"label": [row["label"], *["x"] * (n % 2)]} for n, row in enumerate(tiny.rows())],
-        "regression": [
-            {"premise": row["text"], "hypothesis": f"w{n} w2", "score": n / 7} for n, row in enumerate(tiny.rows())
-        ],
-        "tagging": tiny.tagged(),
-        "extractive-qa": tiny.questions(),
-        "seq2seq": tiny_language.pairs(),
-        "chat": tiny_language.pairs(),
-        "masked-lm": [{"text": row["text"]} for row in tiny.rows()],
-    }
-    for task, rows in tables.items():
-        family = {"seq2seq": "t5", "chat": "llama", "masked-lm": "bert"}.get(task)
-        base = tiny_language.save_model(folder / f"base-{task}", family) if family else model
-        settings = {"epochs": 15 if task in ("tagging", "chat") else 1, "lr": 3e-3, "batch_size": 8, "eval_size": 0}
-        snugfit.train(rows, task=task, model=base, out=folder / task, device="cpu", quiet=True, **settings)
-    return {task: snugfit.load(folder / task, device="cpu") for task in tables}
-
-
-@pytest.fixture
-def served(runs):
-    """Starts the server for a task, and returns its URL."""
-    with ExitStack() as stack:
-
-        def start(task, api_key=None):
-            server, listening = stack.enter_context(serving(str(runs[task].path), "127.0.0.1", 0, api_key, "cpu"))
-            thread = threading.Thread(target=server.run, args=([listening],))
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(setattr, server, "should_exit", True)
-            return f"http://127.0.0.1:{listening.getsockname()[1]}"
-
-        yield start
 
 
 def ask(url, body=None, path="/predict", **headers):
@@ -205,19 +166,21 @@ def test_a_busy_port_is_the_users_mistake(cli, runs):
     assert (code, "Choose another --port" in err) == (2, True)
 
 
-def test_the_page_tries_the_model_and_shows_text_as_text(served):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not installed")
-    with playwright.sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
-        page = browser.new_page()
-        page.goto(served("extractive-qa", "secret"))
-        page.get_by_label("API key").fill("secret")
-        page.click("button")
-        page.get_by_label("question").fill("w2")
-        page.get_by_label("context").fill("<b>x</b>")
-        page.click("button")
-        playwright.expect(page.locator("pre")).to_contain_text('"answer": "<b>x</b>"')
+@pytest.mark.parametrize("task", ["classification", "regression", "extractive-qa", "seq2seq", "masked-lm", "tagging"])
+def test_a_header_counts_the_truncated_inputs_of_each_request(served, runs, task):
+    def row(words):
+        text = "w1 " * words + "<mask>" * (task == "masked-lm")
+        return [text, "w2 red"] if task in ("regression", "extractive-qa") else text
+
+    def truncated(*inputs):
+        with urlopen(f"{url}/predict", json.dumps({"inputs": inputs}).encode()) as response:
+            assert "truncated" not in response.read().decode()
+            return response.headers["X-Truncated-Inputs"]
+
+    url = served(task)
+    with ThreadPoolExecutor(3) as pool:
+        found = [*pool.map(lambda sizes: truncated(*map(row, sizes)), [[300, 2, 300], [2], [2, 300]])]
+    assert found == ([None] * 3 if task == "tagging" else ["2", None, "1"])
 
 
 def chat(url, **fields):

@@ -42,6 +42,10 @@ class Predictor(ABC):
         """One for the server, which cuts no prompt short, and gives so many candidates where the task ranks them."""
         return self
 
+    def count_truncated(self, inputs: Sequence[Any]) -> int:
+        """How many of these inputs `predict_texts` reads only in part."""
+        return 0
+
     def match(self, table: Table, text: Columns, label: Columns) -> Schema:
         return self.schema.spec.match(table, self.schema, text, label, self.source.outline)
 

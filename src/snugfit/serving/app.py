@@ -4,11 +4,10 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
-from importlib.resources import files
 from typing import Any, TypeVar
 
 from fastapi import Depends, FastAPI, Request
-from fastapi.responses import HTMLResponse, JSONResponse, Response
+from fastapi.responses import JSONResponse, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
@@ -21,6 +20,7 @@ from snugfit.runs.record import library_versions
 from snugfit.serving import chat_api, inference_api
 from snugfit.serving.batcher import Busy
 from snugfit.serving.inference_api import TooLarge
+from snugfit.serving.page import page_for
 from snugfit.serving.service import Service
 from snugfit.tasks.language.problem import ContextTooLong
 
@@ -29,9 +29,6 @@ Body = TypeVar("Body", bound=BaseModel)
 Answer = TypeVar("Answer")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _STATUS: dict[type[Exception], int] = {Busy: 429, TooLarge: 413, BudgetError: 413, ContextTooLong: 400, UserError: 422}
-_PAGE_POLICY = (
-    "default-src 'none'; connect-src 'self'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
-)
 
 
 def make_app(service: Service, api_key: str | None, loopback: str | None) -> FastAPI:
@@ -39,13 +36,13 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
     # FastAPI's own pages for the API load their scripts from the network.
     app = FastAPI(title="snugfit", version=library_versions()["snugfit"], docs_url=None, redoc_url=None)
     guarded: dict[str, Any] = {"dependencies": [Depends(_watchdog(api_key, loopback))]}
-    page, schema = (files(__package__) / "page.html").read_text(encoding="utf-8"), service.schema
+    schema = service.schema
     for kind in (*_STATUS, HTTPException, ValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
 
     @app.get("/", include_in_schema=False)
     async def try_it() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return page_for(schema.spec)
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -59,15 +56,17 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
     async def model(name: str) -> dict[str, Any]:
         if name != service.name:
             raise HTTPException(404, f"The only model here is {service.name!r}.")
-        is_one = schema.spec.reads_words or (schema.spec.takes_conversations and not schema.prompt)
+        takes_messages = schema.spec.takes_conversations and not schema.prompt
+        is_one = schema.spec.reads_words or takes_messages
         inputs = columns_in(schema.prompt) if schema.prompt else () if is_one else schema.text_columns
         usual = {"id": service.name, "object": "model", "created": 0, "owned_by": "snugfit"}
-        return usual | {"task": schema.task, "inputs": inputs or ["text"]}
+        own = {"task": schema.task, "inputs": inputs or ["text"], "takes_messages": takes_messages}
+        return usual | own | {"mask_token": service.mask_token}
 
     @app.post("/", include_in_schema=False, **guarded)
     @app.post("/predict", openapi_extra=_described(inference_api.Prediction), **guarded)
     async def predict(request: Request) -> Response:
-        return JSONResponse(await _answer(request, inference_api.Prediction, partial(inference_api.predict, service)))
+        return await _answer(request, inference_api.Prediction, partial(inference_api.predict, service))
 
     @app.post("/v1/chat/completions", openapi_extra=_described(chat_api.ChatRequest), **guarded)
     async def chat(request: Request) -> Response:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from snugfit.data.conversations import holds_turns, read_history
@@ -53,7 +54,7 @@ class Prediction(BaseModel):
     stream: bool = False
 
 
-async def predict(service: Service, asked: Prediction) -> Any:
+async def predict(service: Service, asked: Prediction) -> Response:
     given, schema, spec = dict(asked.parameters or {}), service.schema, service.schema.spec
     nested = given.pop("generate_parameters", {})
     options = Parameters.model_validate(given | nested if isinstance(nested, dict) else nested)
@@ -80,9 +81,11 @@ async def predict(service: Service, asked: Prediction) -> Any:
         found = await service.start(inputs, options.generation(), [Listener(stops_of(options.stop)) for _ in inputs])
     else:
         found = await service.start(inputs, top_k=None if spec.has_array_targets else options.top_k)
+    truncated = sum(prediction.pop("truncated", False) for prediction in found)
     answers = [spec.response(prediction, schema, options.top_k) for prediction in found]
     # The Hub's format has a list even for one input, except where a model marks tokens.
-    return answers[0] if is_one and not (spec.generates or spec.has_array_targets) else answers
+    body = answers[0] if is_one and not (spec.generates or spec.has_array_targets) else answers
+    return JSONResponse(body, headers={"X-Truncated-Inputs": str(truncated)} if truncated else None)
 
 
 def sampling(temperature: float | None, top_p: float | None, top_k: int | None, seed: int | None) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Service:
         self.predictor = predictor
         self.schema = predictor.schema
         self.name = name
+        self.mask_token: str | None = predictor.source.tokenizer.mask_token
         self._is_closing = False
         self.batcher = Batcher(self._run)
 
@@ -79,11 +80,20 @@ class Service:
         inputs, (how, alone, _, top_k) = [one for work in batch for one in work.inputs], batch[0].extra
         predictor = self.predictor.serving(top_k)
         if how is None:
-            return list(predictor.predict_texts(inputs, None))
+            return _marking_truncated(predictor, inputs, list(predictor.predict_texts(inputs, None)))
         listeners = [listener for work in batch for listener in work.extra[2]]
         how = how if alone else replace(how, seed=secrets.randbits(48))
         found = predictor.predict_texts(inputs, how, lambda row, heard: listeners[row].hear(heard) or self._is_closing)
-        return [_ended(prediction, listener) for prediction, listener in zip(found, listeners, strict=True)]
+        ended = [_ended(prediction, listener) for prediction, listener in zip(found, listeners, strict=True)]
+        return _marking_truncated(predictor, inputs, ended)
+
+
+def _marking_truncated(predictor: Predictor, inputs: Sequence[Any], predictions: list[dict[str, Any]]) -> list[Any]:
+    """A batch holds several requests, and each is told only of its own inputs."""
+    if predictor.count_truncated(inputs):
+        for given, prediction in zip(inputs, predictions, strict=True):
+            prediction["truncated"] = bool(predictor.count_truncated([given]))
+    return predictions
 
 
 def _shape(given: Any) -> tuple[type, int]:

@@ -39,6 +39,8 @@ class TaskSpec(ABC):
     """Its pipeline on the Hub."""
     parameters: ClassVar[frozenset[str]] = frozenset(["top_k"])
     """Those that the server takes for it, beside the ones for generation."""
+    view: ClassVar[str] = "snugfit.serving:static/view.js"
+    """The script that shows its answers on the served page, as PACKAGE:FILE. `serving/static/page.js` says how."""
     metrics: ClassVar[Mapping[str, int]]
     """Each with MAXIMISE or MINIMISE. The first is the default, and every task also has `loss`."""
     extra_metrics: ClassVar[tuple[str, ...]] = ()

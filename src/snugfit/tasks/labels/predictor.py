@@ -73,6 +73,10 @@ class LabelPredictor(Predictor):
         texts = plain_texts(inputs, self.schema)
         return self._predict((texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)), how)
 
+    def count_truncated(self, inputs: Sequence[Any]) -> int:
+        escaped = self.literals.escape_rows(plain_texts(inputs, self.schema))
+        return tokenize(self.source.tokenizer, escaped, self.max_length)[1]
+
     def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
         """A table's rows, for `predict_examples`."""
         names = match_texts(table, self.schema, text)

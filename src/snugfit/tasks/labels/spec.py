@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # Two values agree within this share of the values' spread.
 _NEAR = 0.05
+_VIEW = "snugfit.tasks.labels:view.js"
 
 
 class LabelSpec(TaskSpec):
@@ -78,6 +79,7 @@ class LabelSpec(TaskSpec):
 
 class ClassificationSpec(LabelSpec):
     name = "classification"
+    view = _VIEW
     label_form = "class"
     problem = "snugfit.tasks.labels.classification:Classification"
     metrics = dict.fromkeys(["macro_f1", "accuracy", "mcc"], MAXIMISE)
@@ -104,6 +106,7 @@ class ClassificationSpec(LabelSpec):
 
 class MultiLabelSpec(LabelSpec):
     name = "multi-label"
+    view = _VIEW
     label_form = "classes"
     problem = "snugfit.tasks.labels.multi_label:MultiLabel"
     metrics = dict.fromkeys(["micro_f1", "macro_f1"], MAXIMISE)
@@ -122,6 +125,7 @@ class MultiLabelSpec(LabelSpec):
 
 class RegressionSpec(LabelSpec):
     name = "regression"
+    view = _VIEW
     label_form = "numbers"
     problem = "snugfit.tasks.labels.regression:Regression"
     metrics: ClassVar = {"rmse": MINIMISE, "pearson": MAXIMISE, "spearman": MAXIMISE}

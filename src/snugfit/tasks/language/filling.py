@@ -7,7 +7,6 @@ import numpy as np
 
 from snugfit.batching import Rows
 from snugfit.data.store.sequences import NO_TARGET, Sequences
-from snugfit.data.store.tokens import tokenize
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.inference.loading import Running
 from snugfit.tasks.language.masked_lm import MaskedLm
@@ -25,10 +24,7 @@ def fill_masks(
     details: bool = False,
 ) -> tuple[list[dict[str, Any]], int]:
     """A prediction for each text, and how many were truncated. `details` adds each token's id and whole text."""
-    literals = problem.literals.without(problem.tokenizer.mask_token)
-    tokens, truncated = tokenize(
-        problem.tokenizer, [(literals.escape(text),) for text in texts], problem.limits.max_length
-    )
+    tokens, truncated = problem.prompts(texts, ())
     objective = objective_for(
         Sequences(tokens, tokens).with_ids(tokens.ids, np.where(tokens.ids == problem.mask, 0, NO_TARGET))
     )

@@ -7,7 +7,7 @@ import numpy as np
 from snugfit.batching import Rows
 from snugfit.data.examples import Examples
 from snugfit.data.store.sequences import NO_TARGET, Encoded, Sequences
-from snugfit.data.store.tokens import Tokens
+from snugfit.data.store.tokens import Tokens, tokenize
 from snugfit.errors import ModelError
 from snugfit.tasks.language.problem import LanguageProblem, in_pieces
 from snugfit.utils import rng as keys
@@ -46,6 +46,11 @@ class MaskedLm(LanguageProblem):
 
     def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
         return self.bare([text for (text,) in examples.texts]), ()
+
+    def prompts(self, texts: Sequence[str], places: Sequence[str]) -> tuple[Tokens, int]:
+        """Texts to fill in, whose mask tokens stay tokens."""
+        literals = self.literals.without(self.tokenizer.mask_token)
+        return tokenize(self.tokenizer, [(literals.escape(text),) for text in texts], self.limits.max_length)
 
     def counts(self, sequences: Sequences) -> Rows:
         """A fixed number for each row, so that a step's denominator is known before its masks are."""

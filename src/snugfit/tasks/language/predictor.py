@@ -31,7 +31,7 @@ from snugfit.tasks.language import languages
 from snugfit.tasks.language.ctranslate import CTranslateGenerator
 from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
 from snugfit.tasks.language.generator import Prediction, TextGenerator, Watch
-from snugfit.tasks.language.problem import Limits, report_cuts
+from snugfit.tasks.language.problem import LanguageProblem, Limits, report_cuts
 from snugfit.tasks.language.reader import PairReader, request_of
 from snugfit.tasks.language.schema import match_requests
 from snugfit.tasks.language.spec import problem_class
@@ -92,6 +92,15 @@ class LanguagePredictor(Predictor):
     def predict_texts(
         self, inputs: Sequence[Any], how: Generation | None, watch: Watch | None = None
     ) -> Iterator[Prediction]:
+        schema, texts, places = self._texts_of(inputs)
+        parts = ((texts[at : at + CHUNK], places[at : at + CHUNK]) for at in range(0, len(texts), CHUNK))
+        return self._predict(schema, parts, how, watch)
+
+    def count_truncated(self, inputs: Sequence[Any]) -> int:
+        schema, texts, places = self._texts_of(inputs)
+        return self._problem(schema).prompts(texts, places)[1]
+
+    def _texts_of(self, inputs: Sequence[Any]) -> tuple[Schema, list[str], list[str]]:
         """An input is a text, a tuple of them, or a conversation's list of turns."""
         places, schema = [f"input {number}" for number in range(1, len(inputs) + 1)], self.schema
         if isinstance(inputs[0], list) and inputs[0] and isinstance(inputs[0][0], dict):
@@ -103,8 +112,7 @@ class LanguagePredictor(Predictor):
                 schema = replace(schema, prompt=None)
             counted = schema if schema.prompt else replace(schema, text_columns=())
             texts = [request_of(schema, row) for row in plain_texts(inputs, counted)]
-        parts = ((texts[at : at + CHUNK], places[at : at + CHUNK]) for at in range(0, len(texts), CHUNK))
-        return self._predict(schema, parts, how, watch)
+        return schema, texts, places
 
     def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
         schema = match_requests(table, self.schema, text, self.source.outline)
@@ -152,10 +160,14 @@ class LanguagePredictor(Predictor):
             raise SettingsError(f"This is a {self.schema.task} model, which takes no conversation. Give it texts.")
         return replace(self.schema, task="chat", prompt=None)
 
-    def _writer(self, schema: Schema) -> TextGenerator:
-        usual = _NEW_TOKENS_OF_AN_ANSWER if schema.kind == "squad" else _USUAL_NEW_TOKENS
+    def _problem(self, schema: Schema) -> LanguageProblem:
         problem = problem_class(schema)(self.source, schema, self.limits)
         problem.cuts_prompts = not self.is_served
+        return problem
+
+    def _writer(self, schema: Schema) -> TextGenerator:
+        usual = _NEW_TOKENS_OF_AN_ANSWER if schema.kind == "squad" else _USUAL_NEW_TOKENS
+        problem = self._problem(schema)
         if not self.schema.text_columns:
             problem.steer(self.vocabulary.model)
         kind = CTranslateGenerator if isinstance(self.vocabulary.model, CTranslateModel) else TextGenerator

@@ -37,6 +37,7 @@ class LanguageSpec(TaskSpec):
 
     auto_class = "AutoModelForCausalLM"
     pipeline = "text-generation"
+    view = "snugfit.tasks.language:view.js"
     metrics = {"perplexity": MINIMISE} | dict.fromkeys(["token_accuracy", *text_metrics.NAMES["free"]], MAXIMISE)
     settings = frozenset(["prompt"])
     fast_model = None

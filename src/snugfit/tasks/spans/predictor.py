@@ -65,13 +65,22 @@ class SpanPredictor(Predictor):
         return replace(self, span_decoder=replace(self.span_decoder, problem=problem))
 
     def predict_texts(self, inputs: Sequence[Any], how: Generation | None, watch: Any = None) -> Iterator[Prediction]:
+        return self._predict(self._examples_of(inputs), how)
+
+    def count_truncated(self, inputs: Sequence[Any]) -> int:
+        """Windows cover a text of any length, so only a question can be cut."""
+        if self.schema.task == "tagging":
+            return 0
+        return sum(self.span_decoder.problem.encode(examples).cut for examples in self._examples_of(inputs))
+
+    def _examples_of(self, inputs: Sequence[Any]) -> Iterator[Examples]:
         """For a tagger, an input is a text or a list of words."""
         pairs: list[tuple[tuple[str, ...], Any]]
         if self.schema.task == "tagging":
             pairs = [untagged(to_cell(given)) for given in inputs]
         else:
             pairs = [(texts, ()) for texts in plain_texts([*map(_as_pair, inputs)], self.schema)]
-        return self._predict(map(Examples.of, in_chunks(pairs, lambda pair: len(pair[0][-1]))), how)
+        return map(Examples.of, in_chunks(pairs, lambda pair: len(pair[0][-1])))
 
     def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
         names = match_span_texts(table, self.schema, text)

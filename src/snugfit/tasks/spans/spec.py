@@ -55,6 +55,7 @@ class SpanSpec(TaskSpec):
 
 class TaggingSpec(SpanSpec):
     name = "tagging"
+    view = "snugfit.tasks.spans:view.js"
     problem = "snugfit.tasks.spans.tagging:Tagging"
     auto_class = "AutoModelForTokenClassification"
     pipeline = "token-classification"
@@ -97,6 +98,7 @@ class TaggingSpec(SpanSpec):
 
 class ExtractiveQaSpec(SpanSpec):
     name = "extractive-qa"
+    view = "snugfit.tasks.spans:view.js"
     problem = "snugfit.tasks.spans.extractive_qa:ExtractiveQa"
     auto_class = "AutoModelForQuestionAnswering"
     pipeline = "question-answering"
