@@ -52,7 +52,7 @@ def train(case: Case, folder: Path) -> dict:
     run = snugfit.train(rows, model=case.model, out=folder / "run", **files)
     charts = json.loads((run.path / "details.json").read_text(encoding="utf-8"))["test"]["charts"]
     figures = {
-        "calibration_error_before": calibration_error(charts["uncalibrated"]),
+        "calibration_error_before": calibration_error(charts.get("uncalibrated", charts["calibration"])),
         "calibration_error_after": calibration_error(charts["calibration"]),
     }
     if flipped:

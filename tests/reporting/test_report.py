@@ -1,8 +1,6 @@
 """The report, likely label errors, calibration and abstaining."""
 
 import csv
-import random
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,46 +11,19 @@ from transformers import pipeline
 
 import snugfit
 from snugfit import metrics
-from snugfit.metrics import calibration
+from snugfit.config import Recipe
+from snugfit.metrics import calibration, confusions
+from snugfit.metrics.assessment import worst_rows
 from snugfit.reporting import verdict
 from snugfit.reporting.stored import StoredRun
-from tests import tiny, tiny_language
-
-HOSTILE = "=1+1 <script>alert(1)</script> {{7*7}} <img src=x onerror=alert(2)>"
-
-
-def noisy(count, seed=0, share=0.1):
-    """Rows, and the places of those whose label is wrong."""
-    rows = tiny.rows(count, seed)
-    flipped = random.Random(seed).sample(range(count), int(share * count))
-    for place in flipped:
-        rows[place]["label"] = tiny.COLOURS[(place + 1) % 3]
-    return rows, flipped
+from snugfit.runs.ledger import Ledger
+from tests import tiny
+from tests.reporting.rows import noisy
 
 
 def listed(run):
     with (run.path / "label-errors.csv").open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory, model, device):
-    """One of each kind, with markup in its texts and its labels."""
-    folder = tmp_path_factory.mktemp("runs")
-    labelled = [{"text": f"{HOSTILE} {row['text']}", "label": f"<b>{row['label']}"} for row in noisy(150)[0]]
-    tables = {
-        "classifier": labelled,
-        "multi-label": [row | {"label": [row["label"], *["x"] * (n % 2)]} for n, row in enumerate(labelled)],
-        "regressor": [row | {"label": n % 3 + n / 1000} for n, row in enumerate(labelled)],
-        "tagger": [{"tokens": [HOSTILE, *row["tokens"]], "tags": ["O", *row["tags"]]} for row in tiny.tagged()],
-        "answerer": [row | {"question": HOSTILE} for row in tiny.questions(unanswerable=0.3)],
-        "t5": [{"prompt": f"{HOSTILE} w{n}", "completion": f"w{n % 9} w2"} for n in range(24)],
-    }
-    tables["llama"] = tables["t5"]
-    for name, rows in tables.items():
-        base = tiny_language.save_model(folder / f"base-{name}", name) if name in ("t5", "llama") else model
-        snugfit.train(rows, test=rows[:20], model=base, device=device, out=folder / name, epochs=2, lr=1e-4, quiet=True)
-    return {name: folder / name for name in tables}
 
 
 def test_each_report_has_its_tasks_parts_and_no_markup_of_the_users(runs, model):
@@ -65,29 +36,6 @@ def test_each_report_has_its_tasks_parts_and_no_markup_of_the_users(runs, model)
         assert not any(text in page for text in ("<img", "<b>red", "<script>alert", model, str(folder)))
 
 
-def test_reports_open_in_a_browser_with_no_error_and_no_request(runs, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not installed")
-    pages = [
-        *(folder / "report.html" for folder in runs.values()),
-        snugfit.report(*runs.values(), out=tmp_path / "c.html"),
-    ]
-    with playwright.sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
-        page, events, requests = browser.new_page(viewport={"width": 380, "height": 800}), [], []
-        for kind in ("console", "pageerror", "dialog"):
-            page.on(kind, lambda event: events.append(event))
-        page.on("request", lambda request: requests.append(request.url))
-        for path in reversed(pages):
-            page.goto(path.as_uri())
-            assert page.evaluate("document.documentElement.scrollWidth") <= 380
-        shown = page.locator("#errors .case:visible")
-        everything = shown.count()
-        page.fill("#errors input", "W12")
-        assert 0 < shown.count() < everything
-        assert (events, requests) == ([], [path.as_uri() for path in reversed(pages)])
-
-
 def test_the_report_needs_no_torch_and_spares_a_file_of_the_users(runs, tmp_path, cli):
     code = f"import sys, snugfit; snugfit.report({str(runs['tagger'])!r}); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -98,7 +46,8 @@ def test_the_report_needs_no_torch_and_spares_a_file_of_the_users(runs, tmp_path
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse the name")
 def test_a_file_name_that_is_no_valid_text_loses_nothing(train, tmp_path):
-    run = train(tiny.write_csv(tmp_path / "caf\udce9.csv", tiny.rows()), max_steps=1, quiet=True)
+    run = train(tiny.write_csv(tmp_path / "caf\udce9.csv", noisy(96)[0]), epochs=4, quiet=True)
+    assert tiny.record_of(run.path)["files"] == {"training": "caf\ufffd.csv"}
     assert listed(run)[0]["file"] == "caf\ufffd.csv"
 
 
@@ -148,6 +97,69 @@ def test_calibration_is_in_the_weights_and_lowers_the_error(train):
     assert run.metrics["test"] == pytest.approx(plain.metrics["test"])
     [stock] = pipeline("text-classification", str(run.path / "model"), device="cpu")("red w1")
     assert stock["score"] == pytest.approx(run.predict("red w1")["score"], abs=1e-2)
+
+
+@pytest.mark.parametrize(("temperature", "least", "most"), [(1, 0, 2), (2, 20, 20), (0.5, 20, 20)])
+def test_cross_validation_shows_a_gain_only_where_there_is_one(temperature, least, most):
+    generator, gains = np.random.default_rng(0), 0
+    for logits in 2 * generator.normal(size=(20, 400, 4)):
+        targets = (logits + generator.gumbel(size=logits.shape)).argmax(1)
+        gains += calibration.cross_validate(temperature * logits, targets).shows_gain
+    assert least <= gains <= most
+
+
+def test_without_a_gain_only_a_run_of_an_earlier_release_is_calibrated(train, monkeypatch, capsys):
+    monkeypatch.setattr(calibration, "cross_validate", lambda *_: calibration.CrossValidation(0.5, 0.6, 0, 0.1, 0.2))
+    settings = {"eval": tiny.rows(120, 1), "test": tiny.rows(30, 2), "max_steps": 4}
+    run, plain = train(**settings), train(out="plain", calibrate=False, **settings)
+    said = "not calibrated: cross-validation on the validation rows showed no clear gain (log loss 0.500 to 0.600"
+    assert capsys.readouterr().err.count(said) == 1
+    assert said in (run.path / "report.html").read_text()
+    assert "not calibrated: it was turned off" in (plain.path / "report.html").read_text()
+    assert run.predict("red w1") == plain.predict("red w1")
+    with pytest.raises(ZeroDivisionError):
+        train(out="earlier", data_version=2, callbacks=[lambda step: 1 / (step.step - 2)], **settings)
+    assert "uncalibrated" in StoredRun.open(train(out="earlier", resume=True, **settings)).scored["charts"]
+
+
+def test_stopped_runs_and_sweeps_of_format_6_keep_their_rule(tmp_path):
+    assert StoredRun.open(Path(__file__).parents[1] / "fixtures/format-6/stopped").record.recipe.data_version == 2
+    for stored, version in {5: 1, 6: 2, 7: 3}.items():
+        Ledger({}, {}, {}, {}, format_version=stored).write(tmp_path)
+        assert Recipe(**Ledger.read(tmp_path).recipe).data_version == version
+
+
+def test_label_errors_are_not_padded(train):
+    run = train(noisy(200)[0], eval_size=0, epochs=4)
+    assert 20 <= len(listed(run)) < 100
+    assert min(float(row["relative_loss"]) for row in listed(run)) >= 1.2
+    unlearnt = train(out="unlearnt", max_steps=1, batch_size=1)  # Its one loss is the usual one.
+    assert listed(unlearnt) == []
+    assert "None found" in (unlearnt.path / "report.html").read_text()
+
+
+def test_an_earlier_runs_padding_is_left_out(tmp_path):
+    folder = Path(__file__).parents[1] / "fixtures/format-6/finished"
+    losses = [case["relative_loss"] for case in StoredRun.open(folder).details["label_errors"]]
+    page = snugfit.report(folder, out=tmp_path / "a.html").read_text()
+    assert page.count("times the usual loss") == sum(loss >= 1.2 for loss in losses) < len(losses)
+
+
+@pytest.mark.parametrize("size", [30, 3000, 20_000])
+def test_every_listed_pair_keeps_a_row_and_the_rows_are_bounded(size):
+    generator = np.random.default_rng(0)
+    targets, answers = generator.integers(size, size=(2, 100_000))
+    faults = generator.random(len(targets)) * (targets != answers)
+    kept = confusions.kept_rows(faults, targets, answers, size)
+    assert kept[:200] == worst_rows(faults)
+    assert (np.diff(faults[kept]) <= 0).all()
+    assert 2000 <= len(kept) <= min(5000, max(size, 1600)) + 400
+    counts, pairs = confusions.counted(targets, answers, size), {*zip(targets[kept], answers[kept], strict=True)}
+    scores = metrics.classification(targets, answers, range(size))(np.ones(len(targets)))
+    worst = sorted((n for n in range(size) if f"f1/{n}" in scores), key=lambda n: scores[f"f1/{n}"])
+    usual = confusions.taken_for(counts)
+    assert {(n, usual[n][0]) for n in worst[: confusions.MOST_LABELS] if n in usual} <= pairs
+    assert {(true, found) for true, found, _ in confusions.commonest(counts)} <= pairs
 
 
 def test_predict_abstains_to_reach_a_precision(train, cli):

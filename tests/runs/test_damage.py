@@ -12,6 +12,7 @@ import snugfit
 from snugfit.inference.outputs import safe_cell
 from snugfit.tasks.labels.task import LabelTask
 from tests import tiny
+from tests.reporting.rows import noisy
 
 SETTINGS = {"epochs": 2, "batch_size": 8, "lr": 3e-3, "device": "cpu", "quiet": True}
 FILES = [
@@ -114,7 +115,7 @@ def test_predictions_replace_only_predictions_or_nothing(finished, cli, tmp_path
 
 @pytest.mark.parametrize("use", ["none", "edited", "trained on"])
 def test_label_errors_that_the_user_has_taken_up_stay(train, use):
-    path = train().path / "label-errors.csv"
+    path = train(noisy(160)[0], epochs=4).path / "label-errors.csv"
     if use == "edited":
         path.write_bytes(path.read_bytes().replace(b"red", b"blue", 1))
     before = path.read_bytes()

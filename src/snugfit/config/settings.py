@@ -289,13 +289,16 @@ class Recipe(_Settings):
     )
     keep_best: bool = _switch(True, "Save the weights with the best validation score, not those of the last step.")
     calibrate: bool = _switch(
-        True, "Calibrate a classifier's probabilities on the validation data, if it has 100 rows or more."
+        True,
+        "Calibrate a classifier's probabilities on the validation data, if it has 100 rows or more and "
+        "cross-validation on them shows a gain.",
     )
     patience: int | None = _setting(
         None, values.whole(1), "N", "Early stopping: stop after this many evaluations with no improvement."
     )
     # No flag sets this. A run stored before format 6 has 1, and resumes with the rows and tokens that it started with.
-    data_version: int = _setting(2, values.whole(1), "N", "")
+    # One of format 6 has 2. Both calibrate without cross-validation.
+    data_version: int = _setting(3, values.whole(1), "N", "")
 
     @property
     def data_seed(self) -> int:

@@ -9,6 +9,7 @@ from snugfit.data.examples import Examples
 from snugfit.data.load import LoadedData
 from snugfit.data.schema import Schema
 from snugfit.data.store import Array
+from snugfit.data.table import to_text
 from snugfit.utils import rng as keys
 
 
@@ -36,6 +37,13 @@ class DatasetSplits:
     @property
     def test_size(self) -> int:
         return self.data.test.size if self.data.test else 0
+
+    @property
+    def file_names(self) -> dict[str, str]:
+        """Without their folders, since a run folder holds no absolute path."""
+        scans = {"training": self.data.training, "evaluation": self.data.evaluation, "test": self.data.test}
+        names = {split: to_text(scan.origin.name) for split, scan in scans.items() if scan}
+        return {split: name.replace("\\", "/").rpartition("/")[2] for split, name in names.items()}
 
     def examples(self, rows: Array | None = None) -> Iterator[Examples]:
         """All, or these, which are in order."""

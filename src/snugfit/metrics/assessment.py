@@ -12,6 +12,8 @@ from snugfit.metrics import Array, Scorer
 Case = dict[str, Any]
 """A row's place among those scored as `row`, what the model gave as `found`, and what else shows why it is wrong."""
 MOST_CASES = 200
+SUSPECT_LOSS = 1.2
+"""The multiple of the usual loss from which a training row is a likely label error. Nearer to 1 is noise."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Answers:
 
 @dataclass
 class Assessment:
-    """`samples` has each score on each resample. `cases` are the worst of the `wrong` rows, worst first."""
+    """`samples` has each score on each resample. `cases` are the `wrong` rows that are kept, worst first."""
 
     scores: dict[str, float]
     samples: dict[str, list[float]]

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 WIDTH, HEIGHT = 400, 250
 LEFT, RIGHT, TOP, BOTTOM = 52, 384, 12, 208
-_MOST_CLASSES = 150
 
 
 @dataclass(frozen=True)
@@ -66,34 +65,3 @@ def _short(value: float) -> str:
         ((size, sign) for size, sign in ((1e9, "G"), (1e6, "M"), (1e4, "k")) if abs(value) >= size), (1, "")
     )
     return f"{value / (1e3 if sign == 'k' else size):.5g}{sign}"
-
-
-def confusion(labels: Sequence[str], counts: Sequence[Sequence[int]]) -> dict[str, Any]:
-    """`counts` has a true class, a predicted one and their rows. With very many classes only the pairs are listed."""
-    totals = np.bincount([true for true, _, _ in counts], [count for *_, count in counts], len(labels))
-    cells = [{"true": t, "found": f, "count": count, "share": count / totals[t]} for t, f, count in counts]
-    size = 44 if len(labels) <= 8 else 24 if len(labels) <= 28 else 12
-    font = 13 if size > 12 else 10
-    margin = int(0.62 * font * min(30, max(map(len, labels)))) + 12
-    return {
-        "labels": labels,
-        "cells": cells if len(labels) <= _MOST_CLASSES else [],
-        "pairs": sorted((cell for cell in cells if cell["true"] != cell["found"]), key=lambda cell: -cell["count"])[
-            :10
-        ],
-        "size": size,
-        "font": font,
-        "margin": margin,
-    }
-
-
-def marked(text: str, spans: Sequence[Sequence[Any]], others: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
-    """A text in pieces. A span's piece has its `kind`, and `agrees` if it is among the others."""
-    pieces, at, known = [], 0, {*map(tuple, others)}
-    for start, end, kind in sorted(span for span in map(tuple, spans) if span[0] < len(text)):
-        pieces += [
-            {"text": text[at:start]},
-            {"text": text[start:end], "kind": kind, "agrees": (start, end, kind) in known},
-        ]
-        at = end
-    return [*pieces, {"text": text[at:]}]

@@ -16,13 +16,17 @@ from snugfit.config import flag
 from snugfit.config.values import show_size
 from snugfit.errors import FolderError
 from snugfit.metrics import calibration
-from snugfit.reporting import charts, verdict
+from snugfit.metrics.assessment import SUSPECT_LOSS
+from snugfit.reporting import charts, comparison, spans, verdict
 from snugfit.reporting.charts import Series, chart
-from snugfit.reporting.stored import StoredRun
+from snugfit.reporting.mistakes import Mistakes
+from snugfit.reporting.stored import SPLIT_NAMES, StoredRun, show_score
+from snugfit.reporting.summary import summary_of
 from snugfit.runs.record import Record
 from snugfit.utils import files
 
 NAME = "report.html"
+_SCRIPTS = ("filters.js", "matrix.js")
 _SIGNATURE = '<meta name="generator" content="snugfit">'
 
 
@@ -35,39 +39,38 @@ def write_page(runs: Sequence[StoredRun], path: Path) -> None:
                     f"{path} is not a snugfit report, so it is not replaced. Move it, or choose another --out."
                 )
     name, content = ("run.html", _of_run(runs[0])) if len(runs) == 1 else ("comparison.html", _of_several(list(runs)))
-    script = (package_files(__package__) / "templates" / "search.js").read_text(encoding="utf-8")
+    script = "".join((package_files(__package__) / "templates" / own).read_text(encoding="utf-8") for own in _SCRIPTS)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.globals |= {"geometry": charts, "marked": charts.marked}
-    environment.filters["score"] = lambda value: f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
+    environment.globals |= {"geometry": charts, "spans": spans, "split_names": SPLIT_NAMES}
+    environment.filters["score"] = show_score
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = environment.get_template(name).render(content, script=script, script_hash=digest)
     files.write_text(path, page.encode(errors="replace").decode())  # A file's name need not be valid text.
 
 
 def _of_run(run: StoredRun) -> dict[str, Any]:
-    scores, details = run.metrics.get(run.split or "", {}), run.details.get(run.split or "", {})
-    drawn, labels = details.get("charts", {}), (run.record.schema or {}).get("labels", ())
-    by_label: dict[str, dict[str, float]] = {}
-    for name, value in scores.items():
-        if "/" in name:
-            by_label.setdefault(name.partition("/")[2], {})[name.partition("/")[0]] = value
-    for label, more in drawn.get("by_label", {}).items():
-        by_label.get(label, {}).update(more)
+    drawn = run.scored.get("charts", {})
+    suspects = run.details.get("label_errors", ())
     return {
         "run": run,
-        "scores": scores,
-        "details": details,
+        "scores": run.scores,
+        "details": run.scored,
+        "summary": summary_of(run),
         "warnings": verdict.warnings_of(run),
         "names": {split: metrics.names_in(found) for split, found in run.metrics.items()},
         "curves": [*filter(None, _curves(run))],
         "plots": [*filter(None, _plots(drawn))],
-        "errors": {
-            name: calibration.expected_error(drawn[name]) for name in ("calibration", "uncalibrated") if name in drawn
-        },
-        "confusion": charts.confusion(labels, drawn["confusion"]) if "confusion" in drawn else None,
-        "by_label": sorted(by_label.items(), key=lambda item: item[1].get("f1", 0)),
+        "errors": verdict.calibration_errors(run),
+        "why_uncalibrated": (
+            calibration.why_not(drawn.get("cross_validation")) if run.record.recipe.calibrate else "it was turned off"
+        ),
+        "mistakes": Mistakes.of(run),
+        # A run stored before format 7 lists rows that fit well too.
+        "suspects": [case for case in suspects if case["relative_loss"] >= SUSPECT_LOSS],
+        "suspect_loss": SUSPECT_LOSS,
+        "data": comparison.data_of(run),
         "settings": settings_of(run.record),
     }
 
@@ -112,13 +115,9 @@ def settings_of(record: Record) -> dict[str, str]:
 
 
 def _of_several(runs: list[StoredRun]) -> dict[str, Any]:
+    runs = comparison.named_apart(runs)
     split, metric = verdict.shared_split(runs), runs[0].metric
-    names = (
-        [n for n in metrics.names_in(runs[0].metrics[split]) if all(n in run.metrics[split] for run in runs)]
-        if split
-        else []
-    )
-    names.sort(key=lambda name: name != metric)
+    names = comparison.shared_metrics(runs, split) if split else []
     settings = [settings_of(run.record) for run in runs]
     curves = [
         chart("Training loss", "step", [Series(run.name, *run.training_loss()) for run in runs], zero=True),
@@ -127,6 +126,8 @@ def _of_several(runs: list[StoredRun]) -> dict[str, Any]:
     return {
         "runs": runs,
         "split": split,
+        "statements": comparison.statements(runs),
+        "about": [(run, comparison.data_of(run), verdict.warnings_of(run)) for run in runs],
         "differences": {
             name: [verdict.difference(runs[0], run, str(split), name) for run in runs[1:]] for name in names
         },

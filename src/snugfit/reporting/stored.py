@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,19 @@ from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import Record
 from snugfit.runs.steps import StepFile
 
+SPLIT_NAMES = {"test": "test", "eval": "validation"}
+
+
+def show_score(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
+
 
 @dataclass(frozen=True)
 class StoredRun:
     """`metrics` and `details` are empty until the run has finished. `memory` has the bytes in use after each step."""
 
     name: str
+    path: Path
     record: Record
     metrics: dict[str, dict[str, float]]
     details: dict[str, Any]
@@ -38,7 +46,7 @@ class StoredRun:
         memory = StepFile(folder.path).read()[: len(lines), 0]
         metrics, details = (folder.metrics(), folder.details()) if is_done else ({}, {})
         details = {name: value for name, value in details.items() if name in metrics or name not in ("eval", "test")}
-        return cls(folder.path.resolve().name, record, metrics, details, lines, memory)
+        return cls(folder.path.resolve().name, folder.path.resolve(), record, metrics, details, lines, memory)
 
     @property
     def task(self) -> str:
@@ -50,9 +58,19 @@ class StoredRun:
         return next((name for name in ("test", "eval") if name in self.metrics), None)
 
     @property
+    def scores(self) -> dict[str, float]:
+        """Those of the `split`."""
+        return self.metrics.get(self.split or "", {})
+
+    @property
+    def scored(self) -> dict[str, Any]:
+        """The details of the `split`."""
+        return self.details.get(self.split or "", {})
+
+    @property
     def metric(self) -> str:
         """The one that chose the weights, if the final scores have it."""
-        scores, chosen = self.metrics.get(self.split or "", {}), str(self.record.recipe.metric)
+        scores, chosen = self.scores, str(self.record.recipe.metric)
         return chosen if chosen in scores or not scores else next(iter(scores))
 
     def training_loss(self) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from snugfit.config import Execution, Recipe
 from snugfit.errors import FolderError
 from snugfit.utils import rng as keys
 
-FORMAT = 6
+FORMAT = 7
 LEVELS = ("identical", "equivalent", "statistical")
 
 
@@ -43,6 +43,7 @@ class Record:
     level: str = "identical"
     schema: dict[str, Any] | None = None
     data: dict[str, dict[str, Any] | None]
+    files: dict[str, str] = field(default_factory=dict)
     first_step: int = 0
     steps: int
     speedups: list[str] = field(default_factory=list)

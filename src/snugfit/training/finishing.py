@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from snugfit.config import Generation
-from snugfit.data.table import to_text
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.loop import Result
 from snugfit.errors import BudgetError, TrainingError
@@ -109,7 +108,7 @@ def _store_test(folder: RunFolder, run_spec: RunSpec, record: Record, found: Ass
     folder.write_metrics(
         folder.metrics() | {"test": _beside_before(found.scores, record, run_spec.splits.scored["test"])}
     )
-    folder.write_record(record)
+    folder.write_record(replace(record, files=record.files | {"test": run_spec.splits.file_names["test"]}))
     if (folder.path / "model" / card.NAME).exists() and not _has_users_card(folder.path / "model"):
         files.write_text(folder.path / "model" / card.NAME, _card(run_spec, record, folder.metrics()))
 
@@ -117,8 +116,7 @@ def _store_test(folder: RunFolder, run_spec: RunSpec, record: Record, found: Ass
 def _card(run_spec: RunSpec, record: Record, metrics: dict[str, Scores]) -> str:
     splits = run_spec.splits
     rows = {"train": len(splits.train_rows), "eval": len(splits.eval_rows), "test": splits.test_size}
-    name = to_text(splits.data.training.origin.name).replace("\\", "/").rpartition("/")[2]
-    return card.card(record, metrics, name, rows, _hub_base(run_spec.source))
+    return card.card(record, metrics, splits.file_names["training"], rows, _hub_base(run_spec.source))
 
 
 def _hub_base(source: ModelSource) -> str | None:

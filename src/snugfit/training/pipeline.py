@@ -140,6 +140,7 @@ def _session(folder: RunFolder, run_spec: RunSpec, loaded_model: LoadedModel, pl
         processes=run_spec.processes,
         schema=asdict(splits.schema),
         data=splits.fingerprints,
+        files=splits.file_names,
         held_out=pack_rows(splits.eval_rows),
         steps=run_spec.steps,
         speedups=loaded_model.speedups,

@@ -19,13 +19,15 @@ from snugfit.data.table import to_text
 from snugfit.engine.objective import Objective
 from snugfit.exporting import held_out
 from snugfit.inference.outputs import safe_cell
-from snugfit.metrics.assessment import MOST_CASES, Assessment, Case, worst_rows
+from snugfit.metrics.assessment import MOST_CASES, SUSPECT_LOSS, Assessment, Case, worst_rows
 from snugfit.runs.folder import DETAILS, LABEL_ERRORS, RunFolder
 from snugfit.runs.steps import StepFile
 from snugfit.training.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
 _SHOWN_CHARACTERS = 1500
+# The rows that are kept beyond the worst share so many characters.
+_FURTHER_CHARACTERS, _FEWEST_CHARACTERS = 600_000, 150
 # Once the rows are learnt by heart, what is left of their losses is noise.
 _LEAST_USUAL_LOSS = 0.05
 _LISTED_SHARE, _MOST_LISTED = 0.1, 10_000
@@ -72,14 +74,16 @@ def split_details(assessment: Assessment, scan: Scan, rows: Rows | None) -> dict
     """`rows` are those of the scan that were scored, if not all. The `key` is the same only for the same rows."""
     key = sha256(scan.fingerprint["sha256"].encode() + (b"" if rows is None else rows.tobytes())).hexdigest()
     places = np.array([case["row"] for case in assessment.cases], np.int64)
-    given = _shown(scan, places if rows is None else rows[places])
+    worst, further = np.split(places if rows is None else rows[places], [MOST_CASES])
+    each = _FURTHER_CHARACTERS // max(1, len(further) * len(scan.schema.text_columns))
+    given = _shown(scan, worst) + _shown(scan, further, min(_SHOWN_CHARACTERS, max(_FEWEST_CHARACTERS, each)))
     cases = [{**row, **case} for row, case in zip(given, assessment.cases, strict=True)]
     details = {name: value for name, value in asdict(assessment).items() if name != "scores"}
     return details | {"cases": cases, "key": key, "rows": scan.size if rows is None else len(rows)}
 
 
 def _likely_label_errors(run_spec: RunSpec, objective: Objective, steps: StepFile) -> list[Case]:
-    """The training rows that the model fitted worst. A model learns what most rows agree on before it learns the
+    """The training rows that the model fitted worse than usual. A model learns what most rows agree on before the
     exceptions, so a wrong label keeps a high loss for long. Each loss is taken against the usual one at its step."""
     sums, shares = np.zeros((2, len(objective.lengths)), np.float32)
     usual = None
@@ -94,7 +98,7 @@ def _likely_label_errors(run_spec: RunSpec, objective: Objective, steps: StepFil
     if (owners := run_spec.task.owners) is not None:
         losses = _highest_by_row(losses, owners, run_spec.splits.size)
     listed = min(_MOST_LISTED, max(MOST_CASES, int(_LISTED_SHARE * scan.size)))
-    rows = np.array(worst_rows(losses, listed), np.int64)
+    rows = np.array(worst_rows(losses * (losses >= SUSPECT_LOSS), listed), np.int64)
     return [
         case | {"relative_loss": round(float(loss), 4)}
         for case, loss in zip(_shown(scan, rows), losses[rows], strict=True)
@@ -118,7 +122,7 @@ def _highest_by_row(losses: Array, owners: Rows, size: int) -> Array:
     return highest
 
 
-def _shown(scan: Scan, rows: Rows) -> list[Case]:
+def _shown(scan: Scan, rows: Rows, characters: int = _SHOWN_CHARACTERS) -> list[Case]:
     """A run folder holds no absolute path, so a file goes by the last part of its name."""
     cases = []
     for part in scan.examples(rows):
@@ -131,11 +135,10 @@ def _shown(scan: Scan, rows: Rows) -> list[Case]:
                 "unit": scan.origin.unit,
             }
             case |= scan.schema.spec.show_row(scan.schema, texts, target)
-            cases.append(
-                case | {"texts": [_clipped(text) for text in case["texts"]], "expected": _clipped(case["expected"])}
-            )
+            case["texts"] = [_clipped(text, characters) for text in case["texts"]]
+            cases.append(case | {"expected": _clipped(case["expected"], _SHOWN_CHARACTERS)})
     return cases
 
 
-def _clipped(text: str) -> str:
-    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
+def _clipped(text: str, characters: int) -> str:
+    return text if len(text) <= characters else text[:characters] + "…"

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn import functional
 from snugfit import metrics
 from snugfit.config import Recipe
 from snugfit.errors import SettingsError
-from snugfit.metrics import Array, Scorer, calibration
+from snugfit.metrics import Array, Scorer, calibration, confusions
 from snugfit.metrics.assessment import Answers, Case
 from snugfit.tasks.labels.problem import LabelProblem, by_label, constant, rescale
 from snugfit.tasks.labels.spec import ClassificationSpec
@@ -28,9 +29,11 @@ class Classification(LabelProblem):
     metric_names = tuple(ClassificationSpec.metrics)
     _weights: Array | None = None
     _smoothing = 0.0
+    _calibrates = _needs_gain = True
 
     def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
         self._smoothing = recipe.label_smoothing
+        self._calibrates, self._needs_gain = recipe.calibrate, recipe.data_version > 2
         if isinstance(recipe.class_weights, dict):
             self._weights = self.given_weights(recipe.class_weights)
         elif recipe.class_weights:
@@ -70,8 +73,14 @@ class Classification(LabelProblem):
 
     def tune(self, logits: Array, targets: Array, *, calibrates: bool = True) -> None:
         self.fitted.pop("temperature", None)
-        if calibrates and len(targets) >= calibration.FEWEST_ROWS:
-            self.fitted["temperature"] = calibration.best_temperature(logits, targets)
+        self.fitted.pop("cross_validation", None)
+        if not calibrates or len(targets) < calibration.FEWEST_ROWS:
+            return
+        if self._needs_gain:
+            self.fitted["cross_validation"] = asdict(found := calibration.cross_validate(logits, targets))
+            if not found.shows_gain:
+                return
+        self.fitted["temperature"] = calibration.best_temperature(logits, targets)
 
     def calibrated(self, logits: Array) -> Array:
         return logits / self.fitted.get("temperature", 1)
@@ -79,6 +88,9 @@ class Classification(LabelProblem):
     def settle(self, outputs: Array, targets: Array) -> None:
         right = outputs["answer"] == targets
         self.fitted["precision_curve"] = calibration.precision_curve(outputs["calibration"], right)
+        if self._calibrates and "temperature" not in self.fitted:
+            reason = calibration.why_not(self.fitted.get("cross_validation"))
+            log.info(f"The probabilities are not calibrated: {reason}.")
 
     def hand_back(self, output: nn.Linear) -> None:
         """The temperature goes into the weights, so that a stock pipeline is calibrated too."""
@@ -122,6 +134,9 @@ class Classification(LabelProblem):
     def faults(self, outputs: Array, targets: Array) -> Array:
         return (outputs["gap"] + 1e-6) * (outputs["answer"] != targets)
 
+    def kept_rows(self, faults: Array, outputs: Array, targets: Array) -> list[int]:
+        return confusions.kept_rows(faults, targets, outputs["answer"], len(self.labels))
+
     def predictions(self, outputs: Array) -> list[dict[str, Any]]:
         return [{"label": self.labels[row["answer"]], "score": float(row["calibration"])} for row in outputs]
 
@@ -131,12 +146,12 @@ class Classification(LabelProblem):
     def charts(self, outputs: Array, targets: Array) -> dict[str, Any]:
         answers, size = outputs["answer"], len(self.labels)
         right = answers == targets
-        pairs, counts = np.unique(targets * size + answers, return_counts=True)
         curves = ["calibration", *["uncalibrated"] * ("temperature" in self.fitted)]
         return {
-            "confusion": np.column_stack([*np.divmod(pairs, size), counts]).tolist(),
+            "confusion": confusions.counted(targets, answers, size).tolist(),
             "by_label": by_label(
                 self.labels, *(np.bincount(part, None, size) for part in (targets[right], targets, answers))
             ),
             **{name: calibration.reliability(outputs[name], right) for name in curves},
+            "cross_validation": self.fitted.get("cross_validation"),
         }

@@ -104,6 +104,10 @@ class MultiLabel(LabelProblem):
     def predictions(self, outputs: Array) -> list[dict[str, Any]]:
         return [{"labels": [self.labels[n] for n in sparse.unpack(row)[1]]} for row in outputs["answer"][:, None]]
 
+    def mistaken(self, outputs: Array, targets: Array) -> Case:
+        wrong = np.setxor1d(sparse.unpack(outputs["answer"])[1], sparse.unpack(targets)[1])
+        return {"wrong_labels": [self.labels[n] for n in wrong.tolist()]}
+
     def case(self, prediction: dict[str, Any]) -> Case:
         return {"found": ", ".join(prediction["labels"])}
 

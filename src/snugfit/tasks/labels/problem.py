@@ -95,6 +95,14 @@ class LabelProblem(ABC):
     def faults(self, outputs: Array, targets: Array) -> Array:
         """How badly wrong each row is; 0 if it is right."""
 
+    def kept_rows(self, faults: Array, outputs: Array, targets: Array) -> list[int]:
+        """The wrong rows that the report shows, worst first."""
+        return worst_rows(faults)
+
+    def mistaken(self, outputs: Array, targets: Array) -> Case:
+        """For one wrong row, what the report needs to find it by label, if its texts do not say."""
+        return {}
+
     @abstractmethod
     def case(self, prediction: dict[str, Any]) -> Case:
         """A wrong prediction, for the report."""
@@ -117,7 +125,10 @@ class LabelProblem(ABC):
         trivial = np.broadcast_to(self.trivial_answer(targets), targets.shape)
         found = Assessment.of(self.scorer(targets, answers), self.scorer(targets, trivial), len(targets))
         faults = self.faults(outputs, targets)
-        cases = [{"row": row, **self.case(self.predictions(outputs[row : row + 1])[0])} for row in worst_rows(faults)]
+        cases = []
+        for row in self.kept_rows(faults, outputs, targets):
+            own, wanted = outputs[row : row + 1], targets[row : row + 1]
+            cases.append({"row": row, **self.case(self.predictions(own)[0]), **self.mistaken(own, wanted)})
         return replace(found, wrong=int((faults > 0).sum()), cases=cases, charts=self.charts(outputs, targets))
 
     def given_weights(self, weights: dict[str, float]) -> Array:
