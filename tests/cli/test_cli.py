@@ -22,7 +22,7 @@ def trained(cli, data, model, tmp_path):
 def test_train_shows_what_it_inferred_and_prints_the_scores(trained):
     folder, out, err = trained
     assert all(part in err for part in ("classification; text from 'text'", "blue (16)", "padding-free", "Memory:"))
-    assert all(part in out for part in ("eval", "test", "macro_f1", "95% interval", "baseline", "f1/red"))
+    assert all(part in out for part in ("validation", "test", "macro_f1", "95% interval", "baseline", "f1/red"))
     assert {path.name for path in folder.glob("[!.]*")} == {
         "model",
         "run.json",

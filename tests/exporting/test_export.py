@@ -139,7 +139,7 @@ def test_a_wrong_conversion_is_not_saved(train, tmp_path, monkeypatch):
     base = tiny_language.save_model(tmp_path / "base", "llama")
     run, write = train(tiny_language.pairs(), model=base), to_ctranslate.write
     monkeypatch.setattr(to_ctranslate, "write", lambda _, *rest: write(snugfit.load(base)._predictor.source, *rest))
-    with pytest.raises(snugfit.ModelError, match="nothing is saved"):
+    with pytest.raises(snugfit.ModelError, match="it was not saved"):
         snugfit.export(run, tmp_path / "out")
     assert not [*tmp_path.glob("*out*")]
 

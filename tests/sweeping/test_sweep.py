@@ -52,7 +52,7 @@ def test_a_stopped_sweep_goes_on_as_an_unbroken_one(sweep):
         sweep(callbacks=[lambda _: steps.append(1) or (len(steps) == 22 and signal.raise_signal(15))], **settings)
     with pytest.raises(snugfit.FolderError, match="data has changed"):
         sweep(tiny.rows(seed=3), resume=True, **settings)
-    with pytest.raises(snugfit.FolderError, match="another --epochs"):
+    with pytest.raises(snugfit.FolderError, match="a different --epochs"):
         sweep(resume=True, epochs=3, **settings)
     resumed = sweep(resume=True, **settings)
     assert [(t["settings"], t["score"]) for t in resumed.trials] == [(t["settings"], t["score"]) for t in whole.trials]

@@ -235,11 +235,20 @@ def test_overwrite_refuses_a_model_folder_that_is_not_snugfits(train, model, tmp
         train(overwrite=True)
 
 
+def assert_as_stored(scores, run):
+    """Up to format 6 an interval was the bootstrap's alone, which today's contains."""
+    stored = dict(run.metrics["test"])
+    if tiny.record_of(run.path)["format_version"] <= 6:
+        stored |= {name: min(scores[name], value) for name, value in stored.items() if name.endswith("_low")}
+        stored |= {name: max(scores[name], value) for name, value in stored.items() if name.endswith("_high")}
+    assert scores == pytest.approx(stored)
+
+
 @pytest.mark.parametrize("version", sorted(path.name for path in FIXTURES.glob("format-*")))
 def test_runs_stored_by_every_release_still_open(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / version, tmp_path / version))
     finished = snugfit.load("finished", device="cpu")
-    assert finished.evaluate("colours.csv") == pytest.approx(finished.metrics["test"])
+    assert_as_stored(finished.evaluate("colours.csv"), finished)
     resumed = snugfit.train("colours.csv", test="colours.csv", out="stopped", resume=True)
     assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4)
     assert resumed.predict("red w1")["score"] == pytest.approx(finished.predict("red w1")["score"], rel=1e-3)
@@ -273,7 +282,7 @@ def test_stored_lora_chat_runs_still_open(version, tmp_path, monkeypatch):
 def test_stored_runs_that_mark_spans_still_open(data, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(data.parent, tmp_path / "copy"))
     finished = snugfit.load(f"{data.stem}-finished", device="cpu")
-    assert finished.evaluate(data.name) == pytest.approx(finished.metrics["test"])
+    assert_as_stored(finished.evaluate(data.name), finished)
     resumed = snugfit.train(data.name, out=f"{data.stem}-stopped", resume=True)
     assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4)
 
