@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from snugfit.api.training import train
+from snugfit.api.training import Location, train
 from snugfit.config import Execution, Recipe, flag, values
 from snugfit.config.given import UserSettings, with_config
 from snugfit.config.search_space import USUAL, Space, left_open, space_of
@@ -23,11 +23,6 @@ from snugfit.inference.run import Run
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.ledger import BEST, Ledger
 from snugfit.runtime.devices import choose_device
-from snugfit.sweeping.repeats import OUT_OF_FOLD, repeat
-from snugfit.sweeping.runner import SweepRunner
-from snugfit.training.pipeline import Location
-from snugfit.training.run_spec import set_up
-from snugfit.training.splits import read_splits
 from snugfit.training.start import RunStart
 from snugfit.utils import files, launchers
 from snugfit.utils.messages import showing_messages
@@ -166,6 +161,10 @@ def sweep(
         ledger = _going_on(earlier, given, space, limits) if earlier and resume else _fresh(given, space, limits)
         sources = {"data": settled(data), "eval": settled(eval), "test": settled(test)}
         splits = _checked(ledger, given, sources)
+        # These import torch, so they wait until the settings and the data have passed.
+        from snugfit.sweeping.repeats import OUT_OF_FOLD, repeat
+        from snugfit.sweeping.runner import SweepRunner
+
         if earlier and overwrite:
             for path in [*(folder.path / name for name in earlier.runs), *folder.path.glob(f"{OUT_OF_FOLD}*")]:
                 files.remove(path)
@@ -224,6 +223,8 @@ def _going_on(ledger: Ledger, given: UserSettings, space: Space, limits: dict[st
 
 def _checked(ledger: Ledger, given: UserSettings, sources: dict[str, Source]) -> DatasetSplits:
     """A mistake that would stop a later run stops the first."""
+    from snugfit.training.splits import read_splits
+
     first = {name: dimension.get("choices", [dimension.get("low")])[0] for name, dimension in ledger.search.items()}
     folds = {"fold": f"1/{ledger.limits['folds']}", "eval_size": None} if ledger.limits["folds"] else {}
     models = ledger.search.get("model", {}).get("choices", [ledger.recipe.get("model")])
@@ -232,6 +233,8 @@ def _checked(ledger: Ledger, given: UserSettings, sources: dict[str, Source]) ->
             recipe: dict[str, Any] = ledger.recipe | first | folds | {"model": model}
             start = RunStart(Recipe(**recipe), Execution(**given.execution), own_metric=given.own_metric)
             splits = read_splits(sources["data"], sources["eval"], sources["test"], start)
+            from snugfit.training.run_spec import set_up
+
             set_up(
                 start,
                 splits,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from os import PathLike
 from pathlib import Path
 from typing import Unpack
 
@@ -13,12 +14,12 @@ from snugfit.distributed.startup import launched, started
 from snugfit.engine.state import Callback
 from snugfit.inference.run import Run
 from snugfit.runs.folder import RunFolder
-from snugfit.training.pipeline import Location, Watchers, lead_run, start_kernel_trials
-from snugfit.training.splits import read_splits
 from snugfit.training.start import begin
 from snugfit.training.tracking import tracking
 from snugfit.utils import launchers
 from snugfit.utils.messages import showing_messages
+
+Location = str | PathLike[str]
 
 
 def train(
@@ -73,6 +74,8 @@ def train(
         print(run.metrics["test"]["accuracy"])
         ```
     """
+    from snugfit.training.splits import read_splits
+
     arguments = with_config(config, {"data": data, "eval": eval, "test": test, "out": out, **settings})
     data, eval, test, out = (arguments.pop(name) for name in ("data", "eval", "test", "out"))
     given, folder = (
@@ -86,16 +89,19 @@ def train(
             warnings = stack.enter_context(showing_messages(quiet))
             stack.enter_context(folder.claimed())
             start = begin(folder, given, resume, resume_from, overwrite)
-            watchers = Watchers(stack.enter_context(tracking(start.execution.track)), callbacks, quiet, warnings)
+            trackers = stack.enter_context(tracking(start.execution.track))
             stage_model = str(folder.path / "model") if start.first_step and not start.recipe.lora else None
-            start_kernel_trials(start, process_group)
             splits, execution = read_splits(data, eval, test, start, stage_model), start.execution
+            # This imports torch, so it waits until the settings and the data have passed.
+            from snugfit.training.pipeline import Watchers, lead_run, start_kernel_trials
+
+            start_kernel_trials(start, process_group)
             lead_run(
                 stack.enter_context(started(process_group, execution.processes)),
                 folder,
                 start,
                 splits,
                 stage_model,
-                watchers,
+                Watchers(trackers, callbacks, quiet, warnings),
             )
     return Run(folder.path, execution.device, execution.memory)

@@ -66,6 +66,7 @@ def plan(as_json: bool = False, **options: Any) -> None:
 
 
 def evaluate(run: str, data: Any, as_json: bool = False, **options: Any) -> None:
+    _screen(run, data, options, scored=True)
     if scores := _load(run, options).evaluate(data, **options):
         print(json.dumps(scores) if as_json else score_table({"score": scores}))
 
@@ -81,6 +82,7 @@ def predict(
     out = out if _leads({"processes": 1} | options) else None
     if out:
         outputs.refuse_to_replace(Path(out).expanduser(), paths_of(file))
+    _screen(run, file, options, scored=False)
     model = _load(run, options)
     if file is None and inputs is None:
         if not _takes_prompts(model) or out:
@@ -155,10 +157,18 @@ def _as_rows(inputs: list[str], columns: list[str]) -> list[dict[str, str]]:
     return [dict(zip(columns, inputs[at:], strict=False)) for at in range(0, len(inputs), len(columns))]
 
 
+def _screen(run: str, data: Any, options: dict[str, Any], *, scored: bool) -> None:
+    """Refuse what can be refused without the model. A launcher's processes must fail together, so they wait."""
+    from snugfit.inference.screening import screen
+
+    _check(options)
+    how = generation_of({name: value for name, value in options.items() if name in GENERATION})
+    if not launchers.place():
+        screen(snugfit.Run(run), data, options, how, scored=scored)
+
+
 def _load(run: str, options: dict[str, Any]) -> "snugfit.Run":
     """Takes the options that are for loading out of `options`."""
-    _check(options)
-    generation_of({name: value for name, value in options.items() if name in GENERATION})
     return snugfit.load(
         run,
         device=options.pop("device", None),

@@ -3,17 +3,21 @@
 Work that may fail runs under `agree` or `lead`, so that all go on or all raise. Only then do tensors move.
 """
 
+from __future__ import annotations
+
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
-
-import torch
-from torch import Tensor, distributed
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from snugfit.errors import TrainingError
+from snugfit.utils.deferred import distributed, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 Value = TypeVar("Value")
 # Smaller tensors travel together.

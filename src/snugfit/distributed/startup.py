@@ -18,12 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
-from torch import distributed
 
 from snugfit.distributed.process_group import Lost, ProcessGroup, is_lost, talking
 from snugfit.errors import SettingsError, SnugfitError
 from snugfit.utils import launchers
+from snugfit.utils.deferred import distributed, is_loaded, torch
 from snugfit.utils.messages import handled_by
 
 # The others wait while the leader reads or saves. A process that dies closes its connections, and needs no timeout.
@@ -60,7 +59,8 @@ def _place() -> launchers.Place | None:
         import_module("torch_xla.distributed.xla_backend")
         runtime = import_module("torch_xla.runtime")
         place = launchers.Place(runtime.global_ordinal(), runtime.world_size(), runtime.local_ordinal(), "xla://")
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+    has_group = is_loaded("torch") and distributed.is_available() and distributed.is_initialized()
+    if has_group and distributed.get_world_size() > 1:
         place = launchers.Place(distributed.get_rank(), distributed.get_world_size(), 0)
     return place
 

@@ -1,14 +1,19 @@
 """All that the engine knows of what it trains."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
 from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
-from snugfit.runtime.program import Program
 from snugfit.utils.rng import RngKey
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from snugfit.runtime.program import Program
 
 
 class Objective(ABC):

@@ -1,27 +1,31 @@
 """One step's gradient, and outputs for many rows: both in micro-batches, both redone when memory runs out."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from snugfit.batching import Cost, ForwardOptions, Rows, cut, share
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.fallback import MicrobatchConfig, OomFallback
 from snugfit.engine.objective import Objective
-from snugfit.engine.replay import Replay
-from snugfit.engine.two_pass import TwoPassStep
-from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
 from snugfit.runtime.stopper import Stopper
 from snugfit.runtime.watchdog import MemoryWatchdog, watching
 from snugfit.utils import rng as keys
+from snugfit.utils.deferred import torch
+
+if TYPE_CHECKING:
+    from snugfit.engine.replay import Replay
+    from snugfit.optim.updater import Updater
+
 
 Array = NDArray[Any]
 Output = TypeVar("Output")
@@ -38,7 +42,7 @@ class LossScale:
     clean_steps: int = 0
 
     @classmethod
-    def first(cls, precision: str) -> "LossScale":
+    def first(cls, precision: str) -> LossScale:
         return cls(2.0**16 if precision == "fp16" else 1.0)
 
     def lower(self) -> bool:
@@ -80,6 +84,8 @@ class StepRunner:
 
         Return each row's loss and the true gradient's norm.
         """
+        from snugfit.engine.two_pass import TwoPassStep
+
         self.objective.prepare(rows, keys.RngKey(seed, step, np.arange(len(rows))))
         while True:
             losses = np.empty(len(rows))
@@ -166,7 +172,7 @@ class StepRunner:
 
     def backward(
         self, rows: Rows, rng_key: keys.RngKey, microbatch: MicrobatchConfig, factor: float,
-        differentiate: Callable[[torch.Tensor], None] = torch.Tensor.backward,
+        differentiate: Callable[[torch.Tensor], None] = lambda loss: loss.backward(),
     ) -> torch.Tensor:  # fmt: skip
         """Add one micro-batch's gradient to the weights', and return its rows' losses."""
         options = microbatch.options(factor)
@@ -212,7 +218,7 @@ class StepRunner:
         self, lengths: Rows, cost: Cost, work: Callable[[Rows, MicrobatchConfig], Iterable[Output]]
     ) -> list[Output]:
         """What `work` gives for each row, in order. It gets them from long to short, with no gradient or dropout."""
-        self.objective.module.eval()
+        self._stop_training()
         count, results = 1 if self.shard else self.process_group.size, dict[int, Output]()
         left = np.zeros(len(lengths), bool)
         left[share(lengths, cost, count)[self.process_group.rank % count]] = True
@@ -220,10 +226,18 @@ class StepRunner:
         def attempt(microbatch: MicrobatchConfig) -> dict[int, Output]:
             waiting = np.flatnonzero(left)
             for part in cut(lengths[waiting], cost, microbatch.forward_tokens):
-                with torch.no_grad(), self.watched(), self.device.autocast(self.precision):
+                with self._inferring():
                     results.update(zip(waiting[part].tolist(), work(waiting[part], microbatch), strict=True))
                 left[waiting[part]] = False
             return results
 
         joined = {place: result for found in self.together(attempt) for place, result in found.items()}
         return [joined[place] for place in range(len(lengths))]
+
+    def _stop_training(self) -> None:
+        self.objective.module.eval()
+
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
+        with torch.no_grad(), self.watched(), self.device.autocast(self.precision):
+            yield

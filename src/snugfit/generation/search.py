@@ -1,16 +1,19 @@
 """Choosing tokens: greedily, by sampling or by beam search. A row leaves the batch as soon as it is finished."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-import transformers
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from snugfit.config import Generation
-from snugfit.generation.steps import Steps
 from snugfit.utils import rng as keys
+from snugfit.utils.deferred import torch, transformers
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.generation.steps import Steps
 
 
 @dataclass(frozen=True)

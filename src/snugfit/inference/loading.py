@@ -1,12 +1,11 @@
 """A trained model, loaded to fit a budget."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import nn
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from snugfit.batching import Shapes
 from snugfit.config import Execution
@@ -15,10 +14,9 @@ from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import SettingsError
+from snugfit.inference.exported import ExportMemory, ExportRunner
 from snugfit.inference.runtimes import export_bytes, load_export
-from snugfit.kernels.verdicts import proven
-from snugfit.models import quantized
-from snugfit.models.placing import move
+from snugfit.models.saved_source import SavedSource
 from snugfit.models.shape import Shape
 from snugfit.models.source import EXPORT, Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
@@ -27,10 +25,11 @@ from snugfit.runs import manifest
 from snugfit.runtime import host
 from snugfit.runtime.device import Device, changing_shapes
 from snugfit.runtime.devices import choose_device
-from snugfit.speedups.families import family_of
-from snugfit.speedups.fixed import Fixed
-from snugfit.speedups.networks import Network, Padded
-from snugfit.speedups.tuning import choose_network
+from snugfit.utils.deferred import nn
+
+if TYPE_CHECKING:
+    from snugfit.speedups.networks import Network
+
 
 Running = Callable[[Objective, float, bool], AbstractContextManager[StepRunner]]
 """Takes an objective, the cost of its largest row, and whether the work is generation. Inside, the budget holds."""
@@ -66,13 +65,14 @@ class InferenceBudget:
     def running(self, objective: Objective, longest: float, writes: bool = False) -> Iterator[StepRunner]:
         memory_plan = self.memory_plan(longest, writes)
         device, precision = memory_plan.device, self.memory.precision
+        is_export = isinstance(self.memory, ExportMemory)
         with (
             device.current(),
             device.capped(memory_plan.budget),
             host.keeping_freed_memory(),
-            changing_shapes(precision),
+            nullcontext() if is_export else changing_shapes(precision),
         ):
-            yield StepRunner(
+            yield (ExportRunner if is_export else StepRunner)(
                 objective,
                 device,
                 precision,
@@ -93,6 +93,18 @@ def load(
     """`stored` is the manifest. `base` is the memory that the process held before any model, if measured earlier."""
     if source.is_export:
         return _load_export(source, head, execution, process_group)
+    return _load_weights(source, head, stored, execution, base, process_group)
+
+
+def _load_weights(
+    source: ModelSource, head: Head, stored: dict[str, Any], execution: Execution, base: int | None,
+    process_group: ProcessGroup,
+) -> tuple[Model, InferenceBudget]:  # fmt: skip
+    from snugfit.kernels.verdicts import proven
+    from snugfit.models import quantized
+    from snugfit.models.placing import move
+    from snugfit.speedups.families import family_of
+
     device = choose_device(execution.device, process_group.local_rank, process_group.local_size)
     is_fixed = device.kind == "xla"
     execution = replace(execution, speedups=execution.speedups and not is_fixed)
@@ -145,9 +157,13 @@ def _load_export(
             "exported from."
         )
     device, size = Device("cpu"), export_bytes(source.folder)
+    if isinstance(source, SavedSource):
+        shape = Shape.of_config(source.config, head, source.config.hidden_size)
+    else:
+        shape = Shape.of(source.skeleton(head, source.config.num_labels), head)
     # A runtime reads the file, and then lays the weights out in its own way.
-    shape = replace(Shape.of(source.skeleton(head, source.config.num_labels), head), weights=size // 2, table=0)
-    memory = ModelMemory(shape, None, 0, device, "fp32", device.used(), torch.float32, chunked=False)
+    shape = replace(shape, weights=size // 2, table=0)
+    memory = ExportMemory(shape, None, 0, device, "fp32", device.used(), None, chunked=False)
     room = InferenceBudget(
         memory,
         replace(execution, memory=execution.memory or device.default_budget(process_group.local_size), speedups=False),
@@ -160,7 +176,17 @@ def _load_export(
 def tuned_network(
     source: ModelSource, model: Model, head: Head, room: InferenceBudget, max_length: int
 ) -> tuple[Network, InferenceBudget]:
-    """For a model that is not generative."""
+    """For a model that is not generative. An export stands in for its own network."""
+    return (model, room) if source.is_export else _tuned_network(source, model, head, room, max_length)
+
+
+def _tuned_network(
+    source: ModelSource, model: Model, head: Head, room: InferenceBudget, max_length: int
+) -> tuple[Network, InferenceBudget]:
+    from snugfit.speedups.fixed import Fixed
+    from snugfit.speedups.networks import Padded
+    from snugfit.speedups.tuning import choose_network
+
     if room.memory.shapes:
         return Fixed.of(model, room.memory.device, room.memory.cost), room
     device, probe = room.memory.device.torch, tokenize(source.tokenizer, PROBE, max_length)[0]

@@ -24,7 +24,6 @@ from snugfit.inference.running import assess, open_predictor, predict, shared_pr
 from snugfit.metrics.extra import ExtraMetric, extra_metric
 from snugfit.runs import ledger, manifest
 from snugfit.runs.folder import RunFolder
-from snugfit.runs.push import push
 from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
@@ -253,6 +252,8 @@ class Run:
             print(snugfit.Run("runs/support").push("your-name/support-classifier"))
             ```
         """
+        from snugfit.runs.push import push
+
         return push(Path(self._model), repo, public)
 
     def _extra_metric(self, given: object, schema: Schema) -> ExtraMetric | None:

@@ -20,7 +20,7 @@ from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Assessment
 from snugfit.metrics.extra import ExtraMetric
 from snugfit.models import hub
-from snugfit.models.source import ModelSource
+from snugfit.models.saved_source import open_source
 from snugfit.runs import manifest
 from snugfit.tasks.registry import all_specs, spec_of
 
@@ -34,7 +34,7 @@ def open_predictor(
     special_tokens: bool | None = None,
 ) -> Predictor:  # fmt: skip
     """`base` is the memory that the process held before any model, if that was measured earlier."""
-    source = ModelSource.open(name)
+    source = open_source(name)
     stored = manifest.read(source.folder) or {}
     if Path(source.name).is_dir() and (
         gone := [n for n in _USED if n in stored.get("files", ()) and not (source.folder / n).exists()]
@@ -52,7 +52,7 @@ def open_predictor(
         spec = next((spec for spec in all_specs() if spec.opens(source)), all_specs()[0])
     rules = TokenRules.stored(stored)
     rules = rules if special_tokens is None else replace(rules, special_tokens=special_tokens)
-    kind = spec.task_class().predictor_class()
+    kind = spec.predictor_class()
     return kind.load(source, stored, rules, execution, base, process_group or ProcessGroup())
 
 

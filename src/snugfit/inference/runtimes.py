@@ -1,28 +1,29 @@
-"""An export, dressed as a torch module so that the rest of prediction need not tell the two apart."""
+"""An export in its runtime. Neither needs torch."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from transformers import GenerationConfig
-from transformers.utils import ModelOutput
+import numpy as np
+import psutil
 
+from snugfit.data.store.sequences import Sequences
+from snugfit.data.store.tokens import Tokens
 from snugfit.errors import ModelError
-from snugfit.models.hub import quietly
+from snugfit.metrics import Array
 from snugfit.models.source import Head, ModelSource
 from snugfit.utils import extras, files
+from snugfit.utils.deferred import is_loaded, torch
 
 ONNX_FILE = "model.onnx"
 
 
-class OnnxModel(nn.Module):
+class OnnxModel:
     def __init__(self, source: ModelSource) -> None:
-        super().__init__()
         import onnxruntime as runtime
 
         options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        options.intra_op_num_threads, options.log_severity_level = _threads(), 3
         # Its arena would keep the memory of the largest batch, and its fused norm is slower than the two parts.
         options.enable_cpu_mem_arena = False
         self.runner = runtime.InferenceSession(
@@ -30,32 +31,53 @@ class OnnxModel(nn.Module):
         )
         self.config = source.config
 
-    def can_generate(self) -> bool:
-        return False
+    def logits(self, tokens: Tokens) -> Array:
+        """Of padded rows. An answer's start and end are the last axis."""
+        ids, real = tokens.padded(self.config.pad_token_id or 0)
+        types = np.zeros_like(ids)
+        types[real] = tokens.types
+        inputs = {"input_ids": ids, "attention_mask": real.astype(np.int64), "token_type_ids": types}
+        fed = {wanted.name: inputs.get(wanted.name, np.zeros_like(ids)) for wanted in self.runner.get_inputs()}
+        found = self.runner.run(None, fed)
+        return found[0] if len(found) == 1 else np.stack(found, -1)
 
-    def forward(self, **inputs: Tensor) -> Any:
-        zeros = torch.zeros_like(inputs["input_ids"])
-        fed = {wanted.name: inputs.get(wanted.name, zeros).numpy() for wanted in self.runner.get_inputs()}
-        found = zip(self.runner.get_outputs(), self.runner.run(None, fed), strict=True)
-        return ModelOutput({output.name: torch.from_numpy(array) for output, array in found})
+    def at_targets(self, batch: Sequences) -> Array:
+        """The logits of the tokens that have a target."""
+        grid, cells = self.logits(batch.inputs), np.flatnonzero(batch.inputs.padded(0)[1])[batch.places]
+        return grid.reshape(-1, grid.shape[-1])[cells]
 
 
-class CTranslateModel(nn.Module):
+class _GenerationConfig(dict[str, Any]):
+    """As in transformers, what is not set is None."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self.get(name)
+
+
+class CTranslateModel:
     """Its `engine` takes and gives tokens by name."""
 
     def __init__(self, source: ModelSource) -> None:
-        super().__init__()
         import ctranslate2 as runtime
 
         kind = runtime.Translator if source.config.is_encoder_decoder else runtime.Generator
-        self.engine = kind(str(source.folder), intra_threads=torch.get_num_threads())
+        self.engine = kind(str(source.folder), intra_threads=_threads())
         self.tokens: list[str] = files.read_json(_vocabulary(source.folder))
         self.ids = {token: place for place, token in reversed([*enumerate(self.tokens)])}
-        with quietly():
-            self.generation_config = GenerationConfig.from_pretrained(source.folder)
+        self.config = source.config
+        self.generation_config = _GenerationConfig(files.read_json(source.folder / "generation_config.json"))
 
     def spelt(self, ids: Any) -> list[str]:
         return [self.tokens[place] for place in ids]
+
+
+def _threads() -> int:
+    """torch's number if it is loaded, or else the one that it would choose."""
+    if is_loaded("torch"):
+        return torch.get_num_threads()
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return min(allowed, (int(given) if given.isdecimal() else 0) or psutil.cpu_count(logical=False) or allowed)
 
 
 def _vocabulary(folder: Path) -> Path:
@@ -72,7 +94,7 @@ def writes(head: Head) -> bool:
     return head in (Head.SEQ2SEQ, Head.CAUSAL)
 
 
-def load_export(source: ModelSource, head: Head) -> nn.Module:
+def load_export(source: ModelSource, head: Head) -> OnnxModel | CTranslateModel:
     extras.require("ctranslate2" if writes(head) else "onnxruntime", "export", "An exported model")
     try:
         return CTranslateModel(source) if writes(head) else OnnxModel(source)

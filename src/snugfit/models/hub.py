@@ -6,10 +6,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from transformers import AutoTokenizer
-from transformers.utils import logging as library_logging
-
 from snugfit.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -18,6 +14,8 @@ log = logging.getLogger(__name__)
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide transformers' bars and its report of the new head. What matters in it, snugfit says itself."""
+    from transformers.utils import logging as library_logging
+
     level, bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
     library_logging.set_verbosity_error()
     library_logging.disable_progress_bar()
@@ -41,6 +39,8 @@ def at_commit(name: str, commit: str | None) -> str:
 
 def latest_commit(name: str) -> str | None:
     """None for a folder. huggingface_hub asks the Hub, and takes its cache if that cannot be reached."""
+    from huggingface_hub import hf_hub_download
+
     if Path(name).exists():
         return None
     repo, revision = parts_of(name)
@@ -69,6 +69,8 @@ def knows_of(name: str, file: str) -> bool:
 
 def download(name: str, files: Iterable[str], *, if_there: bool = False) -> None:
     """Files that transformers does not ask for. `name` has its commit, so none is asked for twice."""
+    from huggingface_hub import hf_hub_download
+
     repo, commit = parts_of(name)
     for file in (file for file in files if not knows_of(name, file)):
         try:
@@ -80,6 +82,8 @@ def download(name: str, files: Iterable[str], *, if_there: bool = False) -> None
 
 
 def _cached(name: str, file: str) -> object:
+    from huggingface_hub import try_to_load_from_cache
+
     repo, revision = parts_of(name)
     with suppress(ValueError):  # No repository can have that name.
         return try_to_load_from_cache(repo, file, revision=revision)
@@ -87,6 +91,8 @@ def _cached(name: str, file: str) -> object:
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:
+    from transformers import AutoTokenizer
+
     tokenizer = AutoTokenizer.from_pretrained(name, **options)
     # Without its files, transformers builds a tokenizer that knows no words, and says nothing.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:

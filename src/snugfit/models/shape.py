@@ -1,11 +1,9 @@
 """The sizes of a model that decide its memory and its speed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from snugfit.models.layers import matrices, sides, stacks
-from snugfit.models.quantized import quantizable
 from snugfit.models.source import Head, Model
 
 
@@ -39,25 +37,18 @@ class Shape:
 
     @classmethod
     def of(cls, model: Model, head: Head) -> "Shape":
+        from snugfit.models.layers import matrices, sides, stacks
+        from snugfit.models.quantized import quantizable
+
         config = model.config.get_text_config()
         table = model.get_input_embeddings().weight
-        width, heads = getattr(config, "hidden_size", table.shape[1]), _size(config, "num_attention_heads") or 1
+        outer = cls.of_config(config, head, getattr(config, "hidden_size", table.shape[1]))
         trained = [weight for weight in model.parameters() if weight.requires_grad]
-        layers = _size(config, "num_hidden_layers", "num_decoder_layers", "decoder_layers", every=True) or 1
         frozen = [not any(w.requires_grad for w in layer.parameters()) for stack in stacks(model) for layer in stack]
-        key_width = (_size(config, "num_key_value_heads") or heads) * (
-            _size(config, "head_dim", "d_kv") or width // heads
-        )
-        return cls(
-            layers=layers * (2 if config.is_encoder_decoder and head is Head.LABELS else 1),
-            frozen_layers=0 if config.is_encoder_decoder else min(sum(frozen), layers - 1),
-            width=width,
-            inner=_size(config, "intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim", "n_inner") or 4 * width,
-            heads=heads,
-            cached=2 * layers * key_width,
+        return replace(
+            outer,
+            frozen_layers=0 if config.is_encoder_decoder else min(sum(frozen), outer.layers - 1),
             vocabulary=len(table) if head.has_vocabulary else 0,
-            pools=head is Head.LABELS,
-            has_source=head is Head.SEQ2SEQ,
             weights=sum(weight.numel() for weight in model.parameters()),
             trained=sum(weight.numel() for weight in trained),
             quantizable=sum(math.prod(sides(linear)) for linear in quantizable(model)),
@@ -66,6 +57,34 @@ class Shape:
             trains_table=table.requires_grad,
             largest=max((weight.numel() for weight in trained if weight is not table), default=0),
             matrices=tuple(sides(linear) for linear in matrices(model).values() if linear.weight.requires_grad),
+        )
+
+    @classmethod
+    def of_config(cls, config: Any, head: Head, width: int) -> "Shape":
+        """With no counts of weights."""
+        heads = _size(config, "num_attention_heads") or 1
+        layers = _size(config, "num_hidden_layers", "num_decoder_layers", "decoder_layers", every=True) or 1
+        key_width = (_size(config, "num_key_value_heads") or heads) * (
+            _size(config, "head_dim", "d_kv") or width // heads
+        )
+        return cls(
+            layers=layers * (2 if config.is_encoder_decoder and head is Head.LABELS else 1),
+            frozen_layers=0,
+            width=width,
+            inner=_size(config, "intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim", "n_inner") or 4 * width,
+            heads=heads,
+            cached=2 * layers * key_width,
+            vocabulary=_size(config, "vocab_size") if head.has_vocabulary else 0,
+            pools=head is Head.LABELS,
+            has_source=head is Head.SEQ2SEQ,
+            weights=0,
+            trained=0,
+            quantizable=0,
+            table=0,
+            table_width=width,
+            trains_table=False,
+            largest=0,
+            matrices=(),
         )
 
 

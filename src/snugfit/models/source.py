@@ -1,5 +1,7 @@
 """A model's config, tokenizer and weights, from a folder or the Hub."""
 
+from __future__ import annotations
+
 import copy
 import logging
 from collections.abc import Iterator, Sequence
@@ -8,22 +10,20 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from textwrap import shorten
-from typing import Any
-
-import torch
-import transformers
-from torch import nn
-from transformers import AutoConfig
-from transformers.models.auto import modeling_auto
+from typing import TYPE_CHECKING, Any
 
 from snugfit.data.schema.outline import Outline
 from snugfit.errors import ModelError, SettingsError, SnugfitError, listing
-from snugfit.models import hub, positions, quantized, tokens
+from snugfit.models import hub, positions
 from snugfit.models.hub import fetch, load_tokenizer, quietly
-from snugfit.models.saved_adapter import SavedAdapter, is_adapter
 from snugfit.runtime.device import is_out_of_memory
 from snugfit.tasks.registry import all_specs
 from snugfit.utils import files
+from snugfit.utils.deferred import nn, torch, transformers
+
+if TYPE_CHECKING:
+    from snugfit.models.saved_adapter import SavedAdapter
+
 
 log = logging.getLogger(__name__)
 EXPORT = "export.json"
@@ -82,8 +82,12 @@ class ModelSource:
     commit: str | None = None
 
     @classmethod
-    def open(cls, name: str, above: tuple[Path, ...] = ()) -> "ModelSource":
+    def open(cls, name: str, above: tuple[Path, ...] = ()) -> ModelSource:
         """`above` are the adapters that have this model as their base."""
+        from transformers import AutoConfig
+
+        from snugfit.models.saved_adapter import SavedAdapter, is_adapter
+
         folder = Path(name).expanduser()
         if (folder / "run.json").is_file():
             folder /= "model"
@@ -103,7 +107,7 @@ class ModelSource:
         return replace(cls._padded(name, *parts), commit=commit)
 
     @classmethod
-    def _padded(cls, name: str, config: Any, tokenizer: Any, adapter: SavedAdapter | None = None) -> "ModelSource":
+    def _padded(cls, name: str, config: Any, tokenizer: Any, adapter: SavedAdapter | None = None) -> ModelSource:
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         for part in (config, config.get_text_config()):
@@ -111,7 +115,7 @@ class ModelSource:
                 part.pad_token_id = tokenizer.pad_token_id
         return cls(name, config, tokenizer, adapter)
 
-    def under(self, rules: int) -> "ModelSource":
+    def under(self, rules: int) -> ModelSource:
         return replace(self, rules=rules)
 
     @property
@@ -141,6 +145,8 @@ class ModelSource:
 
     @property
     def form(self) -> str:
+        from transformers.models.auto import modeling_auto
+
         kind = self.config.model_type
         if self.config.is_encoder_decoder:
             return "encoder-decoder"
@@ -169,6 +175,8 @@ class ModelSource:
     @property
     def added_tokens(self) -> range:
         """The tokenizer's ids that the checkpoint has no embedding for. Before version 2, they got none."""
+        from snugfit.models import tokens
+
         return tokens.beyond(self.config, self.tokenizer) if self.rules > 1 else range(0)
 
     def max_length(self, wanted: int | None, usual: int = 512, option: str = "--max-length") -> int:
@@ -185,6 +193,8 @@ class ModelSource:
         return wanted or min(limit, usual)
 
     def require(self, head: Head, task: str) -> None:
+        from transformers.models.auto import modeling_auto
+
         if self.is_export:
             raise ModelError(
                 f"{self.name} is an exported model, which cannot be trained. Give the run that it was made from."
@@ -200,6 +210,8 @@ class ModelSource:
 
     def skeleton(self, head: Head, outputs: int = 0) -> Model:
         """The model with shapes but no weights."""
+        from snugfit.models import tokens
+
         config = copy.deepcopy(self.config)
         if not head.has_vocabulary:
             config.problem_type, config.num_labels = None, 2 if head is Head.ANSWERS else outputs
@@ -290,6 +302,8 @@ class ModelSource:
 
     def _load(self, head: Head, config: Any, precision: str) -> tuple[Model, set[str]]:
         """`precision` is that of the layers' matrices. All else is in fp32."""
+        from snugfit.models import quantized, tokens
+
         model, missing = self.read(head.loader, config, quantized.DTYPES[precision])
         if precision != "fp32":
             quantized.widen_the_rest(model)

@@ -1,27 +1,30 @@
 """The memory of a run, worked out from a model's shape. `benchmarks.memory` compares it with what runs take."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from snugfit.batching import Cost, Rows, Shapes
 from snugfit.batching.token_buckets import ROOM
 from snugfit.config import Recipe
 from snugfit.engine.fallback import MicrobatchConfig
-from snugfit.engine.tensor_store import SHARD_BYTES
-from snugfit.kernels import Kernels
-from snugfit.models import quantized
 from snugfit.models.shape import Shape
-from snugfit.optim.optimizers import KINDS, state_bytes
-from snugfit.runtime import matmul
 from snugfit.runtime.device import Device
-from snugfit.speedups.families import Family
-from snugfit.speedups.fused import Fused
-from snugfit.speedups.networks import Network, Packed
-from snugfit.speedups.tuning import Target
+from snugfit.speedups.copies import Copies
+from snugfit.utils.deferred import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from snugfit.kernels import Kernels
+    from snugfit.speedups.families import Family
+    from snugfit.speedups.networks import Network
+    from snugfit.speedups.tuning import Target
+
 
 MIB = 2**20
 # With more layers than this, as in t5-base or gpt2, larger micro-batches only take more memory.
@@ -60,6 +63,8 @@ def training_footprint(
     trained: float, largest: float, optimizer: str, offload: bool, activations: float, other: float, device: Device
 ) -> MemoryFootprint:
     """`trained` and `largest` are the bytes of all the trained weights, and of the largest one."""
+    from snugfit.optim.optimizers import KINDS
+
     kind = KINDS[optimizer]
     state = kind.state * (largest if offload else trained)
     return MemoryFootprint(
@@ -97,10 +102,15 @@ class ModelMemory:
 
     @property
     def target(self) -> Target:
+        from snugfit.speedups.tuning import Target
+
         return Target(self.device.torch, self.kernels, self.precision)
 
-    def running(self, network: Network) -> "ModelMemory":
+    def running(self, network: Network) -> ModelMemory:
         """With what passed the comparison with the stock model."""
+        from snugfit.speedups.fused import Fused
+        from snugfit.speedups.networks import Packed
+
         family = self.family if isinstance(network, Packed) else None
         return replace(self, family=family, kernels=network.kernels if isinstance(network, Fused) else None)
 
@@ -112,7 +122,7 @@ class ModelMemory:
     @property
     def _layer(self) -> float:
         """Bytes that one layer keeps for one token."""
-        family, shape = self.family or Family, self.shape
+        family, shape = self.family or Copies, self.shape
         copies = family.width_copies + (0 if self.precision == "fp32" else 4)
         return self.correction * (
             self._width * (copies * shape.width + family.inner_copies * shape.inner) + 8 * shape.width
@@ -135,12 +145,14 @@ class ModelMemory:
                 self.shapes,
                 attends_across=shape.has_source,
             )
-        pair = 4 * self.shape.heads * (self.family or Family).pair_copies * self.correction
+        pair = 4 * self.shape.heads * (self.family or Copies).pair_copies * self.correction
         padded = 3 * self._width * self.shape.width / self._layer if self.family else 1.0
         return Cost(padded, pair / self._layer, self.shapes, attends_across=shape.has_source)
 
     @property
     def weights(self) -> float:
+        from snugfit.models import quantized
+
         shape = self.shape
         return 4 * (shape.weights - shape.table + self.table) - (4 - quantized.BYTES[self.storage]) * shape.quantizable
 
@@ -170,6 +182,9 @@ class ModelMemory:
         self, recipe: Recipe, microbatch: MicrobatchConfig, longest: float, written: float = 0
     ) -> MemoryFootprint:
         """`longest` and `written` are the costs of the largest row in training, and in generation."""
+        from snugfit.engine.tensor_store import SHARD_BYTES
+        from snugfit.optim.optimizers import state_bytes
+
         shape, cost, trained = self.shape, max(microbatch.tokens, longest), self.trained
         largest = 4 * max(shape.largest, self.table * shape.trains_table)
         if microbatch.recompute:
@@ -218,6 +233,8 @@ class ModelMemory:
     @property
     def _kernels(self) -> float:
         """oneDNN's, with the copies that it works on."""
+        from snugfit.runtime import matmul
+
         uses = self.device.is_cpu and self.family and self.precision == "fp32" and matmul.prefers_onednn()
         return 40 * MIB if uses and self.shape.width * self.shape.inner >= matmul.SMALLEST else 0
 
@@ -230,11 +247,15 @@ class ModelMemory:
 
     @property
     def _is_converted(self) -> bool:
+        from snugfit.models import quantized
+
         return self.stored_as not in (None, quantized.DTYPES[self.storage])
 
     @property
     def _loading(self) -> float:
         """The mapped file, and the copy in another type if it needs one. A file that names no type may need one."""
+        from snugfit.models import quantized
+
         shape, held = self.shape, quantized.DTYPES[self.storage]
         stored = self.stored_as or (torch.float16 if held == torch.float32 else torch.float32)
         widened = 0 if held == torch.float32 else 4 * (shape.weights - shape.quantizable)

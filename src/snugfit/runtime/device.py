@@ -1,5 +1,7 @@
 """The device that trains: its precision, its memory, and how to hold it to a budget."""
 
+from __future__ import annotations
+
 import gc
 import os
 from collections.abc import Iterator
@@ -7,12 +9,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from snugfit.errors import SettingsError
-from snugfit.runtime import host, matmul
+from snugfit.runtime import host
+from snugfit.utils.deferred import is_loaded, torch
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -25,6 +25,16 @@ _SHARE_OF_FREE = 0.9
 _PLUG_INS = ("npu", "mlu", "musa", "hpu")
 
 
+class _Types:
+    """torch's, by precision. A dict would import torch along with this module."""
+
+    def __getitem__(self, precision: str) -> torch.dtype:
+        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+DTYPES = _Types()
+
+
 def _plugged_in(kind: str) -> bool:
     """Accelerate imports the maker's library, which adds the device to torch."""
     from accelerate import utils
@@ -33,7 +43,7 @@ def _plugged_in(kind: str) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if isinstance(error, MemoryError) or (is_loaded("torch") and isinstance(error, torch.OutOfMemoryError)):
         return True
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
 
@@ -71,7 +81,7 @@ def highest_precision() -> Iterator[None]:
 class Device:
     name: str
 
-    def for_local_rank(self, local_rank: int, local_size: int) -> "Device":
+    def for_local_rank(self, local_rank: int, local_size: int) -> Device:
         # A scheduler may show each process only its own device.
         is_bound = self._backend.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ
         if self._backend.device_count() < local_size and not is_bound:
@@ -109,6 +119,8 @@ class Device:
         return self._backend.current_device() if self.torch.index is None else self.torch.index
 
     def describe(self) -> str:
+        from snugfit.runtime import matmul
+
         if self.is_cpu:
             return f"CPU, {torch.get_num_threads()} threads" + ", oneDNN" * matmul.prefers_onednn()
         return self._backend.get_device_name(self.index) if self.kind != "mps" and self.present else self.name

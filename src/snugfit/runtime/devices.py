@@ -4,11 +4,12 @@ import os
 
 from snugfit.errors import SettingsError
 from snugfit.runtime.device import Device
-from snugfit.runtime.xla import Xla
 
 
 def device_named(name: str) -> Device:
     """It need not be present."""
+    from snugfit.runtime.xla import Xla
+
     return Xla(name) if name == "xla" else Device(name)
 
 

@@ -1,15 +1,18 @@
 """An out-of-memory error for the CPU, where the kernel gives none and simply kills."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-from torch import Tensor
-from torch.nn.modules.module import register_module_forward_hook
+from typing import TYPE_CHECKING, Any
 
 from snugfit.runtime import host
+from snugfit.utils.deferred import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 _BYTES_BETWEEN_LOOKS = 4 * 2**20
 
@@ -40,12 +43,16 @@ class MemoryWatchdog:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Saved tensors show a plain pass. Modules show one with no gradient, or with checkpointed layers."""
+        from torch.nn.modules.module import register_module_forward_hook
+
         self.look()
         saved = torch.autograd.graph.saved_tensors_hooks(lambda tensor: self._count(tensor).detach(), self._count)
         with saved, register_module_forward_hook(self._follow):
             yield
 
     def _follow(self, module: object, inputs: object, output: object) -> None:
+        from torch import Tensor
+
         if isinstance(output, Tensor):
             self._add(size := output.numel() * output.element_size())
             if output.grad_fn:

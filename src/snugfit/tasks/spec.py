@@ -21,6 +21,7 @@ from snugfit.errors import SettingsError
 from snugfit.metrics import Array
 
 if TYPE_CHECKING:
+    from snugfit.inference.predictor import Predictor
     from snugfit.models.source import ModelSource
     from snugfit.tasks.task import Task
 
@@ -76,6 +77,10 @@ class TaskSpec(ABC):
     def task_class(self) -> "type[Task]":
         """This may import torch."""
 
+    def predictor_class(self) -> "type[Predictor]":
+        """A task whose exports run without torch names it here, since its `Task` imports torch."""
+        return self.task_class().predictor_class()
+
     def check_recipe(self, recipe: Recipe) -> None:  # noqa: B027
         """Raise `SettingsError` for what else the task cannot take."""
 
@@ -96,6 +101,9 @@ class TaskSpec(ABC):
     @abstractmethod
     def match(self, table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
         """A trained model's schema, with another table's names for the columns."""
+
+    def check_inputs(self, table: Table, schema: Schema, text: Columns, outline: Outline) -> None:  # noqa: B027
+        """Raise what the predictor would, for a table that lacks the columns to predict from."""
 
     def needs_every_text(self, schema: Schema) -> bool:
         """Whether one text cannot stand for all the text columns."""

@@ -49,7 +49,7 @@ class Watchers:
 
 
 def start_kernel_trials(start: RunStart, process_group: ProcessGroup) -> None:
-    """The kernels are tried while the data is read. A model that needs another precision has its trials later."""
+    """The kernels are tried while the data is tokenized. A model that needs another precision has its trials later."""
     if start.execution.speedups:
         device = choose_device(start.execution.device, process_group.local_rank, process_group.local_size)
         start_trials(device, start.recipe.precision or device.default_precision())

@@ -1,15 +1,16 @@
 """How a run begins: afresh, from a checkpoint, or as a new stage of a finished one."""
 
+from __future__ import annotations
+
 import logging
 import time
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snugfit.config import Execution, Recipe, flag
 from snugfit.config.given import UserSettings
-from snugfit.engine.checkpoints import Checkpoints, Found
 from snugfit.errors import FolderError, SettingsError, listing, plural
 from snugfit.models import hub
 from snugfit.planning.planner import MemoryPlan, Planner
@@ -18,6 +19,10 @@ from snugfit.runs.record import Record
 from snugfit.runtime import host
 from snugfit.runtime.devices import device_named
 from snugfit.utils.rng import VERSIONS
+
+if TYPE_CHECKING:
+    from snugfit.engine.checkpoints import Found
+
 
 log = logging.getLogger(__name__)
 _MICROBATCH = ("micro_tokens", "recompute", "offload")
@@ -37,7 +42,7 @@ class RunStart:
     began: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def fresh(cls, given: UserSettings) -> "RunStart":
+    def fresh(cls, given: UserSettings) -> RunStart:
         return cls(Recipe(**given.recipe), Execution(**given.execution), own_metric=given.own_metric)
 
     @property
@@ -94,6 +99,8 @@ class RunStart:
 def begin(
     folder: RunFolder, given: UserSettings, resume: bool, resume_from: str | PathLike[str] | None, overwrite: bool
 ) -> RunStart:
+    from snugfit.engine.checkpoints import Checkpoints
+
     if overwrite and (resume or resume_from):
         raise SettingsError("--overwrite starts a run over and --resume continues it. Give only one of them.")
     if resume_from and not folder.record():
@@ -124,6 +131,8 @@ def begin(
 
 def _to_rebuild_from(folder: RunFolder, finished: Record, damage: str) -> Found:
     """A later stage started from the saved model, so its checkpoint alone is not enough."""
+    from snugfit.engine.checkpoints import Checkpoints
+
     checkpoint = None if finished.first_step else Checkpoints(folder.checkpoints).newest()
     if not checkpoint:
         raise FolderError(

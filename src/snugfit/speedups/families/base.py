@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from snugfit.models.source import Head, Model
+from snugfit.speedups.copies import Copies
 from snugfit.speedups.ops import FusedOps, LayerPass, Stream
 from snugfit.speedups.packing import Layout, Queries
 
@@ -20,7 +21,7 @@ class Source:
     was_given: bool = False
 
 
-class Family(ABC):
+class Family(Copies, ABC):
     """Runs a stock model's own modules on packed tokens, and changes nothing in the model.
 
     It reaches them by the names of their weights. Checkpoints freeze those, while `forward` methods move between
@@ -29,12 +30,7 @@ class Family(ABC):
     A layer is written twice: `layer` does the least arithmetic, for a CPU, and `fused_layer` the fewest launches.
     """
 
-    # What a layer keeps for the backward pass: copies of its width and its inner width for a token, and numbers for
-    # each head and pair of tokens.
-    width_copies = 6
-    inner_copies = 2
-    pair_copies = 2
-    # The last of these under the attention kernel, which keeps only what a bias needs.
+    # `pair_copies` under the attention kernel, which keeps only what a bias needs.
     fused_pair_copies = 0
     # Whether it generates faster on a CPU with larger micro-batches. Llama does not, and takes twice the memory.
     gains_from_size = False

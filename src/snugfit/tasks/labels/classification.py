@@ -1,15 +1,14 @@
 """One label for each row."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
 
 from snugfit import metrics
 from snugfit.config import Recipe
@@ -18,6 +17,11 @@ from snugfit.metrics import Array, Scorer, calibration, confusions
 from snugfit.metrics.assessment import Answers, Case
 from snugfit.tasks.labels.problem import LabelProblem, by_label, constant, rescale
 from snugfit.tasks.labels.spec import ClassificationSpec
+from snugfit.utils.deferred import functional
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
 
 log = logging.getLogger(__name__)
 # The last two are the confidence in the answer, named after their charts.
@@ -121,7 +125,7 @@ class Classification(LabelProblem):
         return Classification(self.labels, self.fitted | {"threshold": threshold})
 
     def decode(self, logits: Array) -> list[dict[str, Any]]:
-        rows, threshold = torch.from_numpy(logits).double().softmax(1).tolist(), self.fitted.get("threshold", 0)
+        rows, threshold = np.exp(metrics.log_softmax(logits)).tolist(), self.fitted.get("threshold", 0)
         return [
             {
                 "label": None if row[best] < threshold else self.labels[best],

@@ -1,14 +1,13 @@
 """Any number of labels for each row, each with a threshold tuned on the validation rows."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
 
 from snugfit import metrics
 from snugfit.config import Recipe
@@ -16,6 +15,11 @@ from snugfit.metrics import Array, Scorer, calibration, sparse
 from snugfit.metrics.assessment import Answers, Case
 from snugfit.tasks.labels.problem import LabelProblem, by_label, constant
 from snugfit.tasks.labels.spec import MultiLabelSpec
+from snugfit.utils.deferred import functional, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
 
 # With fewer validation rows than this, a label's own threshold would be noise, so it takes the common one.
 _ROWS_FOR_OWN_THRESHOLD = 30
@@ -117,7 +121,8 @@ class MultiLabel(LabelProblem):
 
 
 def _sigmoid(logits: Array) -> Array:
-    return torch.from_numpy(logits).double().sigmoid().numpy()
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-logits.astype(np.float64)))
 
 
 def _best_threshold(chances: Array, truth: Array, most: float) -> float:

@@ -1,8 +1,10 @@
 """A task on tokenised rows, as the engine sees it."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
 from snugfit.data.store import gather
@@ -10,12 +12,17 @@ from snugfit.data.store.tokens import Tokens
 from snugfit.engine.objective import Objective
 from snugfit.metrics import Array
 from snugfit.runtime.device import upload
-from snugfit.runtime.program import Program
-from snugfit.speedups.bucketed import Bucketed
-from snugfit.speedups.fixed import Fixed
-from snugfit.speedups.networks import Network
 from snugfit.tasks.labels.problem import LabelProblem
+from snugfit.utils.deferred import torch
 from snugfit.utils.rng import RngKey
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from snugfit.runtime.program import Program
+    from snugfit.speedups.bucketed import Bucketed
+    from snugfit.speedups.fixed import Fixed
+    from snugfit.speedups.networks import Network
 
 
 class LabelObjective(Objective):
@@ -45,6 +52,8 @@ class LabelObjective(Objective):
     def forward(
         self, rows: Rows, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
     ) -> tuple[Tensor, Tensor]:
+        from snugfit.speedups.fixed import Fixed
+
         if rng_key and isinstance(self.network, Fixed):
             return self.network.results(self.program(rows, rng_key, options), rng_key)
         if isinstance(self.network, Fixed):

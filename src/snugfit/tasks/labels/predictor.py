@@ -1,13 +1,16 @@
 """A saved classifier or regressor."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from snugfit.batching import Rows
 from snugfit.config import Execution, Generation
 from snugfit.config.settings import parsed
 from snugfit.config.values import share
@@ -18,18 +21,22 @@ from snugfit.data.store.literals import Literals, TokenRules
 from snugfit.data.store.tokens import report_truncated, tokenize
 from snugfit.data.table import CHUNK, Table
 from snugfit.distributed.process_group import ProcessGroup
+from snugfit.engine.step_runner import StepRunner
 from snugfit.inference.loading import InferenceBudget, load, refuse_writing, tuned_network
 from snugfit.inference.predictor import Predictor
+from snugfit.inference.runtimes import OnnxModel
 from snugfit.metrics import Array
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Head, Model, ModelSource
-from snugfit.speedups.networks import Network
 from snugfit.tasks.labels.classification import Classification
 from snugfit.tasks.labels.objective import LabelObjective
 from snugfit.tasks.labels.problem import LabelProblem
 from snugfit.tasks.labels.spec import ClassificationSpec, MultiLabelSpec, RegressionSpec, problem_of
 from snugfit.tasks.labels.validation import row_blocks
 from snugfit.utils.messages import Counting
+
+if TYPE_CHECKING:
+    from snugfit.speedups.networks import Network
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class LabelPredictor(Predictor):
         execution: Execution,
         base: int | None,
         process_group: ProcessGroup,
-    ) -> "LabelPredictor":
+    ) -> LabelPredictor:
         schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source.config)
         max_length = stored.get("max_length") or source.max_length(None)
         model, room = load(source, Head.LABELS, stored, execution, base, process_group)
@@ -120,10 +127,18 @@ class LabelPredictor(Predictor):
             objective = LabelObjective(self.model, self.network, self.room.memory.cost, self.problem, tokens)
             for rows in row_blocks(np.arange(len(texts)), len(self.problem.labels)):
                 with self.room.running(objective, objective.cost.of_longest(objective.lengths)) as step_runner:
-                    logits = step_runner.outputs(rows)[1]
+                    logits = self._run(step_runner, objective, rows)
                 yield logits
             counting.add(len(texts))
         report_truncated(truncated, counting.rows, self.max_length)
+
+    def _run(self, step_runner: StepRunner, objective: LabelObjective, rows: Rows) -> Array:
+        if not isinstance(self.model, OnnxModel):
+            return step_runner.outputs(rows)[1]
+        tokens, lengths = objective.tokens, objective.lengths[rows]
+        return np.array(
+            step_runner.each(lengths, objective.cost, lambda part, _: self.model.logits(tokens.take(rows[part])))
+        )
 
 
 def literals_for(source: ModelSource, rules: TokenRules) -> Literals:

@@ -1,20 +1,25 @@
 """What every task provides. Training, evaluation and prediction all go through it, so they cannot disagree."""
 
+from __future__ import annotations
+
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from snugfit.config import Recipe
 from snugfit.errors import SettingsError, did_you_mean, listing
 from snugfit.metrics import Array, Scorer
 from snugfit.metrics.assessment import Answers, Assessment, Case, worst_rows
+from snugfit.utils.deferred import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
 
 log = logging.getLogger(__name__)
 

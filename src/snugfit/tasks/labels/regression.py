@@ -4,11 +4,12 @@ The model trains on targets scaled to mean 0 and deviation 1, so that prices lea
 is then folded into the output layer, and the saved model predicts in the user's own units.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor, nn
 
 from snugfit import metrics
 from snugfit.config import Recipe
@@ -17,6 +18,10 @@ from snugfit.metrics import Array, Scorer
 from snugfit.metrics.assessment import Answers, Case
 from snugfit.tasks.labels.problem import LabelProblem, constant, rescale
 from snugfit.tasks.labels.spec import RegressionSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
 
 _POINTS, _CHARTS = 1500, 6
 

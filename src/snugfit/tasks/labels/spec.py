@@ -12,7 +12,7 @@ from snugfit.data.checks.faults import finding_at
 from snugfit.data.checks.findings import Finding, Notes
 from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema, label_cells
-from snugfit.data.schema.matching import Columns
+from snugfit.data.schema.matching import Columns, match_texts
 from snugfit.data.schema.outline import Outline
 from snugfit.data.schema.reading import Reading
 from snugfit.data.schema.sample import Sample
@@ -24,6 +24,7 @@ from snugfit.tasks.registry import MAXIMISE, MINIMISE
 from snugfit.tasks.spec import Reader, TaskSpec
 
 if TYPE_CHECKING:
+    from snugfit.inference.predictor import Predictor
     from snugfit.tasks.labels.problem import LabelProblem
     from snugfit.tasks.task import Task
 
@@ -44,6 +45,9 @@ class LabelSpec(TaskSpec):
     def task_class(self) -> "type[Task]":
         return resolve_name("snugfit.tasks.labels.task:LabelTask")
 
+    def predictor_class(self) -> "type[Predictor]":
+        return resolve_name("snugfit.tasks.labels.predictor:LabelPredictor")
+
     def problem_class(self) -> "type[LabelProblem]":
         return resolve_name(self.problem)
 
@@ -54,6 +58,9 @@ class LabelSpec(TaskSpec):
 
     def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader:
         return LabelReader(table, schema, notes).read
+
+    def check_inputs(self, table: Table, schema: Schema, text: Columns, outline: Outline) -> None:
+        match_texts(table, schema, text)
 
     def match(self, table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
         return match_schema(table, schema, text, label)

@@ -47,6 +47,10 @@ class CTranslateGenerator(TextGenerator):
             written = [ids[:-1] + stops[:1] if len(ids) == most else ids for ids in written]
         return [ids or stops[:1] for ids in written], self._sums(measured) if measured else np.empty((len(rows), 0))
 
+    def _rules(self, context: int, most: int, stops: list[int]) -> list[Any]:
+        """The engine takes them as options."""
+        return []
+
     def _options(self, how: Generation, stops: list[int]) -> dict[str, Any]:
         config = self.vocabulary.model.generation_config
         sampling = {"sampling_topk": how.top_k or 0, "sampling_topp": how.top_p}

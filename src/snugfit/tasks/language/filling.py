@@ -9,6 +9,8 @@ from snugfit.batching import Rows
 from snugfit.data.store.sequences import NO_TARGET, Sequences
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.inference.loading import Running
+from snugfit.inference.runtimes import OnnxModel
+from snugfit.metrics import log_softmax
 from snugfit.tasks.language.masked_lm import MaskedLm
 from snugfit.tasks.language.objective import LanguageObjective
 
@@ -31,12 +33,7 @@ def fill_masks(
 
     def work(rows: Rows, microbatch: MicrobatchConfig) -> list[list[Any]]:
         batch = objective.sequences.take(rows)
-        chances, ids = (
-            objective.vocabulary.logits(batch)
-            .float()
-            .softmax(1)
-            .topk(min(top_k or _SUGGESTIONS, len(problem.tokenizer)))
-        )
+        chances, ids = _likeliest(objective, batch, min(top_k or _SUGGESTIONS, len(problem.tokenizer)))
         found = [
             [
                 {"token": problem.decode([token]), "score": score, "id": token}
@@ -58,6 +55,16 @@ def fill_masks(
             text = text.replace(problem.tokenizer.mask_token, best["token"], 1)
         predictions.append({"text": text, "masks": masks})
     return predictions, truncated
+
+
+def _likeliest(objective: LanguageObjective, batch: Sequences, count: int) -> tuple[Any, Any]:
+    """For each mask, the chances and the ids of so many tokens."""
+    model = objective.vocabulary.model
+    if not isinstance(model, OnnxModel):
+        return objective.vocabulary.logits(batch).float().softmax(1).topk(count)
+    chances = np.exp(log_softmax(model.at_targets(batch)))
+    ids = np.argsort(-chances, kind="stable")[:, :count]
+    return np.take_along_axis(chances, ids, 1), ids
 
 
 def _details(problem: MaskedLm, ids: list[int], place: int, token: int) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """A language model at work on many rows: generating text, filling masks, and being scored."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows, cut
 from snugfit.config import Generation
@@ -19,19 +19,24 @@ from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import DataError
 from snugfit.generation import search
-from snugfit.generation.steps import DecoderSteps, Seq2SeqSteps, Steps
 from snugfit.inference.loading import Running
 from snugfit.metrics import Array
 from snugfit.planning.memory import ModelMemory
-from snugfit.speedups.networks import in_rows
-from snugfit.speedups.vocabulary import Vocabulary
 from snugfit.tasks.language.filling import fill_masks
 from snugfit.tasks.language.masked_lm import MaskedLm
 from snugfit.tasks.language.objective import LanguageObjective
 from snugfit.tasks.language.problem import LanguageProblem, report_cuts
 from snugfit.tasks.language.results import GenerationResults
 from snugfit.tasks.language.seq2seq import Seq2Seq
+from snugfit.utils.deferred import torch
 from snugfit.utils.messages import Counting
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.generation.steps import Steps
+    from snugfit.speedups.vocabulary import Vocabulary
+
 
 log = logging.getLogger(__name__)
 Prediction = dict[str, Any]
@@ -134,6 +139,9 @@ class TextGenerator:
         return search.one_by_one(steps, asked, self.problem.stops(model), how), sums
 
     def _begin(self, prompts: Tokens, measured: Sequences | None, microbatch: MicrobatchConfig) -> tuple[Steps, Array]:
+        from snugfit.generation.steps import DecoderSteps, Seq2SeqSteps
+        from snugfit.speedups.networks import in_rows
+
         model, sums = self.vocabulary.model, np.empty((len(prompts.lengths), 0))
         if not isinstance(self.problem, Seq2Seq):
             return DecoderSteps(model, prompts, self.memory.device.torch), sums
@@ -175,12 +183,12 @@ class TextGenerator:
     def _request(self, prompt: Array, most: int, number: int, stops: list[int]) -> search.Request:
         context = [self.problem.first] if isinstance(self.problem, Seq2Seq) else prompt.tolist()
         most = min(most, (self.problem.source.positions or 2**31) - len(context))
-        config, device = self.vocabulary.model.generation_config, self.memory.device.torch
-        device = torch.device("cpu") if self.memory.shapes else device
         watch = self.watch and partial(self._tell, int(number), len(prompt), stops)
-        return search.Request(
-            context, most, int(number), search.rules_of(config, len(context), most, stops, device), watch
-        )
+        return search.Request(context, most, int(number), self._rules(len(context), most, stops), watch)
+
+    def _rules(self, context: int, most: int, stops: list[int]) -> list[Any]:
+        device = torch.device("cpu") if self.memory.shapes else self.memory.device.torch
+        return search.rules_of(self.vocabulary.model.generation_config, context, most, stops, device)
 
     def _tell(self, number: int, read: int, stops: list[int], ids: list[int]) -> bool:
         assert self.watch

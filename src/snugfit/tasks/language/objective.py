@@ -1,20 +1,27 @@
 """A language task on encoded rows, as the engine sees it."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
-import torch
-from torch import Tensor
 
 from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
 from snugfit.data.store.sequences import Sequences
 from snugfit.engine.objective import Objective
 from snugfit.runtime.device import upload
-from snugfit.runtime.program import Program
-from snugfit.speedups.bucketed import Bucketed
-from snugfit.speedups.fixed import Fixed
-from snugfit.speedups.networks import Network
-from snugfit.speedups.vocabulary import Vocabulary
 from snugfit.tasks.language.problem import LanguageProblem
+from snugfit.utils.deferred import torch
 from snugfit.utils.rng import RngKey
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.runtime.program import Program
+    from snugfit.speedups.bucketed import Bucketed
+    from snugfit.speedups.fixed import Fixed
+    from snugfit.speedups.networks import Network
+    from snugfit.speedups.vocabulary import Vocabulary
 
 
 class LanguageObjective(Objective):
@@ -45,6 +52,8 @@ class LanguageObjective(Objective):
     def forward(
         self, rows: Rows, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
     ) -> tuple[Tensor, Tensor]:
+        from snugfit.speedups.fixed import Fixed
+
         if rng_key and isinstance(self.network, Fixed):
             return self.network.results(self.program(rows, rng_key, options), rng_key)
         return self.sums(self.problem.batch(self.sequences.take(rows), rng_key), rng_key, options)
@@ -56,9 +65,13 @@ class LanguageObjective(Objective):
         )
 
     def use(self, network: Fixed) -> None:
+        from snugfit.speedups.vocabulary import Vocabulary
+
         self.vocabulary, self.shaped = Vocabulary(self.module, network, chunked=False), network
 
     def sums(self, batch: Sequences, rng_key: RngKey | None, options: ForwardOptions) -> tuple[Tensor, Tensor]:
+        from snugfit.speedups.fixed import Fixed
+
         smoothing = self.smoothing if rng_key else 0.0
         if isinstance(self.network, Fixed):
             return self.network.results(self.network.by_target(batch, smoothing, rng_key, options), rng_key)

@@ -1,8 +1,11 @@
 """A saved language model."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -14,30 +17,32 @@ from snugfit.data.schema.matching import Columns, plain_texts
 from snugfit.data.schema.prompts import prompted_columns
 from snugfit.data.store.literals import TokenRules
 from snugfit.data.store.sequences import Sequences, probe_of
-from snugfit.data.store.tokens import tokenize
+from snugfit.data.store.tokens import Tokens, tokenize
 from snugfit.data.table import CHUNK, Table
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
 from snugfit.inference.loading import PROBE, InferenceBudget, load
 from snugfit.inference.predictor import Predictor
-from snugfit.inference.runtimes import CTranslateModel
+from snugfit.inference.runtimes import CTranslateModel, OnnxModel
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
-from snugfit.models.source import Head, ModelSource
-from snugfit.speedups.fixed import Fixed
-from snugfit.speedups.tuning import choose_vocabulary
-from snugfit.speedups.vocabulary import Vocabulary
+from snugfit.models.source import Head, Model, ModelSource
 from snugfit.tasks.language import languages
 from snugfit.tasks.language.ctranslate import CTranslateGenerator
-from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
 from snugfit.tasks.language.generator import Prediction, TextGenerator, Watch
+from snugfit.tasks.language.onnx import OnnxGenerator
 from snugfit.tasks.language.problem import LanguageProblem, Limits, report_cuts
 from snugfit.tasks.language.reader import PairReader, request_of
 from snugfit.tasks.language.schema import match_requests
 from snugfit.tasks.language.spec import problem_class
 
+if TYPE_CHECKING:
+    from snugfit.speedups.vocabulary import Vocabulary
+
+
 # For a model that snugfit did not train.
 _LONGEST_ROW, _USUAL_NEW_TOKENS, _NEW_TOKENS_OF_AN_ANSWER = 4096, 256, 32
+_EXPORTED: dict[type, type[TextGenerator]] = {CTranslateModel: CTranslateGenerator, OnnxModel: OnnxGenerator}
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class LanguagePredictor(Predictor):
         execution: Execution,
         base: int | None,
         process_group: ProcessGroup,
-    ) -> "LanguagePredictor":
+    ) -> LanguagePredictor:
         problem = (
             "seq2seq" if source.config.is_encoder_decoder else "chat" if source.tokenizer.chat_template else "causal-lm"
         )
@@ -71,18 +76,16 @@ class LanguagePredictor(Predictor):
         known = {setting.name: stored[setting.name] for setting in fields(Limits) if setting.name in stored}
         limits = Limits(**{"max_length": source.max_length(None, _LONGEST_ROW), **known, **asdict(rules)})
         model, room = load(source, head, stored, execution, base, process_group)
-        tokens = tokenize(source.tokenizer, PROBE, limits.max_length)[0]
-        probe = probe_of(Sequences(tokens, tokens, tokens if schema.task == "seq2seq" else None))
-        vocabulary = choose_vocabulary(model, head, probe, room.memory.target, room.execution.speedups, training=False)
-        if room.memory.shapes:
-            vocabulary = replace(vocabulary, network=Fixed.of(model, room.memory.device, room.memory.cost))
-        room = replace(room, memory=replace(room.memory.running(vocabulary.network), chunked=vocabulary.chunked))
+        if source.is_export:  # Its runtime applies the output layer, so only the model is asked for.
+            vocabulary = cast("Vocabulary", SimpleNamespace(model=model))
+        else:
+            vocabulary, room = _tuned(model, head, tokenize(source.tokenizer, PROBE, limits.max_length)[0], room)
         return cls(source, schema, limits, stored.get("max_new_tokens"), vocabulary, room)
 
-    def serving(self, top_k: int | None = None) -> "LanguagePredictor":
+    def serving(self, top_k: int | None = None) -> LanguagePredictor:
         return replace(self, is_served=True, top_k=top_k)
 
-    def with_prompt(self, prompt: str | None) -> "LanguagePredictor":
+    def with_prompt(self, prompt: str | None) -> LanguagePredictor:
         if prompt is None:
             return self
         return replace(
@@ -170,8 +173,7 @@ class LanguagePredictor(Predictor):
         problem = self._problem(schema)
         if not self.schema.text_columns:
             problem.steer(self.vocabulary.model)
-        kind = CTranslateGenerator if isinstance(self.vocabulary.model, CTranslateModel) else TextGenerator
-        kind = FixedShapeGenerator if self.room.memory.shapes else kind
+        kind = _EXPORTED.get(type(self.vocabulary.model)) or _generator_class(self.room)
         return kind(problem, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
 
     def _predict(
@@ -191,3 +193,22 @@ class LanguagePredictor(Predictor):
             rows, truncated = rows + len(texts), truncated + cut
             yield from predictions
         report_cuts(self.limits, rows, truncated)
+
+
+def _tuned(model: Model, head: Head, tokens: Tokens, room: InferenceBudget) -> tuple[Vocabulary, InferenceBudget]:
+    """With the speed-ups that match the stock model on these tokens."""
+    from snugfit.speedups.fixed import Fixed
+    from snugfit.speedups.tuning import choose_vocabulary
+
+    probe = probe_of(Sequences(tokens, tokens, tokens if head is Head.SEQ2SEQ else None))
+    vocabulary = choose_vocabulary(model, head, probe, room.memory.target, room.execution.speedups, training=False)
+    if room.memory.shapes:
+        vocabulary = replace(vocabulary, network=Fixed.of(model, room.memory.device, room.memory.cost))
+    memory = replace(room.memory.running(vocabulary.network), chunked=vocabulary.chunked)
+    return vocabulary, replace(room, memory=memory)
+
+
+def _generator_class(room: InferenceBudget) -> type[TextGenerator]:
+    from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
+
+    return FixedShapeGenerator if room.memory.shapes else TextGenerator

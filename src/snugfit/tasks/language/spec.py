@@ -19,11 +19,12 @@ from snugfit.data.table import Row, Table
 from snugfit.errors import SettingsError
 from snugfit.metrics import text as text_metrics
 from snugfit.tasks.language.reader import PairReader
-from snugfit.tasks.language.schema import language_readings, match_pairs
+from snugfit.tasks.language.schema import language_readings, match_pairs, match_requests
 from snugfit.tasks.registry import MAXIMISE, MINIMISE
 from snugfit.tasks.spec import QUESTION_KINDS, Reader, TaskSpec
 
 if TYPE_CHECKING:
+    from snugfit.inference.predictor import Predictor
     from snugfit.models.source import ModelSource
     from snugfit.tasks.language.problem import LanguageProblem
     from snugfit.tasks.task import Task
@@ -50,6 +51,9 @@ class LanguageSpec(TaskSpec):
     def task_class(self) -> "type[Task]":
         return resolve_name("snugfit.tasks.language.task:LanguageTask")
 
+    def predictor_class(self) -> "type[Predictor]":
+        return resolve_name("snugfit.tasks.language.predictor:LanguagePredictor")
+
     def problem_class(self) -> "type[LanguageProblem]":
         return resolve_name(self.problem)
 
@@ -60,6 +64,9 @@ class LanguageSpec(TaskSpec):
 
     def reader(self, table: Table, schema: Schema, notes: Notes) -> Reader:
         return PairReader(table, schema).read
+
+    def check_inputs(self, table: Table, schema: Schema, text: Columns, outline: Outline) -> None:
+        match_requests(table, schema, text, outline)
 
     def match(self, table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
         return match_pairs(table, schema, text, label, outline)

@@ -1,11 +1,13 @@
 """A model that marks spans, run over rows. Training's evaluations, `evaluate` and `predict` all use this."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from heapq import nlargest
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,12 +17,16 @@ from snugfit.data.examples import Examples
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.errors import is_or_are, plural
 from snugfit.inference.loading import Running
+from snugfit.inference.runtimes import OnnxModel
 from snugfit.metrics import Array
 from snugfit.metrics.assessment import MOST_CASES
 from snugfit.models.source import Model
-from snugfit.speedups.networks import Network
 from snugfit.tasks.spans.problem import Examined, Prediction, SpanObjective, SpanProblem
 from snugfit.utils.messages import Counting
+
+if TYPE_CHECKING:
+    from snugfit.speedups.networks import Network
+
 
 log = logging.getLogger(__name__)
 _LOGIT_BYTES = 2**24
@@ -77,8 +83,11 @@ class SpanDecoder:
         counts = objective.sequences.counts
 
         def work(rows: Rows, microbatch: MicrobatchConfig) -> Iterable[tuple[Any, Array]]:
-            losses, logits = objective.forward(rows)
-            return zip(losses.tolist(), np.split(logits.cpu().numpy(), counts[rows].cumsum()[:-1]), strict=True)
+            if isinstance(self.model, OnnxModel):  # Only training reports the loss.
+                losses, logits = np.full(len(rows), np.nan), self.model.at_targets(objective.sequences.take(rows))
+            else:
+                losses, logits = (tensor.cpu().numpy() for tensor in objective.forward(rows))
+            return zip(losses.tolist(), np.split(logits, counts[rows].cumsum()[:-1]), strict=True)
 
         with self.running(objective, objective.cost.of_longest(objective.lengths), False) as step_runner:
             return step_runner.each(objective.lengths, objective.cost, work)

@@ -1,12 +1,13 @@
 """The span of a passage that answers a question, or none."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from torch import Tensor
 
 from snugfit import metrics
 from snugfit.data.examples import Examples
@@ -18,6 +19,11 @@ from snugfit.metrics.assessment import Case
 from snugfit.tasks.spans.answer_reader import Answer
 from snugfit.tasks.spans.problem import Prediction, SpanProblem, Whole, Window, Windows, on_device, tokens_in
 from snugfit.tasks.spans.spec import ExtractiveQaSpec
+from snugfit.utils.deferred import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 # Every token has a target, which is a sum of these.
 START, END = 1, 2

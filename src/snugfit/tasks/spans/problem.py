@@ -1,13 +1,14 @@
 """What tagging and extractive-qa share: both mark parts of a text, which they read in overlapping windows."""
 
+from __future__ import annotations
+
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from torch import Tensor
 
 from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
 from snugfit.config import Recipe
@@ -21,11 +22,16 @@ from snugfit.metrics import Array, Scorer
 from snugfit.metrics.assessment import Answers, Assessment, Case, worst_rows
 from snugfit.models.source import Model, ModelSource
 from snugfit.runtime.device import upload
-from snugfit.runtime.program import Program
-from snugfit.speedups.bucketed import Bucketed
-from snugfit.speedups.fixed import Fixed
-from snugfit.speedups.networks import Network
 from snugfit.utils.rng import RngKey
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.runtime.program import Program
+    from snugfit.speedups.bucketed import Bucketed
+    from snugfit.speedups.fixed import Fixed
+    from snugfit.speedups.networks import Network
+
 
 log = logging.getLogger(__name__)
 Prediction = dict[str, Any]
@@ -111,7 +117,7 @@ class SpanProblem(ABC):
             )
 
     @classmethod
-    def for_training(cls, source: ModelSource, labels: Sequence[str], recipe: Recipe) -> "SpanProblem":
+    def for_training(cls, source: ModelSource, labels: Sequence[str], recipe: Recipe) -> SpanProblem:
         max_length = source.max_length(recipe.max_length, cls.usual_length)
         return cls(source.tokenizer, labels, max_length, recipe.stride, dict(cls.first_fitted), TokenRules.of(recipe))
 
@@ -227,6 +233,8 @@ class SpanObjective(Objective):
     def forward(
         self, rows: Rows, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
     ) -> tuple[Tensor, Tensor]:
+        from snugfit.speedups.fixed import Fixed
+
         if rng_key and isinstance(self.network, Fixed):
             return self.network.results(self.program(rows, rng_key, options), rng_key)
         batch = self.sequences.take(rows)

@@ -23,10 +23,11 @@ from snugfit.metrics import Array
 from snugfit.tasks.registry import MAXIMISE
 from snugfit.tasks.spans.answer_reader import AnswerReader
 from snugfit.tasks.spans.entity_reader import EntityReader
-from snugfit.tasks.spans.schema import match_spans, question_readings, tagging_readings
+from snugfit.tasks.spans.schema import match_span_texts, match_spans, question_readings, tagging_readings
 from snugfit.tasks.spec import QUESTION_KINDS, Reader, TaskSpec
 
 if TYPE_CHECKING:
+    from snugfit.inference.predictor import Predictor
     from snugfit.models.source import ModelSource
     from snugfit.tasks.spans.problem import SpanProblem
     from snugfit.tasks.task import Task
@@ -43,8 +44,14 @@ class SpanSpec(TaskSpec):
     def task_class(self) -> "type[Task]":
         return resolve_name("snugfit.tasks.spans.task:SpanTask")
 
+    def predictor_class(self) -> "type[Predictor]":
+        return resolve_name("snugfit.tasks.spans.predictor:SpanPredictor")
+
     def problem_class(self) -> "type[SpanProblem]":
         return resolve_name(self.problem)
+
+    def check_inputs(self, table: Table, schema: Schema, text: Columns, outline: Outline) -> None:
+        match_span_texts(table, schema, text)
 
     def match(self, table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
         return match_spans(table, schema, text, label)

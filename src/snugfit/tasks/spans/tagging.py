@@ -1,13 +1,13 @@
 """Named entities. Every piece of a word is trained, so that stock pipelines work; its first piece decides its tag."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from torch import Tensor
-from torch.nn import functional
 
 from snugfit import metrics
 from snugfit.data import tags
@@ -16,10 +16,13 @@ from snugfit.data.store.sequences import NO_TARGET, Sequences
 from snugfit.data.words import Span, words_in
 from snugfit.metrics import Array, Scorer, sparse
 from snugfit.metrics.assessment import Case
-from snugfit.speedups.fixed import summed_cross_entropy
 from snugfit.tasks.spans.entity_reader import Tagged
 from snugfit.tasks.spans.problem import Prediction, SpanProblem, Whole, Window, Windows, on_device, tokens_in
 from snugfit.tasks.spans.spec import TaggingSpec
+from snugfit.utils.deferred import functional
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Tagging(SpanProblem):
@@ -64,6 +67,8 @@ class Tagging(SpanProblem):
         return losses.new_zeros(len(counts)).index_add(0, owners, losses)
 
     def grid_losses(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        from snugfit.speedups.fixed import summed_cross_entropy
+
         return summed_cross_entropy(logits, targets, smoothing)
 
     def read(self, texts: Sequence[str], target: Tagged, windows: list[Window], logits: list[Array]) -> Prediction:

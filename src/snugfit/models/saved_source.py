@@ -1,0 +1,35 @@
+"""An export's config and tokenizer, opened without transformers."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from snugfit.errors import ModelError
+from snugfit.models.saved_config import SavedConfig
+from snugfit.models.source import EXPORT, ModelSource
+
+
+class SavedSource(ModelSource):
+    """It can build no model."""
+
+    @property
+    def form(self) -> str:
+        return self.config.form
+
+
+def open_source(name: str) -> ModelSource:
+    """For prediction. transformers opens whatever cannot be opened without it."""
+    folder = Path(name).expanduser()
+    if (folder / EXPORT).is_file() and (config := SavedConfig.read(folder)):
+        from snugfit.models.saved_tokenizer import SavedTokenizer
+
+        if tokenizer := SavedTokenizer.read(folder):
+            return SavedSource._padded(str(folder), config, tokenizer)
+    for library in ("torch", "transformers"):
+        if not find_spec(library):
+            what = (
+                "this export's architecture or tokenizer" if (folder / EXPORT).is_file() else "anything but an export"
+            )
+            raise ModelError(
+                f"Cannot load {name}: {what} needs {library}, which is not installed. Run: pip install snugfit"
+            )
+    return ModelSource.open(name)
