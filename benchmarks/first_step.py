@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from importlib import import_module
 
 import snugfit
 from benchmarks import jobs
@@ -10,7 +11,8 @@ from benchmarks import jobs
 
 def main() -> None:
     path, task = sys.argv[1:]
-    train = snugfit.train  # This imports torch, which is no part of preparing.
+    train = snugfit.train
+    import_module("snugfit.training.pipeline")  # This imports torch, which is no part of preparing.
     started = time.monotonic()
 
     def report(step: snugfit.Step) -> None:

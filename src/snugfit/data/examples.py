@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import numpy as np
@@ -65,13 +66,28 @@ class Fingerprint:
 
     def add(self, examples: Examples) -> tuple[list[str], list[str]]:
         """Return each row's texts and target as JSON."""
-        texts, targets = [*map(json.dumps, examples.texts)], [*map(json.dumps, examples.targets.tolist())]
+        texts, targets = _texts_as_json(examples.texts), _targets_as_json(examples.targets)
         self._digest.update("".join(map("[{}, {}]".format, texts, targets)).encode())
         self._rows += len(texts)
         return texts, targets
 
     def to_json(self) -> dict[str, Any]:
         return {"rows": self._rows, "sha256": self._digest.hexdigest()}
+
+
+def _texts_as_json(texts: Texts) -> list[str]:
+    """`json.dumps` of each row, without the encoder that it makes for every call."""
+    if {*map(len, texts)} == {1}:
+        return [f"[{encode_basestring_ascii(text)}]" for (text,) in texts]
+    return [f"[{', '.join(map(encode_basestring_ascii, row))}]" for row in texts]
+
+
+def _targets_as_json(targets: NDArray[Any]) -> list[str]:
+    """`json.dumps` of each row. Numbers hold no separator, so they are written in one call and cut apart."""
+    if targets.dtype.kind not in "biuf" or targets.ndim > 2 or not targets.size:
+        return [*map(json.dumps, targets.tolist())]
+    text = json.dumps(targets.tolist())[1:-1]
+    return text.split(", ") if targets.ndim == 1 else text.replace("], [", "]\n[").split("\n")
 
 
 def objects(items: Sequence[Any]) -> NDArray[Any]:
@@ -101,7 +117,7 @@ def stream_examples(table: Table, schema: Schema) -> Iterator[Examples]:
 
 def good_rows(table: Table, schema: Schema, notes: Notes) -> Iterator[tuple[list[Row], Examples]]:
     """The bad ones go to `notes`."""
-    read = schema.spec.reader(table, schema, notes)
+    read, is_labelled = schema.spec.reader(table, schema, notes), bool(schema.label_columns)
     for rows in chunks(table, target_characters(schema)):
         kept, texts, targets = [], [], []
         for row in rows:
@@ -110,7 +126,7 @@ def good_rows(table: Table, schema: Schema, notes: Notes) -> Iterator[tuple[list
             except DataError as error:
                 notes.refuse(row[0], error)
                 continue
-            if schema.label_columns and not "".join(parts).strip():
+            if is_labelled and not "".join(parts).strip():
                 notes.add(row[0], "empty-text")
             kept.append(row)
             texts.append(parts)

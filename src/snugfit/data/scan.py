@@ -120,9 +120,9 @@ def write_scan(
             "rows": np.frombuffer("".join(lines).encode(), np.uint8),
             "ends": end + np.cumsum([*map(len, lines)]),
             "numbers": np.array(examples.numbers, np.int64),
-            "sizes": np.array([_sizes(*pair) for pair in zip(examples.texts, plain, strict=True)], np.int32),
+            "sizes": _sizes(examples.texts, plain),
             "texts": _hashes(plain),
-            "targets": _hashes(targets),
+            "targets": _repeating_hashes(targets),
             "classes": spec.classes(schema, examples, counts),
         }
         if grouping:
@@ -150,12 +150,18 @@ def normalised(text: str) -> str:
     return " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
 
 
-def _sizes(texts: tuple[str, ...], plain: str) -> tuple[int, int]:
-    return sum(map(len, texts)), plain.count(" ") + len(texts) if plain else 0
+def _sizes(rows: Sequence[tuple[str, ...]], plain: Sequence[str]) -> Array:
+    words = [text.count(" ") + len(row) if text else 0 for row, text in zip(rows, plain, strict=True)]
+    return np.stack([[*map(len, map("".join, rows))], words], axis=1).astype(np.int32)
 
 
 def _hashes(texts: Sequence[str]) -> Array:
     return np.frombuffer(b"".join([blake2b(text.encode(), digest_size=8).digest() for text in texts]), np.int64)
+
+
+def _repeating_hashes(texts: Sequence[str]) -> Array:
+    places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+    return _hashes([*places])[[*map(places.__getitem__, texts)]]
 
 
 def _given_groups(table: Table, grouping: Grouping, rows: Sequence[Row], texts: Sequence[str], notes: Notes) -> Array:

@@ -15,6 +15,7 @@ from snugfit.data.examples import Examples
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Array, Arrays, Stored, StoreWriter, release
 from snugfit.data.store.cache import cached, tokenizer_key
+from snugfit.data.store.lexicon import Lexicon
 from snugfit.data.store.literals import Literals, TokenRules
 from snugfit.data.store.tokens import Tokens
 from snugfit.engine.loop import Evaluation, Result
@@ -34,6 +35,8 @@ from snugfit.utils.messages import Counting
 log = logging.getLogger(__name__)
 Scores = dict[str, float]
 _BYTES_A_SCORED_ROW = 160
+# In fewer rows, too few words repeat.
+_ROWS_FOR_A_LEXICON = 10_000
 
 
 class Task(ABC):
@@ -108,6 +111,9 @@ class Task(ABC):
         if found:
             log.info("Tokens:  loaded from the cache")
         return stored
+
+    def _lexicon(self) -> Lexicon | None:
+        return Lexicon.of(self.source.tokenizer) if self.splits.size >= _ROWS_FOR_A_LEXICON else None
 
     def _network(self, model: Model, memory: ModelMemory) -> Network:
         """For a model that is not generative."""

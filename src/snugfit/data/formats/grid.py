@@ -66,7 +66,7 @@ def grid_table(
             if heading and cells[1] == heading[1] and _column_names(cells[: len(columns)]) == columns:
                 notes.add(line, "repeated-header")
                 continue
-            if may_spill and _filled_width(cells) > width:
+            if may_spill and len(cells) > width and _filled_width(cells) > width:
                 notes.add(line, "spilled-cells")
             yield line, dict(zip(columns, cells, strict=False))
         report(notes.findings())

@@ -30,6 +30,7 @@ class Sample:
 
 
 def _bytes(row: Row) -> int:
-    cells = row[1].values()
-    items = sum(len(cell) for cell in cells if isinstance(cell, list)) if list in map(type, cells) else 0
-    return 200 + 60 * len(cells) + sum(map(len, cells)) + 59 * items
+    size = 200
+    for cell in row[1].values():
+        size += 60 + (60 * len(cell) if type(cell) is list else len(cell))
+    return size

@@ -1,12 +1,13 @@
 """Prepared data, kept between runs under a hash of all that decides it. Losing the cache costs only time."""
 
+import gc
 import hashlib
 import json
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +23,7 @@ _MOST_BYTES = 2 * 2**30
 # A large file's rows and its tokens are kept whatever their size.
 _ALWAYS_KEPT = 2
 _ABANDONED_SECONDS = 24 * 3600
+_OBJECTS_A_COLLECTION = 100_000
 
 
 def folder() -> Path:
@@ -60,7 +62,8 @@ def cached(
     with ExitStack() as stack:
         writer = StoreWriter(cache(lambda: Path(stack.enter_context(scratch()))))
         try:
-            facts = make(writer)
+            with _collecting_rarely():
+                facts = make(writer)
             held = None if writer.spilled else Stored(writer.held(), facts)
             if not held:
                 writer.close(facts)
@@ -73,6 +76,17 @@ def cached(
         with suppress(OSError):
             _evict()
     return stored, False
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A chunk's rows outlive young collections, and so set off full ones, which walk all of torch's objects too."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _OBJECTS_A_COLLECTION), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def _find(entry: Path, serves: Callable[[dict[str, Any]], bool]) -> Stored | None:

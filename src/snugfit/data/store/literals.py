@@ -8,6 +8,7 @@ holds for a Unigram model, which has `</s>` in its vocabulary too.
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,8 @@ class Literals:
         return self._pattern.sub(lambda found: found[0][0] + MARK + self.escape(found[0][1:]), text)
 
     def escape_rows(self, rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
+        if self.first_in("\n".join(chain.from_iterable(rows))) is None:
+            return [*map(tuple, rows)]
         return [tuple(map(self.escape, row)) for row in rows]
 
     def escape_within(self, value: Any) -> Any:

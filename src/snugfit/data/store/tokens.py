@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from snugfit.data.checks.findings import warn
 from snugfit.data.store import blocks, gather, release
+from snugfit.data.store.lexicon import Lexicon
 from snugfit.data.store.literals import encode
 from snugfit.errors import ModelError, is_or_are, plural
 
 # The tokenizer's own objects take about a hundred bytes a character, so it gets little at a time.
 _CHARACTERS_A_CALL = 50_000
+_CHARACTERS_A_LOOKUP = 400_000
 _ROWS_A_BLOCK = 4096
 # No text needs more than this for a token, so the middle of a longer one need not be tokenized.
 _CHARACTERS_A_TOKEN = 200
@@ -100,9 +102,9 @@ def _positions(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
-def portions(texts: Sequence[tuple[str, ...]]) -> Iterator[tuple[int, int]]:
+def portions(texts: Sequence[tuple[str, ...]], characters: int = _CHARACTERS_A_CALL) -> Iterator[tuple[int, int]]:
     """Where each call of the tokenizer starts and ends."""
-    sizes = np.cumsum([sum(map(len, row)) + 20 for row in texts]) // _CHARACTERS_A_CALL
+    sizes = np.cumsum([sum(map(len, row)) + 20 for row in texts]) // characters
     return pairwise([0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(texts)])
 
 
@@ -131,6 +133,37 @@ def tokenize(
         types.append(row_types if len(row_types) == len(ids[-1]) else np.zeros(len(ids[-1]), np.int8))
         lengths.append(np.array([len(row) for row in rows], np.int64))
     return Tokens(np.concatenate(ids), np.concatenate(types), np.concatenate(lengths)), truncated
+
+
+def tokenize_by_words(
+    lexicon: Lexicon | None, tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int, keep: str = "head"
+) -> tuple[Tokens, int]:
+    """What `tokenize` returns, from the lexicon for the rows that it can put together."""
+    if not (lexicon and lexicon.is_on and len(texts[0]) <= 2):
+        return tokenize(tokenizer, texts, max_length, keep)
+    parts, truncated = [], 0
+    for start, end in portions(texts, _CHARACTERS_A_LOOKUP):
+        rows = texts[start:end]
+        # `tokenize` may shorten such a text.
+        if max(map(len, chain.from_iterable(rows))) > _CHARACTERS_A_TOKEN * 512:
+            tokens, cut = tokenize(tokenizer, rows, max_length, keep)
+        else:
+            tokens, cut = _completed(Tokens(*lexicon.assemble(rows, max_length)), tokenizer, rows, max_length, keep)
+        parts.append(tokens)
+        truncated += cut
+    return Tokens.joined(parts), truncated
+
+
+def _completed(
+    known: Tokens, tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int, keep: str
+) -> tuple[Tokens, int]:
+    """With the tokenizer's result for each row that has no tokens."""
+    if not len(left := np.flatnonzero(known.lengths == 0)):
+        return known, 0
+    rest, truncated = tokenize(tokenizer, [texts[row] for row in left.tolist()], max_length, keep)
+    order = np.arange(len(texts))
+    order[left] = len(texts) + np.arange(len(left))
+    return Tokens.joined([known, rest]).take(order), truncated
 
 
 def _kept(short: Any, whole: Any, keep: str) -> list[int]:

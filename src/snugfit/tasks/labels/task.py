@@ -8,7 +8,8 @@ from snugfit.config import Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Arrays, blocks
-from snugfit.data.store.tokens import Tokens, report_truncated, tokenize
+from snugfit.data.store.lexicon import Lexicon
+from snugfit.data.store.tokens import Tokens, report_truncated, tokenize_by_words
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
@@ -36,9 +37,10 @@ class LabelTask(Task):
         self.literals = literals_for(source, self.rules)
         self.recipe = replace(recipe, max_length=max_length)
         self.problem = problem_of(splits.schema)
+        lexicon = self._lexicon()
 
         def encode(examples: Examples) -> tuple[Arrays, dict[str, int]]:
-            tokens, truncated = self._tokenize(examples)
+            tokens, truncated = self._tokenize(examples, lexicon)
             return tokens.to_arrays() | {"targets": examples.targets}, {"truncated": truncated}
 
         stored = self._stored([max_length, recipe.keep], encode)
@@ -54,9 +56,9 @@ class LabelTask(Task):
     def preview(self) -> Preview:
         return LabelPreview(self.splits.schema, self.source.tokenizer, self._tokenize)
 
-    def _tokenize(self, examples: Examples) -> tuple[Tokens, int]:
+    def _tokenize(self, examples: Examples, lexicon: Lexicon | None = None) -> tuple[Tokens, int]:
         texts = self.literals.escape_rows(examples.texts)
-        return tokenize(self.source.tokenizer, texts, self._max_length, self.recipe.keep)
+        return tokenize_by_words(lexicon, self.source.tokenizer, texts, self._max_length, self.recipe.keep)
 
     def read_model(self) -> tuple[Model, set[str]]:
         problem = self.problem

@@ -13,6 +13,7 @@ from snugfit.config import Recipe
 from snugfit.data.checks.findings import warn
 from snugfit.data.examples import Examples
 from snugfit.data.schema import Schema
+from snugfit.data.store.lexicon import Lexicon
 from snugfit.data.store.literals import Literals, TokenRules, encode
 from snugfit.data.store.sequences import Encoded, Sequences
 from snugfit.data.store.tokens import Tokens, portions
@@ -44,6 +45,8 @@ class LanguageProblem(ABC):
     usual_length: ClassVar[int] = 512
     usual_target_length: ClassVar[int] = 0
     """Where the target has a limit of its own."""
+    lexicon: Lexicon | None = None
+    """Set while a large file is encoded."""
 
     def __init__(self, source: ModelSource, schema: Schema, limits: Limits) -> None:
         self.source = source

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.schema import Schema
 from snugfit.data.store.literals import encode
 from snugfit.data.store.sequences import Encoded, Sequences
-from snugfit.data.store.tokens import Tokens, portions, tokenize
+from snugfit.data.store.tokens import Tokens, portions, tokenize, tokenize_by_words
 from snugfit.metrics.text import TOKEN_NAMES
 from snugfit.models.source import Model, ModelSource
 from snugfit.tasks.language import languages
@@ -50,15 +51,28 @@ class Seq2Seq(LanguageProblem):
 
     def encode(self, examples: Examples) -> Encoded:
         read, texts = self.sides(examples)
-        source, cut = tokenize(self.tokenizer, [(text,) for text in read], self.limits.max_length, self.limits.keep)
+        sources = [(text,) for text in read]
+        source, cut = tokenize_by_words(self.lexicon, self.tokenizer, sources, self.limits.max_length, self.limits.keep)
         room, whole = (self.limits.max_target_length or self.usual_target_length) - 1, []
         closing = [self.end, self._code] if self._code is not None and self._code_comes_last else [self.end]
         for start, end in portions([(text,) for text in texts]):
-            rows = encode(self.tokenizer, texts[start:end], as_target=True, verbose=False)["input_ids"]
+            rows = self._target_ids(texts[start:end], room)
             whole += [ids[: -len(closing)] if ids[-len(closing) :] == closing else ids for ids in rows]
         targets = [[*ids[:room], self.end] for ids in whole]
         inputs = Tokens.of([[self.first, *ids[:-1]] for ids in targets])
         return Encoded.of(Sequences(inputs, Tokens.of(targets), source), cut, sum(len(ids) > room for ids in whole))
+
+    def _target_ids(self, texts: Sequence[str], room: int) -> list[list[int]]:
+        """A lexicon knows a target's tokens only if they are those of a source."""
+        rows: list[list[int]] = [[] for _ in texts]
+        if self.lexicon and self.lexicon.is_on and not hasattr(self.tokenizer, "_switch_to_target_mode"):
+            known, _, lengths = self.lexicon.assemble([(text,) for text in texts], room)
+            rows = [known[start:end].tolist() for start, end in pairwise([0, *lengths.cumsum().tolist()])]
+        if left := [place for place, ids in enumerate(rows) if not ids]:
+            found = encode(self.tokenizer, [texts[place] for place in left], as_target=True, verbose=False)
+            for place, ids in zip(left, found["input_ids"], strict=True):
+                rows[place] = ids
+        return rows
 
     def sides(self, examples: Examples) -> tuple[Sequence[str], Sequence[str]]:
         targets = [target_of(references) for references in examples.targets]

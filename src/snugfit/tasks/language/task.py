@@ -66,9 +66,11 @@ class LanguageTask(Task):
         self.problem = problem_class(schema).for_training(source, schema, recipe)
         self.recipe = replace(recipe, prompt=schema.prompt, **asdict(self.problem.limits))
         self.metric_names, self.literals = self.problem.metric_names, self.problem.literals
+        self.problem.lexicon = self._lexicon()
         stored = self._stored(
             [asdict(schema), asdict(self.problem.limits), source.config.to_json_string()], self._encode
         )
+        self.problem.lexicon = None
         self.sequences, self.owners = Sequences.from_arrays(stored.arrays), stored.arrays["owners"]
         self.tokens, self.lengths = self.sequences.inputs, self.sequences.lengths
         self.counts = self.problem.counts(self.sequences)
