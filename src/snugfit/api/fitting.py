@@ -18,6 +18,7 @@ from snugfit.data.store.shuffling import Shuffled
 from snugfit.engine.state import Callback
 from snugfit.errors import DataError, SettingsError
 from snugfit.runs.folder import RunFolder
+from snugfit.runtime import threads
 from snugfit.runtime.devices import choose_device
 from snugfit.training.module_objective import Collate, Loss, ModuleObjective
 from snugfit.training.module_run import module_runner, save_module
@@ -127,6 +128,7 @@ def fit(
         stack.enter_context(folder.claimed())
         start = begin(folder, given, resume, None, overwrite)
         trackers = stack.enter_context(tracking(start.execution.track))
+        stack.enter_context(threads.chosen(previous=start.previous))
         device = choose_device(start.execution.device)
         if device.kind == "xla":
             raise SettingsError("fit does not support XLA, which needs fixed tensor shapes. Choose another device.")

@@ -12,6 +12,7 @@ import uvicorn
 
 from snugfit.api.loading import load
 from snugfit.errors import SettingsError
+from snugfit.runtime import threads
 from snugfit.serving.app import make_app
 from snugfit.serving.service import Service
 from snugfit.utils.messages import showing_messages
@@ -49,7 +50,8 @@ def serving(
         try:
             app = make_app(service, api_key, address if is_local else None)
             config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=GRACE_SECONDS)
-            yield uvicorn.Server(config), listening
+            with threads.chosen():
+                yield uvicorn.Server(config), listening
         finally:
             service.close()
 

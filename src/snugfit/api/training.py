@@ -14,6 +14,7 @@ from snugfit.distributed.startup import launched, started
 from snugfit.engine.state import Callback
 from snugfit.inference.run import Run
 from snugfit.runs.folder import RunFolder
+from snugfit.runtime import threads
 from snugfit.training.start import begin
 from snugfit.training.tracking import tracking
 from snugfit.utils import launchers
@@ -96,6 +97,8 @@ def train(
             from snugfit.training.pipeline import Watchers, lead_run, start_kernel_trials
 
             start_kernel_trials(start, process_group)
+            if process_group.size == 1:  # A launcher gives its processes their threads.
+                stack.enter_context(threads.chosen(execution.processes, start.previous))
             lead_run(
                 stack.enter_context(started(process_group, execution.processes)),
                 folder,

@@ -182,7 +182,7 @@ def _loopback() -> str:
 def _start(meeting: Path, rank: int, size: int, threads: int) -> subprocess.Popen[bytes]:
     """In a process group of its own, so that Ctrl-C reaches the leader alone."""
     paths = os.pathsep.join(path or os.getcwd() for path in sys.path)  # noqa: PTH109
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": paths}
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONPATH": paths}
     command = [sys.executable, "-P", "-m", "snugfit.training.worker", *map(str, (meeting, rank, size, os.getpid()))]
     quiet = subprocess.DEVNULL
     group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # Windows has no sessions, and ignores that option.

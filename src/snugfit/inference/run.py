@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -24,6 +24,7 @@ from snugfit.inference.running import assess, open_predictor, predict, shared_pr
 from snugfit.metrics.extra import ExtraMetric, extra_metric
 from snugfit.runs import ledger, manifest
 from snugfit.runs.folder import RunFolder
+from snugfit.runtime import threads
 from snugfit.utils.messages import showing_messages
 
 log = logging.getLogger(__name__)
@@ -139,11 +140,9 @@ class Run:
                 return []
             if not isinstance(inputs[0], Mapping):
                 with showing_messages(quiet=True):
-                    return list(
-                        self._for(self._predictor, prompt, min_precision).predict_texts(
-                            inputs, generation_of(generation)
-                        )
-                    )
+                    predictor = self._for(self._predictor, prompt, min_precision)
+                    with threads.chosen():
+                        return list(predictor.predict_texts(inputs, generation_of(generation)))
         rows = self.predict_rows(
             inputs, text=text, quiet=True, prompt=prompt, min_precision=min_precision, **generation
         )
@@ -276,9 +275,17 @@ class Run:
         processes = self._execution.processes or 1
         if processes > 1:
             vars(self).pop("_predictor", None)  # One copy of the weights is enough.
-        with launched(processes) as joined, started(joined, processes) as process_group:
-            if process_group.size == 1 or not process_group.leads:
-                yield self._predictor if process_group.leads else None
+        with launched(processes) as joined, ExitStack() as stack:
+            if processes == 1:
+                predictor = self._predictor  # It may import torch, whose threads are then set.
+                with threads.chosen():
+                    yield predictor
+                return
+            if joined.size == 1:  # A launcher gives its processes their threads.
+                stack.enter_context(threads.chosen(processes))
+            process_group = stack.enter_context(started(joined, processes))
+            if not process_group.leads:
+                yield None
                 return
             with shared_predictor(process_group, self._model, self._execution, None, self._special_tokens) as predictor:
                 yield predictor

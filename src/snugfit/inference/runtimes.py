@@ -1,19 +1,17 @@
 """An export in its runtime. Neither needs torch."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from snugfit.data.store.sequences import Sequences
 from snugfit.data.store.tokens import Tokens
 from snugfit.errors import ModelError
 from snugfit.metrics import Array
 from snugfit.models.source import Head, ModelSource
+from snugfit.runtime import threads
 from snugfit.utils import extras, files
-from snugfit.utils.deferred import is_loaded, torch
 
 ONNX_FILE = "model.onnx"
 
@@ -23,7 +21,7 @@ class OnnxModel:
         import onnxruntime as runtime
 
         options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = _threads(), 3
+        options.intra_op_num_threads, options.log_severity_level = threads.count(), 3
         # Its arena would keep the memory of the largest batch, and its fused norm is slower than the two parts.
         options.enable_cpu_mem_arena = False
         self.runner = runtime.InferenceSession(
@@ -61,7 +59,7 @@ class CTranslateModel:
         import ctranslate2 as runtime
 
         kind = runtime.Translator if source.config.is_encoder_decoder else runtime.Generator
-        self.engine = kind(str(source.folder), intra_threads=_threads())
+        self.engine = kind(str(source.folder), intra_threads=threads.count())
         self.tokens: list[str] = files.read_json(_vocabulary(source.folder))
         self.ids = {token: place for place, token in reversed([*enumerate(self.tokens)])}
         self.config = source.config
@@ -69,15 +67,6 @@ class CTranslateModel:
 
     def spelt(self, ids: Any) -> list[str]:
         return [self.tokens[place] for place in ids]
-
-
-def _threads() -> int:
-    """torch's number if it is loaded, or else the one that it would choose."""
-    if is_loaded("torch"):
-        return torch.get_num_threads()
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    return min(allowed, (int(given) if given.isdecimal() else 0) or psutil.cpu_count(logical=False) or allowed)
 
 
 def _vocabulary(folder: Path) -> Path:

@@ -27,7 +27,7 @@ def resident() -> int:
 def available(root: Path = Path("/")) -> int:
     """Bytes that this process could still take, under the tightest cgroup limit above it."""
     room = [psutil.virtual_memory().available]
-    for folder in _cgroups(root):
+    for folder in cgroups(root):
         for limit, use, reclaimable in _CGROUP_FILES:
             with suppress(OSError, ValueError):
                 cached = sum(_counters(folder / "memory.stat").get(name, 0) for name in reclaimable)
@@ -41,7 +41,7 @@ def kill_counts(root: Path = Path("/")) -> dict[str, int]:
         boot = (root / "proc/sys/kernel/random/boot_id").read_text()
     except OSError:
         return {}
-    files = [folder / name for folder in _cgroups(root) for name in ("memory.events", "memory.oom_control")]
+    files = [folder / name for folder in cgroups(root) for name in ("memory.events", "memory.oom_control")]
     return {
         sha256(f"{boot}{file}{file.parent.stat().st_ino}".encode()).hexdigest()[:12]: count
         for file in [*files, root / "proc/vmstat"]
@@ -54,16 +54,16 @@ def killed_since(before: dict[str, int], root: Path = Path("/")) -> bool:
     return next((count > before[name] for name, count in kill_counts(root).items() if name in before), False)
 
 
-def _cgroups(root: Path) -> list[Path]:
-    """This process's memory cgroup and its ancestors. In a container only the topmost may be visible."""
+def cgroups(root: Path, controller: str = "memory") -> list[Path]:
+    """This process's cgroup and its ancestors. In a container only the topmost may be visible."""
     try:
         entries = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
         return []
     return [
-        root / "sys/fs/cgroup" / ("memory" if controllers else "") / ancestor
+        root / "sys/fs/cgroup" / (controller if controllers else "") / ancestor
         for _, controllers, path in entries
-        if not controllers or "memory" in controllers.split(",")
+        if not controllers or controller in controllers.split(",")
         for ancestor in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents)
     ]
 
