@@ -14,7 +14,7 @@ from snugfit.api.export import Export, _judge
 from snugfit.exporting import to_ctranslate
 from snugfit.serving.app import make_app
 from snugfit.serving.service import Service
-from tests import tiny, tiny_language
+from tests import tiny, tiny_language, without_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 TEXTS = [row["text"] for row in tiny.rows(12, seed=5)]
@@ -51,6 +51,40 @@ def test_an_fp32_export_is_the_same_model(classifier, cli):
     answer = TestClient(make_app(service, None, None)).post("/predict", json={"inputs": "w1 blue"})
     service.batcher.close()
     assert "blue" in answer.text.partition("score")[0]
+
+
+SERVED = """
+import snugfit.api.serve
+from fastapi.testclient import TestClient
+from snugfit.serving.app import make_app
+from snugfit.serving.service import Service
+service = Service(snugfit.load(given[0])._predictor, "export")
+answer = TestClient(make_app(service, None, None)).post(given[1], json=given[2])
+service.close()
+result = [answer.text, dict(answer.headers)]
+"""
+
+
+def test_an_export_predicts_and_serves_without_torch(classifier, tmp_path):
+    run, made, _ = classifier
+    texts = [*TEXTS, "", "red [SEP] blue", "w1 " * 600 + "red"]
+    found = without_torch.predict(made.path, texts)
+    assert [row["label"] for row in found] == [row["label"] for row in run.predict(texts)]
+    assert np.array([[*row["probabilities"].values()] for row in found]) == pytest.approx(chances(run, texts), abs=1e-5)
+    text, headers = without_torch.run(SERVED, made.path, "/predict", {"inputs": ["w1 blue", texts[-1]]})
+    assert "blue" in text.partition("score")[0]
+    assert headers["x-truncated-inputs"] == "1"
+    tight, whole = without_torch.commands(
+        ["predict", made.path, "--input", "red", "--memory", "20MiB"], ["predict", run.path, "--input", "red"]
+    )
+    assert (tight[0], "cannot fit" in tight[1]) == (2, True)
+    assert (whole[0], "needs torch" in whole[1]) == (2, True)
+
+
+def test_transformers_opens_an_export_whose_tokenizer_is_not_known(classifier, monkeypatch):
+    run, made, _ = classifier
+    monkeypatch.setattr("snugfit.models.saved_tokenizer._PLAIN", set())
+    assert chances(snugfit.load(made), TEXTS) == pytest.approx(chances(run, TEXTS), abs=1e-5)
 
 
 def test_the_file_runs_without_snugfit_and_holds_no_path(classifier):
@@ -92,6 +126,8 @@ def test_other_encoder_tasks(train, tmp_path, family, rows):
     made = snugfit.export(run, tmp_path / "out")
     assert made.agreement == 1
     assert snugfit.load(made).evaluate(rows) == pytest.approx(run.evaluate(rows), abs=1e-4)
+    alone = without_torch.run("result = snugfit.load(given[0]).evaluate(given[1])", made.path, rows)
+    assert alone == pytest.approx(run.evaluate(rows), abs=1e-4)
 
 
 def test_a_masked_model(train, tmp_path):
@@ -100,6 +136,10 @@ def test_a_masked_model(train, tmp_path):
     made = snugfit.export(run, tmp_path / "out")
     assert made.scores["loss"][1] == pytest.approx(made.scores["loss"][0], rel=1e-4)
     assert snugfit.load(made).predict("r<mask>d")["text"] == run.predict("r<mask>d")["text"]
+    [alone], [own] = (
+        found["masks"] for found in (without_torch.predict(made.path, "r<mask>d"), run.predict("r<mask>d"))
+    )
+    assert alone == [pytest.approx(suggestion, abs=1e-5) for suggestion in own]
 
 
 @pytest.mark.parametrize("family", ["t5", "flan-t5", "bart", "gpt2", "llama"])
@@ -113,6 +153,7 @@ def test_a_model_that_writes(train, tmp_path, family):
     assert made.scores["loss"][1] == pytest.approx(made.scores["loss"][0], rel=1e-3)
     for options in ({}, {"max_new_tokens": 2}):
         assert opened.predict(PROMPTS, **options) == run.predict(PROMPTS, **options)
+    assert without_torch.predict(made.path, PROMPTS) == run.predict(PROMPTS)
     assert len(opened.predict(PROMPTS, beams=2) + opened.predict(PROMPTS, temperature=1.0, top_k=3)) == 8
     kind = ctranslate2.Generator if family in tiny.DECODERS else ctranslate2.Translator
     # Its default would also raise torch's threads, for every later test.
@@ -121,6 +162,9 @@ def test_a_model_that_writes(train, tmp_path, family):
     [found] = opened._predictor.predict_texts(PROMPTS[1:2], None, lambda row, progress: heard.append(progress.text))
     assert heard[-1] == found["text"]
     if family == "llama":
+        asked = {"messages": [{"role": "user", "content": PROMPTS[1]}], "stream": True, "temperature": 0}
+        events = without_torch.run(SERVED, made.path, "/v1/chat/completions", asked)[0].split("data: ")[1:-1]
+        assert "".join(json.loads(one)["choices"][0]["delta"].get("content") or "" for one in events) == found["text"]
         small = snugfit.export(run, tmp_path / "out", int8=True, overwrite=True)
         assert small.bytes[1] < made.bytes[1] / 2
         assert small.scores["loss"][1] == pytest.approx(made.scores["loss"][0], rel=0.1)

@@ -11,6 +11,7 @@ from snugfit.data.splits import DatasetSplits
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.planning.plan import Plan
 from snugfit.runtime.devices import choose_device, device_named
+from snugfit.training.splits import read_splits
 from snugfit.training.start import RunStart
 from snugfit.utils.messages import showing_messages
 
@@ -56,8 +57,6 @@ def plan(
         print(plan)
         ```
     """
-    from snugfit.training.splits import read_splits
-
     arguments = with_config(config, {"data": data, "eval": eval, "test": test, "out": None, **settings})
     data, eval, test, _ = (arguments.pop(name) for name in ("data", "eval", "test", "out"))
     start = RunStart.fresh(UserSettings.of(arguments))

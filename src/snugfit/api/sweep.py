@@ -23,6 +23,7 @@ from snugfit.inference.run import Run
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.ledger import BEST, Ledger
 from snugfit.runtime.devices import choose_device
+from snugfit.training.splits import read_splits
 from snugfit.training.start import RunStart
 from snugfit.utils import files, launchers
 from snugfit.utils.messages import showing_messages
@@ -223,8 +224,6 @@ def _going_on(ledger: Ledger, given: UserSettings, space: Space, limits: dict[st
 
 def _checked(ledger: Ledger, given: UserSettings, sources: dict[str, Source]) -> DatasetSplits:
     """A mistake that would stop a later run stops the first."""
-    from snugfit.training.splits import read_splits
-
     first = {name: dimension.get("choices", [dimension.get("low")])[0] for name, dimension in ledger.search.items()}
     folds = {"fold": f"1/{ledger.limits['folds']}", "eval_size": None} if ledger.limits["folds"] else {}
     models = ledger.search.get("model", {}).get("choices", [ledger.recipe.get("model")])

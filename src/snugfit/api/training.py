@@ -15,6 +15,7 @@ from snugfit.engine.state import Callback
 from snugfit.inference.run import Run
 from snugfit.runs.folder import RunFolder
 from snugfit.runtime import threads
+from snugfit.training.splits import read_splits
 from snugfit.training.start import begin
 from snugfit.training.tracking import tracking
 from snugfit.utils import launchers
@@ -75,8 +76,6 @@ def train(
         print(run.metrics["test"]["accuracy"])
         ```
     """
-    from snugfit.training.splits import read_splits
-
     arguments = with_config(config, {"data": data, "eval": eval, "test": test, "out": out, **settings})
     data, eval, test, out = (arguments.pop(name) for name in ("data", "eval", "test", "out"))
     given, folder = (

@@ -25,6 +25,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SnugfitError as error:
         print(printable(f"snugfit: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except ModuleNotFoundError as error:  # After an install for exports alone.
+        if error.name not in ("torch", "transformers"):
+            raise
+        print(f"snugfit: This needs {error.name}, which is not installed. Run: pip install snugfit", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("snugfit: interrupted.", file=sys.stderr)
         return 1

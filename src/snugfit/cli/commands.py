@@ -1,4 +1,4 @@
-"""One function a command. Each checks its settings first, since the work starts by importing torch."""
+"""One function a command. Each checks what it can before torch is imported."""
 
 import json
 import sys
@@ -12,6 +12,7 @@ import snugfit
 from snugfit.cli.chat import chat
 from snugfit.cli.examples import examples as examples
 from snugfit.cli.flags import grammar
+from snugfit.cli.importing import import_libraries
 from snugfit.cli.tables import score_table
 from snugfit.config.given import EXECUTION, GENERATION, RECIPE, UserSettings, generation_of
 from snugfit.data.schema.prompts import columns_in
@@ -169,6 +170,8 @@ def _screen(run: str, data: Any, options: dict[str, Any], *, scored: bool) -> No
 
 def _load(run: str, options: dict[str, Any]) -> "snugfit.Run":
     """Takes the options that are for loading out of `options`."""
+    if any((Path(run).expanduser() / name).is_file() for name in ("run.json", "model.safetensors")):
+        import_libraries()
     return snugfit.load(
         run,
         device=options.pop("device", None),

@@ -16,8 +16,7 @@ from snugfit.data.schema.matching import open_table
 from snugfit.data.schema.outline import Outline
 from snugfit.inference.loading import refuse_writing
 from snugfit.inference.run import Run, _columns, _encoding
-from snugfit.models.saved_config import SavedConfig
-from snugfit.models.saved_source import SavedSource
+from snugfit.models.saved_source import saved_outline
 from snugfit.models.source import EXPORT
 from snugfit.runs import manifest
 from snugfit.utils.messages import handled_by
@@ -33,15 +32,10 @@ def screen(run: Run, data: Any, options: Mapping[str, Any], how: Generation | No
         schema, prompt = Schema.from_json(stored["schema"]), options.get("prompt")
         if "prompt" not in schema.spec.settings:
             refuse_writing(schema.task, prompt or how or options.get("generate"))
-        if prompt is None and (outline := _outline(folder, schema)) and _can_be_read_twice(data):
+        # Only language tasks ask for the outline.
+        outline = saved_outline(str(folder)) or (Outline() if schema.spec.has_new_head else None)
+        if prompt is None and outline and _can_be_read_twice(data):
             (_read_labelled if scored else _read_inputs)(run, data, options, schema, outline)
-
-
-def _outline(folder: Path, schema: Schema) -> Outline | None:
-    """Only language tasks ask for it."""
-    if config := SavedConfig.read(folder):
-        return SavedSource(str(folder), config, None).outline
-    return Outline() if schema.spec.has_new_head else None
 
 
 def _read_inputs(run: Run, data: Any, options: Mapping[str, Any], schema: Schema, outline: Outline) -> None:

@@ -1,9 +1,11 @@
-"""An export's config and tokenizer, opened without transformers."""
+"""A saved model's config and an export's tokenizer, opened without transformers."""
 
 from importlib.util import find_spec
 from pathlib import Path
 
+from snugfit.data.schema.outline import Outline
 from snugfit.errors import ModelError
+from snugfit.models import hub
 from snugfit.models.saved_config import SavedConfig
 from snugfit.models.source import EXPORT, ModelSource
 
@@ -14,6 +16,13 @@ class SavedSource(ModelSource):
     @property
     def form(self) -> str:
         return self.config.form
+
+
+def saved_outline(name: str) -> Outline | None:
+    """Of a model in a folder or in the cache. None if it takes transformers to tell."""
+    folder = hub.folder_of(name)
+    config = None if (folder / "adapter_config.json").exists() else SavedConfig.read(folder)
+    return SavedSource(name, config, None).outline if config else None
 
 
 def open_source(name: str) -> ModelSource:

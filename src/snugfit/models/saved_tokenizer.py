@@ -35,11 +35,10 @@ class SavedTokenizer:
         backend.no_padding()
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         template = folder / "chat_template.jinja"
-        self.chat_template = template.read_text("utf-8") if template.is_file() else settings.get("chat_template")
+        self.chat_template: Any = template.read_text("utf-8") if template.is_file() else settings.get("chat_template")
         self.model_max_length = settings["model_max_length"]
-        self.special_tokens_map = {
-            name: token for name, token in settings.items() if name.endswith("_token") and isinstance(token, str)
-        }
+        names = [*_ROLES, *(name for name in settings if name.endswith("_token"))]
+        self.special_tokens_map = {name: settings[name] for name in names if isinstance(settings.get(name), str)}
         self.special_tokens_map |= settings.get("model_specific_special_tokens") or {}
         extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ()
         self.all_special_tokens = list(dict.fromkeys([*self.special_tokens_map.values(), *extra]))

@@ -77,9 +77,9 @@ class TaskSpec(ABC):
     def task_class(self) -> "type[Task]":
         """This may import torch."""
 
+    @abstractmethod
     def predictor_class(self) -> "type[Predictor]":
-        """A task whose exports run without torch names it here, since its `Task` imports torch."""
-        return self.task_class().predictor_class()
+        """What loads a saved model of this task. Its module must not import torch, which an export does without."""
 
     def check_recipe(self, recipe: Recipe) -> None:  # noqa: B027
         """Raise `SettingsError` for what else the task cannot take."""

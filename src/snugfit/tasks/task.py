@@ -21,7 +21,6 @@ from snugfit.data.store.tokens import Tokens
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
-from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
@@ -61,11 +60,6 @@ class Task(ABC):
         self.head = Head(splits.schema.spec.auto_class)
         self.metric_names = (*splits.schema.spec.metrics, "loss")
         self.eval_rows = splits.eval_rows
-
-    @staticmethod
-    @abstractmethod
-    def predictor_class() -> type[Predictor]:
-        """What loads a saved model of this task."""
 
     @abstractmethod
     def preview(self) -> Preview:

@@ -19,6 +19,7 @@ from snugfit.data.schema.outline import Outline
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import blocks, release
 from snugfit.errors import DataError, FolderError, SettingsError, listing, plural
+from snugfit.models.saved_source import saved_outline
 from snugfit.models.source import ModelSource
 from snugfit.runs.record import unpack_rows
 from snugfit.training.start import RunStart
@@ -33,7 +34,7 @@ def read_splits(
 ) -> DatasetSplits:
     """`model` stands in for the recipe's, in a later stage."""
     recipe, name = start.recipe, model or start.recipe.model
-    outline = cache(lambda: ModelSource.open(start.pinned(name)).outline if name else Outline())
+    outline = cache(lambda: _outline(start.pinned(name)) if name else Outline())
     most = _rows_to_draw(recipe, holds_out=evaluation is None)[0]
     if start.previous:
         most = (start.previous.data["training"] or {}).get("drawn")
@@ -71,6 +72,10 @@ def split_data(found: LoadedData, start: RunStart) -> DatasetSplits:
     return DatasetSplits(
         found, np.flatnonzero(is_trained), eval_rows, fingerprints, {"eval": "eval", "test": "test " + "".join(parts)}
     )
+
+
+def _outline(model: str) -> Outline:
+    return saved_outline(model) or ModelSource.open(model).outline
 
 
 def _rows_to_draw(recipe: Recipe, holds_out: bool) -> tuple[int | None, int]:

@@ -99,8 +99,6 @@ class RunStart:
 def begin(
     folder: RunFolder, given: UserSettings, resume: bool, resume_from: str | PathLike[str] | None, overwrite: bool
 ) -> RunStart:
-    from snugfit.engine.checkpoints import Checkpoints
-
     if overwrite and (resume or resume_from):
         raise SettingsError("--overwrite starts a run over and --resume continues it. Give only one of them.")
     if resume_from and not folder.record():
@@ -108,6 +106,8 @@ def begin(
         folder.refuse_foreign_entries(adapter=RunFolder(resume_from).current("adapter").exists())
         folder.copy_from(RunFolder(resume_from))
     if resume or resume_from:
+        from snugfit.engine.checkpoints import Checkpoints
+
         previous, checkpoint = folder.record(), None
         if previous is None or previous.status != "finished":
             checkpoint = Checkpoints(folder.checkpoints).newest()

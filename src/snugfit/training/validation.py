@@ -2,12 +2,11 @@
 
 from dataclasses import fields
 
-import torch
-
 from snugfit.config import Recipe, flag
 from snugfit.errors import SettingsError
 from snugfit.runtime.device import Device
 from snugfit.tasks.registry import spec_of
+from snugfit.utils.deferred import torch
 
 # The settings that only some tasks take, and what each needs.
 _TASK_SETTINGS = {

@@ -13,14 +13,13 @@ from snugfit.data.store.tokens import Tokens, report_truncated, tokenize_by_word
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
-from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Model, ModelSource, output_layer
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
 from snugfit.speedups.networks import Packed
 from snugfit.tasks.labels.objective import LabelObjective
-from snugfit.tasks.labels.predictor import LabelPredictor, literals_for
+from snugfit.tasks.labels.predictor import literals_for
 from snugfit.tasks.labels.preview import LabelPreview
 from snugfit.tasks.labels.spec import problem_of
 from snugfit.tasks.labels.validation import Reduced, scoring_bytes, validate
@@ -48,10 +47,6 @@ class LabelTask(Task):
         self.lengths, self.train_rows = self.tokens.lengths[:, None], splits.train_rows
         self.problem.prepare(blocks(self.targets, self.train_rows), recipe)
         report_truncated(stored.facts["truncated"], len(self.lengths), max_length)
-
-    @staticmethod
-    def predictor_class() -> type[Predictor]:
-        return LabelPredictor
 
     def preview(self) -> Preview:
         return LabelPreview(self.splits.schema, self.source.tokenizer, self._tokenize)

@@ -20,7 +20,6 @@ from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import DataError, shortened
-from snugfit.inference.predictor import Predictor
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models import quantized
@@ -34,7 +33,6 @@ from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
 from snugfit.tasks.language.generator import TextGenerator
 from snugfit.tasks.language.inherited_rules import broken_rules, generation_config
 from snugfit.tasks.language.objective import LanguageObjective
-from snugfit.tasks.language.predictor import LanguagePredictor
 from snugfit.tasks.language.preview import LanguagePreview
 from snugfit.tasks.language.problem import report_cuts
 from snugfit.tasks.language.spec import problem_class
@@ -165,10 +163,6 @@ class LanguageTask(Task):
         """The tokens that it may generate: 1.5 times the longest target, within the length limit."""
         usual = max(_FEWEST_NEW_TOKENS, int(1.5 * self.counts[self.train_rows].max()))
         return min(usual, self.recipe.max_target_length or self.recipe.max_length or usual)
-
-    @staticmethod
-    def predictor_class() -> type[Predictor]:
-        return LanguagePredictor
 
     def preview(self) -> Preview:
         return LanguagePreview(self.problem)

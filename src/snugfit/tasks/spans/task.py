@@ -17,7 +17,6 @@ from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import DataError
-from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Model, ModelSource
 from snugfit.planning.memory import ModelMemory
@@ -25,7 +24,6 @@ from snugfit.planning.planner import MemoryPlan
 from snugfit.speedups.networks import Packed
 from snugfit.tasks.preview import Preview
 from snugfit.tasks.spans.decoder import SpanDecoder, report_cut_questions
-from snugfit.tasks.spans.predictor import SpanPredictor
 from snugfit.tasks.spans.preview import SpanPreview
 from snugfit.tasks.spans.problem import SpanObjective
 from snugfit.tasks.spans.spec import problem_class
@@ -56,10 +54,6 @@ class SpanTask(Task):
         report_cut_questions(stored.facts["cut"], problem.max_length)
         if len(self.lengths) > splits.size:
             log.info(f"Windows: long texts are split into windows, giving {len(self.lengths):,} sequences in all")
-
-    @staticmethod
-    def predictor_class() -> type[Predictor]:
-        return SpanPredictor
 
     def preview(self) -> Preview:
         return SpanPreview(self.problem)
