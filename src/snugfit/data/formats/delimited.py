@@ -145,9 +145,9 @@ def _quoting(dialect: _Dialect) -> _Dialect:
     if dialect.separator not in ("\t", _NO_SEPARATOR):
         # The first quote with a backslash may come late in the file.
         escaped = replace(dialect, escaped=True)
-        is_escaped = _holds(dialect, '\\"') and _rows(dialect) is None and _rows(escaped) is not None
+        is_escaped = dialect.file.holds('\\"') and _rows(dialect) is None and _rows(escaped) is not None
         return escaped if is_escaped else dialect
-    if not _holds(dialect, '"'):
+    if not dialect.file.holds('"'):
         return dialect
     # Many tab-separated files do not escape their quotes. Then CSV quoting fails, or swallows whole lines.
     plain = replace(dialect, quote=None)
@@ -159,10 +159,6 @@ def _quoting(dialect: _Dialect) -> _Dialect:
         dialect.file.head.startswith('"') and dialect.file.head.count('"\t"') >= len(dialect.file.first_lines) / 2
     )
     return plain if swallows_rows and not quotes_all else dialect
-
-
-def _holds(dialect: _Dialect, text: str) -> bool:
-    return any(text in line for line in dialect.file.lines())
 
 
 def _rows(dialect: _Dialect) -> int | None:

@@ -68,7 +68,7 @@ def grid_table(
                 continue
             if may_spill and len(cells) > width and _filled_width(cells) > width:
                 notes.add(line, "spilled-cells")
-            yield line, dict(zip(columns, cells, strict=False))
+            yield line, dict(zip(columns, cells))  # noqa: B905  A keyword makes the call slower.
         report(notes.findings())
 
     return Table(origin.name, columns, scan, named, unit=origin.unit)

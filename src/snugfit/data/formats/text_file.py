@@ -14,6 +14,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from snugfit.data.checks import limits
 from snugfit.data.formats.sources import File
 from snugfit.errors import DataError
@@ -62,7 +64,15 @@ class TextFile:
             for number, line in enumerate(iter(partial(text.readline, limits.ROW + 1), ""), 1):
                 if len(line) > limits.ROW:
                     raise limits.too_long(f"{self.name}, line {number}", "line")
-                yield line.lstrip("\ufeff") if number > 1 and line.startswith('\ufeff{"') else line
+                yield line.lstrip("\ufeff") if line[0] == "\ufeff" and number > 1 and line[1:3] == '{"' else line
+
+    def holds(self, wanted: str) -> bool:
+        with self.reading() as text:
+            block = ""
+            while more := text.read(_BUFFER):
+                if wanted in (block := block[-len(wanted) :] + more):
+                    return True
+        return False
 
     @contextmanager
     def reading(self) -> Iterator[IO[str]]:
@@ -96,8 +106,8 @@ class _Counted(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         block = self.file.read(len(buffer))
         self.size += len(block)
-        self.lines += max(block.count(b"\n"), block.count(b"\r"))
-        self.content += len(block.translate(None, b' \t\r\n\0,;"'))
+        self.lines += max(_count(block, b"\n"), _count(block, b"\r"))
+        self.content += len(block) - _count(block, b' \t\r\n\0,;"')
         if self.lines > limits.BLANK_LINES + 4 * self.content or self.size > 2 * limits.ROW + 1000 * self.content:
             raise DataError(
                 f"{self.path} is nearly all blank: it is past the limit of {limits.BLANK_LINES:,} blank lines or "
@@ -109,6 +119,12 @@ class _Counted(io.RawIOBase):
     def close(self) -> None:
         self.file.close()
         super().close()
+
+
+def _count(block: bytes, wanted: bytes) -> int:
+    """NumPy counts several times as fast as `bytes` does."""
+    codes = np.frombuffer(block, np.uint8)
+    return sum([int(np.count_nonzero(codes == code)) for code in wanted if code in block])
 
 
 def _open(path: Path) -> IO[bytes]:
