@@ -60,6 +60,7 @@ BENCHMARKS = {
     "scale": Benchmark("benchmarks.scale", "Time and memory to prepare up to 2,000,000 rows"),
     "label-errors": Benchmark("benchmarks.label_errors", "Flipped labels found, and calibration error", (TWEETS,)),
     "export": Benchmark("benchmarks.export", "Exports' speed, size and agreement", (TWEETS, "dialogsum", "chat")),
+    "start": Benchmark("benchmarks.start", "Time to a first prediction, or to a refusal", one_thread=True),
     "serving": Benchmark("benchmarks.serving", "The server's throughput and memory", (TWEETS,)),
     "scaling": Benchmark(
         "benchmarks.scaling", "Two processes against one; a model for 8 to 512 devices", (TWEETS,), one_thread=True
