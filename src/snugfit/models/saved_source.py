@@ -33,12 +33,9 @@ def open_source(name: str) -> ModelSource:
 
         if tokenizer := SavedTokenizer.read(folder):
             return SavedSource._padded(str(folder), config, tokenizer)
-    for library in ("torch", "transformers"):
-        if not find_spec(library):
-            what = (
-                "this export's architecture or tokenizer" if (folder / EXPORT).is_file() else "anything but an export"
-            )
-            raise ModelError(
-                f"Cannot load {name}: {what} needs {library}, which is not installed. Run: pip install snugfit"
-            )
+    if missing := [library for library in ("torch", "transformers") if not find_spec(library)]:
+        raise ModelError(
+            f"Loading {name} needs {missing[0]}, which is not installed. Only an export of a common architecture, in "
+            "a local folder and with 'tokenizers<1', runs without it. Run: pip install snugfit"
+        )
     return ModelSource.open(name)
