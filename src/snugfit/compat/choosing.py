@@ -6,6 +6,7 @@ from snugfit.compat.batches import Batch
 from snugfit.compat.machine import Machine
 from snugfit.compat.objective import ScriptLoss, StepObjective
 from snugfit.compat.paths import Path
+from snugfit.kernels.cpu import cpu_kernels
 from snugfit.kernels.verdicts import proven
 from snugfit.speedups.tuning import Target
 
@@ -38,7 +39,11 @@ class Chooser:
 
     def _offered(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:
         precision = self.machine.precision
-        target = Target(loss.device, proven(self.machine.device, precision, tries=training), precision)
+        kernels = proven(self.machine.device, precision, tries=training)
+        if self.machine.device.is_cpu and precision == "fp32":
+            width = getattr(getattr(loss.model, "config", None), "hidden_size", 0)
+            kernels = cpu_kernels(width, precision, builds=training)
+        target = Target(loss.device, kernels, precision)
         return Path.choose(loss.model, batch, target, self.machine.args.label_smoothing_factor, training)
 
     def _proven(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:

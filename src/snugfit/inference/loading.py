@@ -100,6 +100,7 @@ def _load_weights(
     source: ModelSource, head: Head, stored: dict[str, Any], execution: Execution, base: int | None,
     process_group: ProcessGroup,
 ) -> tuple[Model, InferenceBudget]:  # fmt: skip
+    from snugfit.kernels.cpu import cpu_kernels
     from snugfit.kernels.verdicts import proven
     from snugfit.models import quantized
     from snugfit.models.placing import move
@@ -113,6 +114,8 @@ def _load_weights(
     skeleton = source.skeleton(head, source.config.num_labels)
     shape, family = Shape.of(skeleton, head), family_of(skeleton, head) if execution.speedups else None
     kernels = proven(device, precision, tries=False) if family else None
+    if family and device.is_cpu:
+        kernels = cpu_kernels(shape.width, precision, builds=False)
     base = device.used() if base is None else base
     memory = ModelMemory(
         shape,

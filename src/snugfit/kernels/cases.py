@@ -100,7 +100,7 @@ TRIALS: dict[str, list[Case]] = {
 }
 
 
-def difference(name: str, case: Case, device: torch.device, dtype: torch.dtype) -> float:
+def difference(tried: str | Kernels, case: Case, device: torch.device, dtype: torch.dtype) -> float:
     """The largest relative distance of an output or a gradient from the twin's, which runs in fp32 on the CPU."""
 
     def results(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
@@ -110,6 +110,6 @@ def difference(name: str, case: Case, device: torch.device, dtype: torch.dtype) 
             outputs += torch.autograd.grad(outputs, inputs.leaves, slopes)
         return [output.detach().cpu().float() for output in outputs]
 
-    found = results(Kernels(frozenset([name])), Inputs(device, dtype))
+    found = results(Kernels(frozenset([tried])) if isinstance(tried, str) else tried, Inputs(device, dtype))
     expected = results(TWINS, Inputs(torch.device("cpu"), dtype, is_exact=True))
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]).max())

@@ -4,13 +4,13 @@ torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processor
 The choice follows the processor and never a timing, so that a resumed run adds its numbers in the same order.
 """
 
-import platform
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from snugfit.runtime import processor
 
 # A smaller weight does not repay the call.
 SMALLEST = 2**16
@@ -23,10 +23,7 @@ CACHED_ROWS = 512
 @cache
 def prefers_onednn() -> bool:
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    if not (has_both and torch.backends.cpu.get_cpu_capability() == "AVX512"):
-        return False
-    described = Path("/proc/cpuinfo")
-    return "AuthenticAMD" in (described.read_text() if described.is_file() else platform.processor())
+    return has_both and torch.backends.cpu.get_cpu_capability() == "AVX512" and processor.is_amd()
 
 
 def serves(inputs: Tensor, weight: Tensor) -> bool:

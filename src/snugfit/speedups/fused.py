@@ -41,20 +41,24 @@ class Fused(Packed):
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
         if source is None or source.was_given:
             self.copies.refresh(dtype)
-        every, last = (FusedOps(own, self.kernels, self.copies, dtype) for own in (queries, read))
+        every, last = (self._ops(own, dtype) for own in (queries, read))
         layers, shared = list(family.layers), family.fused_shared(hidden, every, source)
         norms = [*map(family.first_norm, layers), None]
         stream = every.add_norm(hidden, None, 0, norms[0])
         for layer, next_norm in zip(layers, norms[1:], strict=True):
             step = LayerPass(every, last if layer is layers[-1] else every, shared, next_norm)
-            run = partial(_layer, family, layer, step, masks.site if masks else 0)
+            run = partial(self._fused_layer, family, layer, step, masks.site if masks else 0)
             stream = (
                 checkpoint(run, *stream, use_reentrant=False, preserve_rng_state=False) if recompute else run(*stream)
             )
         return stream[0]
 
+    def _ops(self, queries: Queries, dtype: torch.dtype) -> FusedOps:
+        return FusedOps(queries, self.kernels, self.copies, dtype)
 
-def _layer(family: Family, layer: Any, step: LayerPass, site: int, hidden: Tensor, normed: Tensor) -> Stream:
-    if masks := step.every.queries.masks:
-        masks.site = site  # A layer that runs again in the backward pass must count from the same site.
-    return family.fused_layer(layer, hidden, normed, step)
+    def _fused_layer(
+        self, family: Family, layer: Any, step: LayerPass, site: int, hidden: Tensor, normed: Tensor
+    ) -> Stream:
+        if masks := step.every.queries.masks:
+            masks.site = site  # A layer that runs again in the backward pass must count from the same site.
+        return family.fused_layer(layer, hidden, normed, step)

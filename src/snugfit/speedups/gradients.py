@@ -23,41 +23,48 @@ class OwnEmbeddings(TorchFunctionMode):
 
 
 class OwnProducts(OwnEmbeddings):
+    """`products` has the functions of `matmul`."""
+
+    def __init__(self, products: Any = matmul) -> None:
+        super().__init__()
+        self.products = products
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.linear and len(args) == 3 and _pays(args[0], args[1]):
-            return _Linear.apply(*args, False)
-        if func is torch.addmm and len(args) == 3 and not kwargs and args[0].dim() == 1 and _pays(args[1], args[2]):
-            return _Linear.apply(args[1], args[2], args[0], True)
+        if func is functional.linear and len(args) == 3 and self._pays(args[0], args[1]):
+            return _Linear.apply(*args, False, self.products)
+        if func is torch.addmm and len(args) == 3 and not kwargs and args[0].dim() == 1 and self._pays(*args[1:]):
+            return _Linear.apply(args[1], args[2], args[0], True, self.products)
         return super().__torch_function__(func, types, args, kwargs)
+
+    def _pays(self, inputs: Tensor, weight: Tensor) -> bool:
+        is_fixed = not (torch.is_grad_enabled() and weight.requires_grad)
+        return _accumulates(weight) or (is_fixed and self.products.serves(inputs, weight))
 
 
 def _accumulates(weight: Tensor) -> bool:
     return torch.is_grad_enabled() and weight.is_leaf and weight.requires_grad and weight.grad is not None
 
 
-def _pays(inputs: Tensor, weight: Tensor) -> bool:
-    is_fixed = not (torch.is_grad_enabled() and weight.requires_grad)
-    return _accumulates(weight) or (is_fixed and matmul.serves(inputs, weight))
-
-
 class _Linear(torch.autograd.Function):
     """GPT-2's weights are `transposed`."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, products: Any
+    ) -> Tensor:
         ctx.save_for_backward(*[inputs] * weight.requires_grad)
-        ctx.weight, ctx.transposed = weight, transposed
-        return matmul.linear(inputs, weight.T if transposed else weight, bias)
+        ctx.weight, ctx.transposed, ctx.products = weight, transposed, products
+        return products.linear(inputs, weight.T if transposed else weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         flat, weight = gradient.reshape(-1, gradient.shape[-1]), ctx.weight
         for inputs in ctx.saved_tensors:
             pair = flat, inputs.reshape(-1, inputs.shape[-1])
-            matmul.add_gradient(weight.grad, *(pair[::-1] if ctx.transposed else pair))
-        for_inputs, _, for_bias, _ = ctx.needs_input_grad
-        back = matmul.linear if ctx.transposed else matmul.back_through
-        return back(gradient, weight) if for_inputs else None, None, flat.sum(0) if for_bias else None, None
+            ctx.products.add_gradient(weight.grad, *(pair[::-1] if ctx.transposed else pair))
+        for_inputs, _, for_bias, *_ = ctx.needs_input_grad
+        back = ctx.products.linear if ctx.transposed else ctx.products.back_through
+        return back(gradient, weight) if for_inputs else None, None, flat.sum(0) if for_bias else None, None, None
 
 
 class _Embedding(torch.autograd.Function):

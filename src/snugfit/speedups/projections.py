@@ -46,7 +46,7 @@ class WeightCopies:
 
 
 @dataclass(frozen=True)
-class _Member:
+class Member:
     """A linear module, and the matrices of its adapter: `down` is LoRA's A, and `up` its B."""
 
     base: Any
@@ -55,7 +55,7 @@ class _Member:
     scale: float = 0.0
 
     @classmethod
-    def of(cls, module: Any) -> "_Member | None":
+    def of(cls, module: Any) -> "Member | None":
         """None for a module that does more than this file knows of."""
         if module._forward_hooks or module._forward_pre_hooks:
             return None
@@ -70,16 +70,21 @@ class _Member:
         is_usual = not (module.lora_variant or up.bias is not None or (dropout.training and getattr(dropout, "p", 0)))
         return cls(plain.base, down.weight, up.weight, module.scaling[names[0]]) if is_usual else None
 
+    @property
+    def is_transposed(self) -> bool:
+        """GPT-2's weights are [inputs, outputs]."""
+        return isinstance(self.base, Conv1D)
+
     def matrix(self, copies: WeightCopies, dtype: torch.dtype) -> Tensor:
         """[outputs, inputs]"""
         if quantized_forward := vars(self.base).get("forward"):
             return quantized_forward.matrix(dtype)
         weight = copies.of([self.base.weight], dtype)
-        return weight.T if isinstance(self.base, Conv1D) else weight
+        return weight.T if self.is_transposed else weight
 
 
 class _Group:
-    def __init__(self, members: list[_Member], copies: WeightCopies, dtype: torch.dtype) -> None:
+    def __init__(self, members: list[Member], copies: WeightCopies, dtype: torch.dtype) -> None:
         self.members, self.copies, self.dtype = members, copies, dtype
         self.sizes = [sides(member.base)[1] for member in members]
         self.weights = [member.base.weight for member in members]
@@ -145,7 +150,7 @@ class _Project(torch.autograd.Function):
             d_inputs = columns @ matrix if d_inputs is None else d_inputs.addmm_(columns, matrix)
         if any(weight.requires_grad for weight in group.weights):
             for member, found in zip(group.members, (gradient.T @ inputs).split(group.sizes), strict=True):
-                first.add(member.base.weight, found.T if isinstance(member.base, Conv1D) else found)
+                first.add(member.base.weight, found.T if member.is_transposed else found)
         if any(bias.requires_grad for bias in group.biases):
             for bias, found in zip(group.biases, gradient.sum(0).split(group.sizes), strict=True):
                 first.add(bias, found)
@@ -174,7 +179,7 @@ def _back_through_adapters(
 
 def project(inputs: Tensor, modules: Sequence[Any], copies: WeightCopies, dtype: torch.dtype) -> Tensor | None:
     """The modules' outputs side by side, or None if they must be called one by one."""
-    members = [member for module in modules if (member := _Member.of(module))]
+    members = [member for module in modules if (member := Member.of(module))]
     if len(members) < len(modules) or len({member.base.bias is None for member in members}) > 1:
         return None
     group = _Group(members, copies, dtype)

@@ -17,10 +17,12 @@ from snugfit.data.store.sequences import Sequences, probe_of
 from snugfit.data.store.tokens import Tokens
 from snugfit.kernels import Kernels
 from snugfit.kernels.cases import TOLERANCES
+from snugfit.kernels.cpu import CpuKernels
 from snugfit.models.source import Head, Model
 from snugfit.optim.updater import gradient_norm
 from snugfit.runtime.device import DTYPES, Device, highest_precision, is_out_of_memory
 from snugfit.runtime.offload import OffloadStore
+from snugfit.speedups.compiled import Compiled
 from snugfit.speedups.families import Family, family_of
 from snugfit.speedups.fused import Fused
 from snugfit.speedups.networks import Network, Packed, Padded
@@ -125,6 +127,12 @@ class _Comparison:
     def tuned(self, stock: Padded, family: Family | None, target: Target) -> Packed | None:
         if family is None:
             return None
+        if isinstance(kernels := target.kernels, CpuKernels):
+            exact = replace(kernels, products=replace(kernels.products, half=False))
+            tried = Compiled(family, target.device, kernels=exact)
+            if _matches("The use of CPU kernels", partial(self.difference, stock, tried)):
+                return replace(tried, kernels=kernels)
+            target = replace(target, kernels=None)
         plain = (Packed if target.kernels is None else Fused)(family, target.device)
         if not _matches("The padding-free forward pass", partial(self.difference, stock, plain)):
             return None

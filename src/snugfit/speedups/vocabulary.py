@@ -15,6 +15,7 @@ from torch.nn import functional
 from snugfit.batching import PLAIN, ForwardOptions
 from snugfit.data.store.sequences import Sequences
 from snugfit.kernels import TWINS, Kernels
+from snugfit.kernels.cpu import CpuKernels
 from snugfit.models.source import Model
 from snugfit.runtime import matmul
 from snugfit.runtime.device import Device, upload
@@ -109,7 +110,7 @@ def _by_chunk(
     factors: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The losses and the hits. With factors, also the gradient of the states; the output layer's is added to it."""
-    kind = states.device.type
+    kind, products = states.device.type, kernels.products if isinstance(kernels, CpuKernels) else matmul
     weight, cast = output.weight.to(dtype), states.to(dtype)
     biases = [bias for bias in (output.bias, getattr(model, "final_logits_bias", None)) if bias is not None]
     count = max(1, -(-len(states) // chunk))
@@ -119,7 +120,7 @@ def _by_chunk(
         by_chunk = [None] * count if factors is None else factors[:, None].tensor_split(count)
         chunks = cast.tensor_split(count), targets[:, None].tensor_split(count), by_chunk
         for part, wanted, factor in zip(*chunks, strict=True):
-            logits = matmul.linear_into(room[: len(part)], part, weight)
+            logits = products.linear_into(room[: len(part)], part, weight)
             logits = logits if "loss" in kernels.names else logits.to(output.weight.dtype)
             for bias in biases:
                 logits += bias
@@ -127,11 +128,11 @@ def _by_chunk(
             losses.append(found)
             hits.append(hit)
             if factor is not None:
-                gradients.append(_back_through(output, weight, part, logits))
+                gradients.append(_back_through(products, output, weight, part, logits))
     return torch.cat(losses)[:, 0], torch.cat(hits)[:, 0], torch.cat(gradients).to(states.dtype) if gradients else None
 
 
-def _back_through(output: Any, weight: Tensor, states: Tensor, slopes: Tensor) -> Tensor:
+def _back_through(products: Any, output: Any, weight: Tensor, states: Tensor, slopes: Tensor) -> Tensor:
     """Add to the output layer's gradients, and return that of `states`."""
     for tensor in (output.weight, output.bias):
         if tensor is not None and tensor.requires_grad and tensor.grad is None:
@@ -140,7 +141,7 @@ def _back_through(output: Any, weight: Tensor, states: Tensor, slopes: Tensor) -
         output.bias.grad += slopes.sum(0, dtype=output.bias.dtype)
     slopes = slopes.to(weight.dtype)
     if output.weight.requires_grad and weight.dtype == output.weight.dtype:
-        matmul.add_gradient(output.weight.grad, slopes, states)
+        products.add_gradient(output.weight.grad, slopes, states)
     elif output.weight.requires_grad:
         output.weight.grad += slopes.T @ states
-    return matmul.back_through(slopes, weight)
+    return products.back_through(slopes, weight)

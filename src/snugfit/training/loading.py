@@ -19,7 +19,7 @@ from snugfit.engine.replay import Replay
 from snugfit.engine.splitting import is_keyed
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import FolderError, ModelError
-from snugfit.kernels import TWINS
+from snugfit.kernels import TWINS, cpu
 from snugfit.models import quantized
 from snugfit.models.adapters import Adapter, adapt, rate_factors
 from snugfit.models.layers import matrices
@@ -288,7 +288,7 @@ def _load(
         memory,
         memory_plan,
         pace,
-        speedups + ["row slicing"] * sliced,
+        speedups + [cpu.NAME] * isinstance(memory.kernels, cpu.CpuKernels) + ["row slicing"] * sliced,
         keyed,
         checksum,
         spent,

@@ -18,6 +18,7 @@ from snugfit.data.store import blocks
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.errors import BudgetError, ModelError, SettingsError, listing
+from snugfit.kernels import cpu
 from snugfit.kernels.verdicts import proven
 from snugfit.metrics.extra import ExtraMetric, extra_metric
 from snugfit.models.adapters import adapt
@@ -308,6 +309,8 @@ def _set_up(
     family = family_of(skeleton, head) if speedups else None
     # The trials' process has to end first, or its memory would count as another program's.
     kernels = proven(device, str(recipe.precision)) if family else None
+    if family and device.is_cpu and (kernels := _cpu_kernels(start, shape)) and kernels.products.half:
+        recipe = replace(recipe, precision="bf16")
     if device.present:
         device.release()
     memory = ModelMemory(
@@ -315,7 +318,7 @@ def _set_up(
         family=family,
         table=min(sliced, shape.table) if slices else shape.table,
         device=device,
-        precision=str(recipe.precision),
+        precision="fp32" if device.is_cpu and kernels else str(recipe.precision),
         base=device.used() if device.present else 0,
         stored_as=source.stored_as,
         storage=task.storage,
@@ -335,6 +338,14 @@ def _set_up(
         extra,
         process_group.size,
     )
+
+
+def _cpu_kernels(start: RunStart, shape: Shape) -> cpu.CpuKernels | None:
+    """A run that began without them goes on without them, to the same bits."""
+    if start.previous and cpu.NAME not in start.previous.speedups:
+        return None
+    usual = "bf16" if cpu.gains_from_bf16() else "fp32"
+    return cpu.cpu_kernels(shape.width, start.recipe.precision or usual)
 
 
 def _added_tokens(task: Task) -> range:

@@ -22,6 +22,7 @@ from snugfit.engine.replay import Replay
 from snugfit.engine.state import Callback, State, Step
 from snugfit.engine.step_runner import LossScale, StepRunner
 from snugfit.errors import Stopped, TrainingError
+from snugfit.kernels import cpu
 from snugfit.optim.optimizers import KINDS
 from snugfit.optim.schedule import Schedule
 from snugfit.optim.updater import Updater
@@ -117,7 +118,8 @@ class Runner:
         whole_evaluation: Evaluation | None = None,
         replay: Replay | None = None,
     ) -> "Runner":
-        recipe, precision = record.recipe, str(record.recipe.precision)
+        # The CPU kernels round their own products, and need no autocast.
+        recipe, precision = record.recipe, "fp32" if cpu.NAME in record.speedups else str(record.recipe.precision)
         shard = record.execution.shard if updater.is_sharded else None
         stopper = Stopper(start.began + (record.execution.stop_after or math.inf))
         step_runner = StepRunner(

@@ -34,6 +34,8 @@ class Family(Copies, ABC):
     fused_pair_copies = 0
     # Whether it generates faster on a CPU with larger micro-batches. Llama does not, and takes twice the memory.
     gains_from_size = False
+    # Whether `layer` spares most of its projections where only the first token is read, and takes `fused_shared`.
+    skips_own_projections = False
 
     serves: tuple[Head, ...] = (Head.LABELS, Head.TAGS, Head.ANSWERS, Head.MASKED)
     encoder: "Family | None" = None
@@ -51,6 +53,10 @@ class Family(Copies, ABC):
     def reads_first_token(self) -> bool:
         """If so, the last layer computes no other."""
         return True
+
+    def skips_source_projections(self, length: int) -> bool:
+        """Whether `layer` computes no key or value for an encoder's tokens, given targets of up to this length."""
+        return False
 
     def pooled_token(self, layout: Layout) -> Tensor | None:
         """The one token of each row that a classifier reads, where that is not the first."""

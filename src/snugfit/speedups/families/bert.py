@@ -12,6 +12,8 @@ from snugfit.speedups.packing import Layout, Queries
 
 
 class Bert(Family):
+    skips_own_projections = True
+
     def embed(self, layout: Layout) -> Tensor:
         return self.base.embeddings(
             input_ids=layout.ids[:, None],

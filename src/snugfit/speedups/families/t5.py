@@ -45,6 +45,9 @@ class _Stack(Family):
     def layers(self) -> Any:
         return self.stack.block
 
+    def skips_source_projections(self, length: int) -> bool:
+        return 2 * length <= self.model.config.d_kv
+
     def embed(self, layout: Layout) -> Tensor:
         return self.stack.dropout(self.stack.embed_tokens(layout.ids[:, None]))
 
@@ -86,7 +89,7 @@ class _Stack(Family):
         assert shared.source
         source, query = shared.source, queries.to_grid(attention.q(normed), self.heads)
         heads, rows, length, narrow = query.shape
-        if 2 * length > narrow or not (is_plain(attention.k) and is_plain(attention.v)):
+        if not self.skips_source_projections(length) or not (is_plain(attention.k) and is_plain(attention.v)):
             key, value = (source.layout.to_grid(linear(source.states), heads) for linear in (attention.k, attention.v))
             return queries.attend(query, key, value, attention.dropout, 1, source=source.layout)
 

@@ -1,0 +1,131 @@
+"""The padding-free path with the CPU kernels: fused layers, except where the plain ones do less arithmetic."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.data.store.sequences import Sequences
+from snugfit.kernels.cpu import CpuKernels
+from snugfit.kernels.cpu.products import Products
+from snugfit.models.layers import sides
+from snugfit.speedups.families import Family, Source
+from snugfit.speedups.fused import Fused
+from snugfit.speedups.gradients import OwnProducts
+from snugfit.speedups.networks import Packed
+from snugfit.speedups.ops import FusedOps, LayerPass, Stream
+from snugfit.speedups.packing import Queries
+from snugfit.speedups.projections import Member, WeightCopies
+from snugfit.utils.rng import RngKey
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled(Fused):
+    kernels: CpuKernels
+
+    def _stack(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
+        if source and family.skips_source_projections(read.layout.length):
+            return Packed._stack(self, family, read, recompute, source)
+        return self._layers(family, read, recompute, source)
+
+    def _ops(self, queries: Queries, dtype: torch.dtype) -> FusedOps:
+        return _Ops(queries, self.kernels, self.copies, dtype)
+
+    def _fused_layer(
+        self, family: Family, layer: Any, step: LayerPass, site: int, hidden: Tensor, normed: Tensor
+    ) -> Stream:
+        queries = step.read.queries
+        if not (queries.first_only and family.skips_own_projections):
+            return super()._fused_layer(family, layer, step, site, hidden, normed)
+        hidden = self._layer(family, layer, queries, site, step.shared, hidden)
+        return hidden, hidden
+
+    def _in_place(self) -> AbstractContextManager[Any]:
+        return OwnProducts(self.kernels.products)
+
+    def _filled(self, batch: Sequences, rng_key: RngKey | None) -> tuple[Sequences, RngKey | None]:
+        return batch, rng_key
+
+
+@dataclass(frozen=True)
+class _Ops(FusedOps):
+    kernels: CpuKernels
+
+    def linear(self, inputs: Tensor, *modules: Any) -> Tensor:
+        members = [member for module in modules if (member := Member.of(module))]
+        weights = [w for m in members for w in (m.base.weight, m.base.bias, m.down, m.up) if w is not None]
+        trained = [weight for weight in weights if weight.requires_grad]
+        if len(members) == len(modules):
+            return _Project.apply(inputs, self.kernels.products, members, *trained)
+        with self.queries.dropout(), OwnProducts(self.kernels.products):
+            return torch.cat([module(inputs) for module in modules], 1)
+
+
+def _matrix(member: Member) -> Tensor:
+    return member.matrix(WeightCopies(keeps=False), torch.float32)
+
+
+def _downs(members: Sequence[Member]) -> Tensor | None:
+    """The adapters' A matrices, one under another."""
+    downs = [member.down for member in members if member.down is not None]
+    return torch.cat(downs) if downs else None
+
+
+def _parts(members: Sequence[Member], outputs: Tensor, *lows: Tensor | None) -> Any:
+    """Each member with its columns of the outputs, and of each tensor that has a column for each row of the As."""
+    ranks = [0 if member.down is None else len(member.down) for member in members]
+    by_rank = ([None] * len(members) if low is None else low.split(ranks, 1) for low in lows)
+    return zip(members, outputs.split([sides(member.base)[1] for member in members], 1), *by_rank, strict=True)
+
+
+class _Project(torch.autograd.Function):
+    """As `projections._Project`, with every product written where it is needed, and no joined copy of the weights."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, products: Products, members: list[Member], *trained: Tensor) -> Tensor:
+        out, downs = inputs.new_empty(len(inputs), sum(sides(member.base)[1] for member in members)), _downs(members)
+        low = None if downs is None else products.multiply(inputs, downs.T)
+        for member, columns, own in _parts(members, out, low):
+            bias = member.base.bias
+            products.multiply(inputs, _matrix(member).T, columns, bias=None if bias is None else bias.float())
+            if member.up is not None:
+                products.multiply(own, member.up.T, columns, adds=True, scale=member.scale)
+        needs_inputs = low is not None or any(member.base.weight.requires_grad for member in members)
+        ctx.save_for_backward(inputs if needs_inputs else None, low)
+        ctx.products, ctx.members, ctx.trained = products, members, trained
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, low), products, members, d_inputs = ctx.saved_tensors, ctx.products, ctx.members, None
+        d_low, fresh = None if low is None else torch.empty_like(low), dict[Tensor, Tensor]()
+        add = partial(_add_gradient, products, fresh)
+        for member, columns, own, d_own in _parts(members, gradient, low, d_low):
+            base = member.base
+            if ctx.needs_input_grad[0]:
+                d_inputs = products.multiply(columns, _matrix(member), d_inputs, adds=d_inputs is not None)
+            if base.weight.requires_grad:
+                add(base.weight, *((inputs.T, columns) if member.is_transposed else (columns.T, inputs)))
+            if base.bias is not None and base.bias.requires_grad:
+                fresh[base.bias] = columns.sum(0)
+            if member.up is not None:
+                products.multiply(columns, member.up, d_own, scale=member.scale)
+                add(member.up, columns.T, own, member.scale)
+                add(member.down, d_own.T, inputs)
+        if d_low is not None and d_inputs is not None:
+            products.multiply(d_low, _downs(members), d_inputs, adds=True)
+        return d_inputs, None, None, *map(fresh.get, ctx.trained)
+
+
+def _add_gradient(
+    products: Products, fresh: dict[Tensor, Tensor], weight: Tensor, left: Tensor, right: Tensor, scale: float = 1.0
+) -> None:
+    """In place, or else into `fresh`."""
+    if weight.requires_grad and weight.grad is not None:
+        products.multiply(left, right, weight.grad, adds=True, scale=scale)
+    elif weight.requires_grad:
+        fresh[weight] = products.multiply(left, right, scale=scale)
