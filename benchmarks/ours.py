@@ -1,7 +1,10 @@
 """A job run by snugfit."""
 
+import json
 import time
 from pathlib import Path
+
+import torch
 
 import snugfit
 from benchmarks.jobs import FOUNDING_RECIPE, Job
@@ -14,6 +17,8 @@ def run(job: Job, out: str, **settings) -> dict:
         ticks.append(time.perf_counter())
         step_seconds.append(step.seconds)
 
+    # Peers run in fp32 on a CPU, so snugfit does too unless a benchmark asks for its default.
+    settings = ({} if torch.cuda.is_available() else {"precision": "fp32"}) | settings
     train = snugfit.train  # This imports torch, which is no stage of the run.
     started = time.perf_counter()
     finished = train(
@@ -30,7 +35,8 @@ def run(job: Job, out: str, **settings) -> dict:
     steps = sum(step_seconds)
     test = _test_seconds(Path(out)) if job.test else 0
     stages = {"steps": steps, "test": test, "other": whole - steps - test}
-    return {"ticks": ticks, "stage_seconds": stages, "test": finished.metrics.get("test")}
+    precision = json.loads((Path(out) / "run.json").read_text())["recipe"]["precision"]
+    return {"ticks": ticks, "stage_seconds": stages, "precision": precision, "test": finished.metrics.get("test")}
 
 
 def _test_seconds(run: Path) -> float:

@@ -41,6 +41,9 @@ class Benchmark:
 BENCHMARKS = {
     "cpu": Benchmark("benchmarks.cpu", "Classifiers' speed and memory, beside Trainer", (TWEETS,), memory_gib=12),
     "limit": Benchmark("benchmarks.limit", "Share of the CPU's peak matmul rate", (TWEETS, "squad", "chat")),
+    "release": Benchmark(
+        "benchmarks.release", "Training speed and memory, beside an earlier commit", (TWEETS, "squad", "chat")
+    ),
     "wait": Benchmark("benchmarks.wait", "Time from the command to the test score", (TWEETS,), memory_gib=6),
     "memory": Benchmark("benchmarks.memory", "Planned and measured peak memory", (TWEETS,)),
     "language": Benchmark(

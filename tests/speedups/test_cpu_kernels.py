@@ -43,6 +43,11 @@ CASES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def every_batched_product(monkeypatch):
+    monkeypatch.setattr("snugfit.kernels.cpu.products.LEAST_BATCHED", 1)
+
+
 def kernels_for(targets, own_products=True):
     built = library.find_library(targets, builds=True)
     return CpuKernels(library=built, products=Products(built if own_products else None))

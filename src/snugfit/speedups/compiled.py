@@ -1,9 +1,8 @@
 """The padding-free path with the CPU kernels: fused layers, except where the plain ones do less arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -45,15 +44,25 @@ class Compiled(Fused):
         return hidden, hidden
 
     def _in_place(self) -> AbstractContextManager[Any]:
-        return OwnProducts(self.kernels.products)
+        return _AllProducts(self.kernels.products)
 
     def _filled(self, batch: Sequences, rng_key: RngKey | None) -> tuple[Sequences, RngKey | None]:
         return batch, rng_key
 
 
+class _AllProducts(OwnProducts):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.matmul and not kwargs:
+            return self.products.batched(*args)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 @dataclass(frozen=True)
 class _Ops(FusedOps):
     kernels: CpuKernels
+
+    def batched(self, left: Tensor, right: Tensor) -> Tensor:
+        return self.kernels.products.batched(left, right)
 
     def linear(self, inputs: Tensor, *modules: Any) -> Tensor:
         members = [member for module in modules if (member := Member.of(module))]
@@ -103,29 +112,23 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, low), products, members, d_inputs = ctx.saved_tensors, ctx.products, ctx.members, None
         d_low, fresh = None if low is None else torch.empty_like(low), dict[Tensor, Tensor]()
-        add = partial(_add_gradient, products, fresh)
         for member, columns, own, d_own in _parts(members, gradient, low, d_low):
             base = member.base
             if ctx.needs_input_grad[0]:
                 d_inputs = products.multiply(columns, _matrix(member), d_inputs, adds=d_inputs is not None)
             if base.weight.requires_grad:
-                add(base.weight, *((inputs.T, columns) if member.is_transposed else (columns.T, inputs)))
+                operands = (inputs.T, columns) if member.is_transposed else (columns.T, inputs)
+                found = products.multiply(*operands, base.weight.grad, adds=base.weight.grad is not None)
+                fresh |= {} if found is base.weight.grad else {base.weight: found}
             if base.bias is not None and base.bias.requires_grad:
                 fresh[base.bias] = columns.sum(0)
             if member.up is not None:
                 products.multiply(columns, member.up, d_own, scale=member.scale)
-                add(member.up, columns.T, own, member.scale)
-                add(member.down, d_own.T, inputs)
-        if d_low is not None and d_inputs is not None:
-            products.multiply(d_low, _downs(members), d_inputs, adds=True)
+                # Transposed, the long operand is read along its rows.
+                fresh[member.up] = products.multiply(own.T, columns, scale=member.scale).T
+        if d_low is not None:
+            downs = [member.down for member in members if member.down is not None]
+            fresh.update(zip(downs, products.multiply(d_low.T, inputs).split([*map(len, downs)]), strict=True))
+            if d_inputs is not None:
+                products.multiply(d_low, torch.cat(downs), d_inputs, adds=True)
         return d_inputs, None, None, *map(fresh.get, ctx.trained)
-
-
-def _add_gradient(
-    products: Products, fresh: dict[Tensor, Tensor], weight: Tensor, left: Tensor, right: Tensor, scale: float = 1.0
-) -> None:
-    """In place, or else into `fresh`."""
-    if weight.requires_grad and weight.grad is not None:
-        products.multiply(left, right, weight.grad, adds=True, scale=scale)
-    elif weight.requires_grad:
-        fresh[weight] = products.multiply(left, right, scale=scale)

@@ -56,6 +56,10 @@ class FusedOps:
         with self.queries.dropout():
             return modules[0](inputs)
 
+    def batched(self, left: Tensor, right: Tensor) -> Tensor:
+        """A product for each head."""
+        return left @ right
+
     def add_norm(self, residual: Tensor, branch: Tensor | None, rate: float, module: Any, post: bool = False) -> Stream:
         """With no `module`, only the sum. In a `post`-norm model, the stream is normalised too."""
         dropout = self._dropout(rate)

@@ -1,12 +1,16 @@
 """Matrix products on a CPU, with the functions of `runtime.matmul`: by snugfit's kernel where that is faster."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit.kernels.cpu.library import Library
 from snugfit.runtime import matmul
+
+# The multiplications of one product in a batch, below which a call for each costs more than it saves.
+LEAST_BATCHED = 2**19
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,12 @@ class Products:
         self.library.call("product", *sides, *out.shape, len(right), float(scale), adds, bias, self.half)
         return out
 
+    def batched(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right`, with a gradient."""
+        is_apt = left.dim() == right.dim() == 3 and len(left) == len(right) and self.serves(left, right)
+        pays = is_apt and left.shape[1:].numel() * right.shape[2] >= LEAST_BATCHED
+        return _Batched.apply(left, right, self) if pays else left @ right
+
     def serves(self, inputs: Tensor, weight: Tensor) -> bool:
         return bool(self.library) and inputs.dtype == weight.dtype == torch.float32
 
@@ -54,3 +64,24 @@ class Products:
 
     def add_gradient(self, gradient: Tensor, slopes: Tensor, inputs: Tensor) -> None:
         self.multiply(slopes.T, inputs, gradient, adds=True)
+
+
+class _Batched(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, products: Products) -> Tensor:
+        ctx.save_for_backward(left, right)
+        ctx.products = products
+        return _each(products, left, right)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (left, right), (for_left, for_right, _) = ctx.saved_tensors, ctx.needs_input_grad
+        d_left = _each(ctx.products, gradient, right.mT) if for_left else None
+        return d_left, _each(ctx.products, left.mT, gradient) if for_right else None, None
+
+
+def _each(products: Products, left: Tensor, right: Tensor) -> Tensor:
+    out = left.new_empty(*left.shape[:2], right.shape[2])
+    for operands in zip(left, right, out, strict=True):
+        products.multiply(*operands)
+    return out

@@ -88,7 +88,7 @@ class Deberta(Bert):
 
         def scores(packed: Tensor, part: int, name: str) -> Tensor:
             positions = shared[part] if shared else ops.linear(table, getattr(attention, name))
-            return packed.transpose(0, 1) @ positions.view(len(table), self.heads, -1).permute(1, 2, 0)
+            return ops.batched(packed.transpose(0, 1), positions.view(len(table), self.heads, -1).permute(1, 2, 0))
 
         by_query = scores(query, 1, "pos_key_proj") if "c2p" in kinds else None
         by_key = scores(key, 0, "pos_query_proj") if "p2c" in kinds else None
