@@ -1,16 +1,14 @@
 """snugfit's FLOPs utilization: a job's necessary matmul work a second, as a share of the CPU's peak rate.
 
-The peak is the best rate of a large matrix product, just before or after the job. The target is 90% for training an
+The peak is the rate of a large matrix product, measured between the job's steps. The target is 90% for training an
 encoder, and 80% for the other jobs.
 """
 
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch
 from transformers import AutoConfig, AutoTokenizer
 
 import snugfit
@@ -18,8 +16,11 @@ from benchmarks import cpu, jobs, language, markdown
 from benchmarks.data.rows import read_csv, records
 from benchmarks.harness import measure_or_exit
 from benchmarks.jobs import Job
+from benchmarks.peak import Probe
+from snugfit.kernels.cpu import gains_from_bf16
 
 LORA_RANK = 16
+PREDICTED_AT_ONCE = 240
 TITLES = {
     "deberta": "Training DeBERTa-v3-small on tweets",
     "distilbert": "Training DistilBERT on tweets",
@@ -28,20 +29,6 @@ TITLES = {
     "gpt2-lora": f"Training distilgpt2 on GSM8K, LoRA of rank {LORA_RANK}",
     "predict": "Predicting tweets with DistilBERT",
 }
-
-
-def matmul_rate(seconds: float = 2, size: int = 1024) -> float:
-    """The best operations a second of a large fp32 product, by torch's default library or by oneDNN."""
-    matrices = [torch.rand(size, size)]
-    if torch.backends.mkldnn.is_available():
-        matrices.append(matrices[0].to_mkldnn())
-    best = float("inf")
-    for matrix in matrices:
-        deadline = time.perf_counter() + seconds
-        while (started := time.perf_counter()) < deadline:
-            torch.nn.functional.linear(matrix, matrix)
-            best = min(best, time.perf_counter() - started)
-    return 2 * size**3 / best
 
 
 def encoder_work(model: str, texts: list[str]) -> float:
@@ -62,15 +49,16 @@ def encoder_work(model: str, texts: list[str]) -> float:
     )
 
 
-def against_the_limit(work_per_row: float, rows_a_second: Callable[[], float]) -> dict:
-    before = matmul_rate()
-    speed = rows_a_second()
-    rate = max(before, matmul_rate())
+def figures_of(work_per_row: float, speed: float, rate: float) -> dict:
     return {"rows_a_second": speed, "matmul_gflops": rate / 1e9, "share_of_limit": speed * work_per_row / rate}
 
 
 def training(job: Job, work_per_row: float, **settings) -> dict:
-    return against_the_limit(work_per_row, lambda: measure_or_exit("ours", job, **settings)["speed"])
+    def measured(precision: str) -> dict:
+        result = measure_or_exit("ours", job, probes=True, precision=precision, **settings)
+        return figures_of(work_per_row, result["speed"], result["peak_rate"])
+
+    return measured("fp32") | ({"bf16": measured("bf16")} if gains_from_bf16() else {})
 
 
 def encoder(name: str, folder: Path) -> dict:
@@ -92,25 +80,26 @@ def gpt2_lora(folder: Path) -> dict:
 
 def predict(folder: Path) -> dict:
     texts = [row["text"] for row in records(jobs.TEST_TWEETS)]
-
-    def rows_a_second() -> float:
-        model = snugfit.load(jobs.SST2_CLASSIFIER, device="cpu")
-        model.predict(texts[:32])
+    probe, model = Probe("fp32"), snugfit.load(jobs.SST2_CLASSIFIER, device="cpu")
+    model.predict(texts[:32])
+    for start in range(0, len(texts), PREDICTED_AT_ONCE):
         started = time.perf_counter()
-        model.predict(texts)
-        return len(texts) / (time.perf_counter() - started)
-
-    return against_the_limit(encoder_work(jobs.SST2_CLASSIFIER, texts) / 3, rows_a_second)
+        model.predict(texts[start : start + PREDICTED_AT_ONCE])
+        probe.count(time.perf_counter() - started)
+    return figures_of(encoder_work(jobs.SST2_CLASSIFIER, texts) / 3, len(texts) / probe.seconds, probe.rate)
 
 
 def table(figures: dict) -> str:
+    def cells(precision: str, own: dict) -> list[str]:
+        speed = own["rows_a_second"]
+        shown = f"{speed:.2f}" if speed < 10 else f"{speed:.1f}"
+        return [precision, shown, f"{own['matmul_gflops']:.0f}", f"{own['share_of_limit']:.0%}"]
+
     rows = []
     for part, title in TITLES.items():
         own = figures[part]
-        speed = own["rows_a_second"]
-        shown = f"{speed:.2f}" if speed < 10 else f"{speed:.1f}"
-        rows.append([title, shown, f"{own['matmul_gflops']:.0f}", f"{own['share_of_limit']:.0%}"])
-    return markdown.table(["Job", "Rows/s", "CPU's peak, GFLOP/s", "Utilization"], rows)
+        rows += markdown.under(title, [cells("fp32", own), *([cells("bf16", own["bf16"])] if "bf16" in own else [])])
+    return markdown.table(["Job", "Precision", "Rows/s", "CPU's peak, GFLOP/s", "Utilization"], rows)
 
 
 PARTS = {

@@ -1,5 +1,6 @@
 """A job run by snugfit."""
 
+import importlib
 import json
 import time
 from pathlib import Path
@@ -10,11 +11,16 @@ import snugfit
 from benchmarks.jobs import FOUNDING_RECIPE, Job
 
 
-def run(job: Job, out: str, **settings) -> dict:
-    ticks, step_seconds = [], []
+def run(job: Job, out: str, probes: bool = False, **settings) -> dict:
+    """If it `probes`, the CPU's peak rate is measured after each step, with the clock stopped."""
+    ticks, step_seconds, paused = [], [], [0.0]
+    probe = importlib.import_module("benchmarks.peak").Probe(settings["precision"]) if probes else None
 
     def clock(step: snugfit.Step) -> None:
-        ticks.append(time.perf_counter())
+        ticks.append((now := time.perf_counter()) - paused[0])
+        if probe:
+            probe.count(ticks[-1] - ticks[-2] if len(ticks) > job.warm_steps else 0)
+            paused[0] += time.perf_counter() - now
         step_seconds.append(step.seconds)
 
     # Peers run in fp32 on a CPU, so snugfit does too unless a benchmark asks for its default.
@@ -36,7 +42,8 @@ def run(job: Job, out: str, **settings) -> dict:
     test = _test_seconds(Path(out)) if job.test else 0
     stages = {"steps": steps, "test": test, "other": whole - steps - test}
     precision = json.loads((Path(out) / "run.json").read_text())["recipe"]["precision"]
-    return {"ticks": ticks, "stage_seconds": stages, "precision": precision, "test": finished.metrics.get("test")}
+    result = {"ticks": ticks, "stage_seconds": stages, "precision": precision, "test": finished.metrics.get("test")}
+    return result | ({"peak_rate": probe.rate} if probe else {})
 
 
 def _test_seconds(run: Path) -> float:

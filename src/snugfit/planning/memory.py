@@ -188,7 +188,8 @@ class ModelMemory:
         shape, cost, trained = self.shape, max(microbatch.tokens, longest), self.trained
         largest = 4 * max(shape.largest, self.table * shape.trains_table)
         if microbatch.recompute:
-            activations = cost * (2.4 * self._layer + (6 if self.kernels else 4) * shape.width * shape.layers)
+            between = 4 + self._width * bool(self.kernels)  # A fused layer takes the stream and its norm.
+            activations = cost * (2.4 * self._layer + between * shape.width * shape.layers)
         else:
             activations = self.kept(cost) + 0.6 * cost * self._layer
         logits = self._logits(cost, microbatch.chunk)
@@ -232,9 +233,11 @@ class ModelMemory:
 
     @property
     def _kernels(self) -> float:
-        """oneDNN's, with the copies that it works on."""
+        """oneDNN's or snugfit's own, with the copies that they work on."""
         from snugfit.runtime import matmul
 
+        if self.device.is_cpu and self.kernels:
+            return (16 + 3 * torch.get_num_threads()) * MIB
         uses = self.device.is_cpu and self.family and self.precision == "fp32" and matmul.prefers_onednn()
         return 40 * MIB if uses and self.shape.width * self.shape.inner >= matmul.SMALLEST else 0
 

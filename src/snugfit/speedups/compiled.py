@@ -27,9 +27,10 @@ class Compiled(Fused):
     kernels: CpuKernels
 
     def _stack(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
-        if source and family.skips_source_projections(read.layout.length):
-            return Packed._stack(self, family, read, recompute, source)
-        return self._layers(family, read, recompute, source)
+        with torch.autocast("cpu", enabled=False):
+            if source and family.skips_source_projections(read.layout.length):
+                return Packed._stack(self, family, read, recompute, source)
+            return self._layers(family, read, recompute, source)
 
     def _ops(self, queries: Queries, dtype: torch.dtype) -> FusedOps:
         return _Ops(queries, self.kernels, self.copies, dtype)

@@ -103,7 +103,9 @@ def loaded(
                 loaded_model = process_group.each(
                     lambda: load(run_spec, folder, offload_store, timing_seconds, process_group)
                 )
-        if len(set(process_group.gather((loaded_model.base_checksum, *loaded_model.speedups)))) > 1:
+        # A machine with no compiler adds the same gradients as the others.
+        shared = [name for name in loaded_model.speedups if name != cpu.NAME]
+        if len(set(process_group.gather((loaded_model.base_checksum, *shared)))) > 1:
             raise ModelError(
                 f"{run_spec.source.name} is not the same model on every machine. Put the same model files and library "
                 "versions on all of them."

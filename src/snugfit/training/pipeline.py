@@ -15,6 +15,7 @@ from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.state import Callback
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import SettingsError, plural
+from snugfit.kernels import cpu
 from snugfit.kernels.verdicts import start_trials
 from snugfit.planning.plan import Plan
 from snugfit.runs.folder import RunFolder
@@ -115,6 +116,7 @@ def _train(process_group: ProcessGroup, folder: RunFolder, run_spec: RunSpec, wa
 def _show(run_spec: RunSpec, loaded_model: LoadedModel, plan: Plan) -> None:
     recipe = run_spec.recipe
     path = "padding-free" if "packing" in loaded_model.speedups else "padded batches"
+    path += ", compiled CPU kernels" * (cpu.NAME in loaded_model.speedups)
     rate = f"{recipe.lr:g}" + (f" ({recipe.head_factor:g}x for the output layer)" if recipe.head_factor else "")
     log.info(f"Model:   {recipe.model}{f', LoRA of rank {recipe.lora_rank}' * recipe.lora}; {path}")
     if added := run_spec.added_tokens:

@@ -8,31 +8,35 @@
 namespace {
 
 enum Kind { NONE, RELU, GELU, GELU_TANH, SILU };
-struct Activated { Vector value, slope; };
+struct Activated {
+    Vector value, slope;
+};
 
 INLINE Vector sigmoid(Vector x) { return 1.f / (1.f + exponential(-x < 60.f ? -x : splat(60.f))); }
 
 INLINE Activated activation(Index kind, Vector x) {
     switch (kind) {
-    case RELU: return {x < 0.f ? Vector{} : x, x > 0.f ? splat(1) : Vector{}};
-    case GELU: {
-        // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun: it is off by under 1e-7.
-        const Vector t = 1.f / (1.f + 0.2316419f * larger(x, -x)), bell = exponential(-0.5f * x * x);
-        Vector series = splat(1.061405429f);
-        for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
-        const Vector tail = 0.5f * series * t * bell, below = x > 0.f ? 1.f - tail : tail;
-        return {x * below, below + 0.3989422804f * x * bell};
-    }
-    case GELU_TANH: {
-        constexpr float LINEAR = 1.5957691216f, CUBIC = 0.044715f * LINEAR;
-        const Vector gate = sigmoid(x * (LINEAR + CUBIC * x * x));
-        return {x * gate, gate + x * gate * (1.f - gate) * (LINEAR + 3 * CUBIC * x * x)};
-    }
-    case SILU: {
-        const Vector gate = sigmoid(x);
-        return {x * gate, gate + x * gate * (1.f - gate)};
-    }
-    default: return {x, splat(1)};
+        case RELU:
+            return {x < 0.f ? Vector{} : x, x > 0.f ? splat(1) : Vector{}};
+        case GELU: {
+            // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun: it is off by under 1e-7.
+            const Vector t = 1.f / (1.f + 0.2316419f * larger(x, -x)), bell = exponential(-0.5f * x * x);
+            Vector series = splat(1.061405429f);
+            for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
+            const Vector tail = 0.5f * series * t * bell, below = x > 0.f ? 1.f - tail : tail;
+            return {x * below, below + 0.3989422804f * x * bell};
+        }
+        case GELU_TANH: {
+            constexpr float LINEAR = 1.5957691216f, CUBIC = 0.044715f * LINEAR;
+            const Vector gate = sigmoid(x * (LINEAR + CUBIC * x * x));
+            return {x * gate, gate + x * gate * (1.f - gate) * (LINEAR + 3 * CUBIC * x * x)};
+        }
+        case SILU: {
+            const Vector gate = sigmoid(x);
+            return {x * gate, gate + x * gate * (1.f - gate)};
+        }
+        default:
+            return {x, splat(1)};
     }
 }
 
@@ -42,15 +46,16 @@ INLINE Vector or_zero(const float* from, Index at, Index left) { return from ? l
 
 // `total` gets the sum, if there is a branch. `moments` gets each row's mean and the inverse of its deviation.
 extern "C" void add_norm(const float* residual, const float* branch, const Dropout* dropout, const float* weight,
-                         const float* bias, double eps, Index centred, Index rows, Index width, float* total, float* normed,
-                         float* moments, Index threads) {
+                         const float* bias, double eps, Index centred, Index rows, Index width, float* total,
+                         float* normed, float* moments, Index threads) {
 #pragma omp parallel for num_threads(threads) if (WORTH_THREADS(rows, width))
     for (Index row = 0; row < rows; ++row) {
         const Index start = row * width;
         const float *mask = dropout->mask(row), *summed = (branch ? total : residual) + start;
         Vector sums{}, squares{};
         EACH_VECTOR(width) {
-            const Vector values = load(residual + start + at, left) + masked(or_zero(branch, start + at, left), mask, at);
+            const Vector values =
+                load(residual + start + at, left) + masked(or_zero(branch, start + at, left), mask, at);
             if (branch) store(total + start + at, values, left);
             sums += values;
         }
@@ -69,9 +74,10 @@ extern "C" void add_norm(const float* residual, const float* branch, const Dropo
 }
 
 // Any of the three incoming gradients may be null. `d_weights` is null, or zeros of [threads, 2, width].
-extern "C" void add_norm_backward(const float* d_total, const float* d_normed, const float* d_normed_too, const float* total,
-                                  const float* moments, const Dropout* dropout, const float* weight, Index centred, Index rows,
-                                  Index width, float* d_residual, float* d_branch, float* d_weights, Index threads) {
+extern "C" void add_norm_backward(const float* d_total, const float* d_normed, const float* d_normed_too,
+                                  const float* total, const float* moments, const Dropout* dropout, const float* weight,
+                                  Index centred, Index rows, Index width, float* d_residual, float* d_branch,
+                                  float* d_weights, Index threads) {
 #pragma omp parallel for num_threads(threads) if (WORTH_THREADS(rows, width))
     for (Index row = 0; row < rows; ++row) {
         const Index start = row * width;
@@ -80,7 +86,8 @@ extern "C" void add_norm_backward(const float* d_total, const float* d_normed, c
         Vector sums{}, products{};
         EACH_VECTOR(width) {
             const Vector incoming = or_zero(d_normed, start + at, left) + or_zero(d_normed_too, start + at, left);
-            const Vector standard = (load(total + start + at, left) - mean) * inverse, slope = incoming * load(weight + at, left);
+            const Vector standard = (load(total + start + at, left) - mean) * inverse,
+                         slope = incoming * load(weight + at, left);
             if (own) add_to(own + at, incoming * standard, left), add_to(own + width + at, incoming, left);
             sums += slope, products += slope * standard;
             store(out + at, slope, left);
@@ -88,7 +95,8 @@ extern "C" void add_norm_backward(const float* d_total, const float* d_normed, c
         const float shift = centred ? sum(sums) / width : 0, tilt = sum(products) / width;
         EACH_VECTOR(width) {
             const Vector standard = (load(total + start + at, left) - mean) * inverse;
-            const Vector slope = (load(out + at, left) - shift - standard * tilt) * inverse + or_zero(d_total, start + at, left);
+            const Vector slope =
+                (load(out + at, left) - shift - standard * tilt) * inverse + or_zero(d_total, start + at, left);
             store(out + at, slope, left);
             if (d_branch) store(d_branch + start + at, masked(slope, mask, at), left);
         }
@@ -110,8 +118,8 @@ extern "C" void activate(const float* values, Index kind, Index gated, const Dro
 }
 
 // `values` is null where the activation is the identity and there is no gate.
-extern "C" void activate_backward(const float* d_out, const float* values, Index kind, Index gated, const Dropout* dropout,
-                                  Index rows, Index width, float* d_values, Index threads) {
+extern "C" void activate_backward(const float* d_out, const float* values, Index kind, Index gated,
+                                  const Dropout* dropout, Index rows, Index width, float* d_values, Index threads) {
 #pragma omp parallel for num_threads(threads) if (WORTH_THREADS(rows, width))
     for (Index row = 0; row < rows; ++row) {
         const Index start = row * width * (1 + gated);
@@ -137,11 +145,12 @@ extern "C" void rotate(const float* values, const float* cos, const float* sin, 
         const float *from = values + row * heads * width, *cosines = cos + row * width, *sines = sin + row * width;
         float* to = out + row * heads * width;
         for (Index head = 0; head < turned; ++head, from += width, to += width) EACH_VECTOR(half) {
-            const Vector low = load(from + at, left), high = load(from + half + at, left);
-            const Vector low_sine = load(sines + at, left), high_sine = load(sines + half + at, left);
-            store(to + at, low * load(cosines + at, left) + high * (backward ? high_sine : -low_sine), left);
-            store(to + half + at, high * load(cosines + half + at, left) + low * (backward ? -low_sine : high_sine), left);
-        }
+                const Vector low = load(from + at, left), high = load(from + half + at, left);
+                const Vector low_sine = load(sines + at, left), high_sine = load(sines + half + at, left);
+                store(to + at, low * load(cosines + at, left) + high * (backward ? high_sine : -low_sine), left);
+                store(to + half + at, high * load(cosines + half + at, left) + low * (backward ? -low_sine : high_sine),
+                      left);
+            }
         std::memcpy(to, from, 4 * (heads - turned) * width);
     }
 }

@@ -38,7 +38,8 @@ INLINE Vector multiply_add(Vector sums, Vector one, Vector other) {
 
 // `right` holds a row of words for each step of the sum, and may be read up to a whole vector past `columns`.
 template <bool Half, int Vectors>
-void multiply_tile(Operand left, const float* right, Index right_stride, Index rows, Index columns, Index words, Output out) {
+void multiply_tile(Operand left, const float* right, Index right_stride, Index rows, Index columns, Index words,
+                   Output out) {
     Vector sums[TILE_ROWS][Vectors] = {};
     const float* lines[TILE_ROWS];
     UNROLL for (Index i = 0; i < TILE_ROWS; ++i) {
@@ -51,7 +52,8 @@ void multiply_tile(Operand left, const float* right, Index right_stride, Index r
         UNROLL for (int i = 0; i < TILE_ROWS; ++i) {
             int32_t word;
             std::memcpy(&word, lines[i] + at, 4);
-            UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add<Half>(sums[i][j], Vector(word + Integers{}), row[j]);
+            UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] =
+                multiply_add<Half>(sums[i][j], Vector(word + Integers{}), row[j]);
         }
     }
     UNROLL for (int i = 0; i < TILE_ROWS; ++i) {
@@ -67,9 +69,11 @@ void multiply_tile(Operand left, const float* right, Index right_stride, Index r
 
 // Up to TILE_ROWS by TILE_COLUMNS entries of a product.
 template <bool Half, int Vectors = TILE_VECTORS>
-INLINE void multiply(Operand left, const float* right, Index right_stride, Index rows, Index columns, Index words, Output out) {
+INLINE void multiply(Operand left, const float* right, Index right_stride, Index rows, Index columns, Index words,
+                     Output out) {
     if constexpr (Vectors > 1) {
-        if (columns <= (Vectors - 1) * LANES) return multiply<Half, Vectors - 1>(left, right, right_stride, rows, columns, words, out);
+        if (columns <= (Vectors - 1) * LANES)
+            return multiply<Half, Vectors - 1>(left, right, right_stride, rows, columns, words, out);
     }
     multiply_tile<Half, Vectors>(left, right, right_stride, rows, columns, words, out);
 }
@@ -112,15 +116,15 @@ INLINE void pack(Operand from, Index lines, Index depth, Index stride, Place pla
     if (from.depth == 1) {
         for (Index line = 0; line < lines; line += LANES)
             for (Index word = 0; word < words; word += LANES) {
-                UNROLL for (int i = 0; i < LANES; ++i)
-                    tile[i] = words_along<Half>(from.at(line + i, word * STEP).data, line + i < lines ? depth - word * STEP : 0);
+                UNROLL for (int i = 0; i < LANES; ++i) tile[i] =
+                    words_along<Half>(from.at(line + i, word * STEP).data, line + i < lines ? depth - word * STEP : 0);
                 put(line, word, ByWord);
             }
     } else {
         for (Index word = 0; word < words; word += LANES)
             for (Index line = 0; line < lines; line += LANES) {
-                UNROLL for (int i = 0; i < LANES; ++i)
-                    tile[i] = words_across<Half>(from.at(line, (word + i) * STEP), lines - line, depth - (word + i) * STEP);
+                UNROLL for (int i = 0; i < LANES; ++i) tile[i] =
+                    words_across<Half>(from.at(line, (word + i) * STEP), lines - line, depth - (word + i) * STEP);
                 put(line, word, !ByWord);
             }
     }

@@ -29,7 +29,9 @@ INLINE Index padded(Index count, Index size = LANES) { return blocks(count, size
 INLINE Vector splat(float value) { return value - Vector{}; }
 
 template <size_t... Lane>
-INLINE Integers lanes(std::index_sequence<Lane...>) { return Integers{Lane...}; }
+INLINE Integers lanes(std::index_sequence<Lane...>) {
+    return Integers{Lane...};
+}
 INLINE Integers lanes() { return lanes(std::make_index_sequence<LANES>()); }
 
 // `count` floats remain at `from`. Lanes past them are zero.
@@ -37,9 +39,11 @@ INLINE Vector load(const float* from, Index count = LANES) {
     Vector values{};
     if (count >= LANES) std::memcpy(&values, from, sizeof values);
 #ifdef __AVX512F__
-    else if (count > 0) values = _mm512_maskz_loadu_ps((1u << count) - 1, from);
+    else if (count > 0)
+        values = _mm512_maskz_loadu_ps((1u << count) - 1, from);
 #else
-    else if (count > 0) std::memcpy(&values, from, 4 * count);
+    else if (count > 0)
+        std::memcpy(&values, from, 4 * count);
 #endif
     return values;
 }
@@ -47,9 +51,11 @@ INLINE Vector load(const float* from, Index count = LANES) {
 INLINE void store(float* to, Vector values, Index count = LANES) {
     if (count >= LANES) std::memcpy(to, &values, sizeof values);
 #ifdef __AVX512F__
-    else if (count > 0) _mm512_mask_storeu_ps(to, (1u << count) - 1, values);
+    else if (count > 0)
+        _mm512_mask_storeu_ps(to, (1u << count) - 1, values);
 #else
-    else if (count > 0) std::memcpy(to, &values, 4 * count);
+    else if (count > 0)
+        std::memcpy(to, &values, 4 * count);
 #endif
 }
 
@@ -74,7 +80,9 @@ INLINE float reduce(Vector values, Combine combine) {
     return values[0];
 }
 
-INLINE float sum(Vector values) { return reduce(values, [](Vector one, Vector other) { return one + other; }); }
+INLINE float sum(Vector values) {
+    return reduce(values, [](Vector one, Vector other) { return one + other; });
+}
 INLINE float largest(Vector values) { return reduce(values, larger); }
 
 template <size_t Start, size_t... Lane>
