@@ -215,8 +215,8 @@ class Recipe(_Settings):
         None,
         values.one_of("fp32", "bf16", "fp16"),
         "P",
-        "Mixed precision: bf16 or fp16, or fp32 for none. Default: bf16 or fp16 on a GPU that is faster with it; "
-        "fp32 on a CPU or a Mac.",
+        "Mixed precision: bf16 or fp16, or fp32 for none. Default: bf16 or fp16 on a GPU that is faster with it, "
+        "bf16 on AMD CPUs from Zen 5 on, and otherwise fp32.",
     )
     lora: bool = _switch(
         False, "LoRA (PEFT): train low-rank adapters and any new head, and freeze the other parameters."
