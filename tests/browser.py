@@ -1,4 +1,4 @@
-"""Fixtures for tests in Chromium, which skip without it. A test that takes `tab` runs at a desktop's and a phone's size."""
+"""Fixtures for Chromium, which skip without it. A test that takes `tab` runs at desktop and phone sizes."""
 
 import shutil
 
