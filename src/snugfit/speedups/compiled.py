@@ -70,7 +70,7 @@ class _Ops(FusedOps):
         weights = [w for m in members for w in (m.base.weight, m.base.bias, m.down, m.up) if w is not None]
         trained = [weight for weight in weights if weight.requires_grad]
         if len(members) == len(modules):
-            return _Project.apply(inputs, self.kernels.products, members, *trained)
+            return _ProjectInPlace.apply(inputs, self.kernels.products, members, *trained)
         with self.queries.dropout(), OwnProducts(self.kernels.products):
             return torch.cat([module(inputs) for module in modules], 1)
 
@@ -92,7 +92,7 @@ def _parts(members: Sequence[Member], outputs: Tensor, *lows: Tensor | None) -> 
     return zip(members, outputs.split([sides(member.base)[1] for member in members], 1), *by_rank, strict=True)
 
 
-class _Project(torch.autograd.Function):
+class _ProjectInPlace(torch.autograd.Function):
     """As `projections._Project`, with every product written where it is needed, and no joined copy of the weights."""
 
     @staticmethod

@@ -27,7 +27,7 @@ def attend(library: Library, query: Tensor, key: Tensor, value: Tensor, attentio
     bias = attention.bias or Bias()
     heads = (part if part.stride(2) == 1 else part.contiguous() for part in (query, key, value))
     terms = map(dense, (bias.pairs, bias.by_query, bias.by_key, bias.index))
-    return _Attend.apply(library, attention.without_bias(), *heads, *terms)
+    return _PackedAttention.apply(library, attention.without_bias(), *heads, *terms)
 
 
 def _heads(tensor: Tensor) -> Any:
@@ -54,7 +54,7 @@ def _job(attention: Attention, query: Tensor, key: Tensor, value: Tensor, *terms
     return job
 
 
-class _Attend(torch.autograd.Function):
+class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, library: Library, attention: Attention, *tensors: Any) -> Tensor:
         out = tensors[0].new_empty(tensors[0].shape)
