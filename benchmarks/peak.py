@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from snugfit.kernels.cpu import cpu_kernels
 
-SIZE, PRODUCTS = 1024, 15
+SIZE, PRODUCTS = 1024, 5
 
 
 class Probe:
-    """It uses the fastest of torch's default library, oneDNN and snugfit's own kernel, in this precision."""
+    """Each time it takes the fastest of torch's default library, oneDNN and snugfit's own kernel, in this precision."""
 
     def __init__(self, precision: str) -> None:
         matrix = torch.rand(SIZE, SIZE)
@@ -22,8 +22,8 @@ class Probe:
         ways = [partial(functional.linear, form, form) for form in forms]
         if kernels := cpu_kernels(SIZE, precision):
             ways.append(partial(kernels.products.multiply, matrix, matrix, torch.empty_like(matrix)))
-        self._way = max(ways * 3, key=self._rate)
-        self._last = self._rate(self._way)
+        self._ways = ways
+        self._last = max(map(self._rate, ways))
         self._capacity = self.seconds = 0.0
 
     @staticmethod
@@ -39,7 +39,7 @@ class Probe:
 
     def count(self, seconds: float) -> None:
         """The job has worked for so long since the last measurement. That stretch gets the higher of the two."""
-        before, self._last = self._last, self._rate(self._way)
+        before, self._last = self._last, max(map(self._rate, self._ways))
         self._capacity += seconds * max(before, self._last)
         self.seconds += seconds
 

@@ -127,7 +127,7 @@ def test_fp16_lowers_its_scale_under_graphs(train, monkeypatch, replays):
 
 def test_the_plan_counts_the_pool_and_a_tight_budget_goes_without(train, card, tmp_path, monkeypatch, replays):
     monkeypatch.setattr("snugfit.planning.memory.WARM_UP", 0)  # The pretend GPU has no workspaces.
-    monkeypatch.setattr("snugfit.planning.memory.SHARD_BYTES", 0)
+    monkeypatch.setattr("snugfit.engine.tensor_store.SHARD_BYTES", 0)
     model = tiny.save_model(tmp_path / "wide", hidden_size=128, intermediate_size=512, num_hidden_layers=3)
     settings = {"model": model, "device": "cuda", "batch_size": 64, "max_steps": 3, "eval_size": 0, **EXACT}
     recorded, eager = (
