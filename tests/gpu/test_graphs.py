@@ -130,6 +130,7 @@ def test_the_plan_counts_the_pool_and_a_tight_budget_goes_without(train, card, t
     monkeypatch.setattr("snugfit.engine.tensor_store.SHARD_BYTES", 0)
     model = tiny.save_model(tmp_path / "wide", hidden_size=128, intermediate_size=512, num_hidden_layers=3)
     settings = {"model": model, "device": "cuda", "batch_size": 64, "max_steps": 3, "eval_size": 0, **EXACT}
+    snugfit.plan(mixed_rows(), **settings)  # A process keeps its dropout masks, so the first plan starts from less.
     recorded, eager = (
         snugfit.plan(mixed_rows(), fixed_shapes=choice, **settings).peak_bytes for choice in (None, False)
     )
