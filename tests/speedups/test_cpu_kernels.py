@@ -206,7 +206,7 @@ def test_without_a_working_compiler_a_run_is_as_before(train, in_use, monkeypatc
         (tmp_path / "g++").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cpu, "gains_from_bf16", lambda: True)
+    monkeypatch.setattr(cpu, "gains_from_bf16", lambda: "avx512bf16" in BEST)
     record = tiny.record_of(train(device="cpu").path)
     assert (record["speedups"], record["recipe"]["precision"]) == (["packing", "row slicing"], "fp32")
     assert [text[:43] for text in record["warnings"]] == ["The CPU kernels are off (it is too old). Th"] * bool(
