@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import Depends, FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import HTMLResponse, JSONResponse, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
@@ -37,12 +37,13 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
     app = FastAPI(title="snugfit", version=library_versions()["snugfit"], docs_url=None, redoc_url=None)
     guarded: dict[str, Any] = {"dependencies": [Depends(_watchdog(api_key, loopback))]}
     schema = service.schema
+    page, page_headers = page_for(schema.spec)
     for kind in (*_STATUS, HTTPException, ValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
 
     @app.get("/", include_in_schema=False)
     async def try_it() -> Response:
-        return page_for(schema.spec)
+        return HTMLResponse(page, headers=page_headers)
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
