@@ -3,6 +3,7 @@
 import importlib
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -25,7 +26,10 @@ def run(job: Job, out: str, probes: bool = False, **settings) -> dict:
 
     # Peers run in fp32 on a CPU, so snugfit does too unless a benchmark asks for its default.
     settings = ({} if torch.cuda.is_available() else {"precision": "fp32"}) | settings
-    train = snugfit.train  # This imports torch, which is no stage of the run.
+    # Imports are no stage of the run. An earlier commit lacks this module, and imports everything with `train`.
+    train = snugfit.train
+    with suppress(ModuleNotFoundError):
+        importlib.import_module("snugfit.training.pipeline")
     started = time.perf_counter()
     finished = train(
         job.train,
