@@ -31,8 +31,8 @@ _DEMO_TEXTS = (
 
 
 def demo(out: str = "runs/demo", **execution: Any) -> None:
-    examples = files("snugfit") / "examples"
-    with as_file(examples / "support.csv") as data, as_file(examples / "support-test.csv") as test:
+    bundled = files("snugfit") / "examples"
+    with as_file(bundled / "support.csv") as data, as_file(bundled / "support-test.csv") as test:
         run = snugfit.train(data, test=test, model=_DEMO_MODEL, epochs=8, out=out, overwrite=True, **execution)
     print(score_table(run.metrics), end="\n\n")
     for text, prediction in zip(_DEMO_TEXTS, run.predict(_DEMO_TEXTS), strict=True):

@@ -79,10 +79,9 @@ def _matrix(member: Member) -> Tensor:
     return member.matrix(WeightCopies(keeps=False), torch.float32)
 
 
-def _downs(members: Sequence[Member]) -> Tensor | None:
-    """The adapters' A matrices, one under another."""
-    downs = [member.down for member in members if member.down is not None]
-    return torch.cat(downs) if downs else None
+def _downs(members: Sequence[Member]) -> list[Tensor]:
+    """The adapters' A matrices."""
+    return [member.down for member in members if member.down is not None]
 
 
 def _parts(members: Sequence[Member], outputs: Tensor, *lows: Tensor | None) -> Any:
@@ -98,7 +97,7 @@ class _ProjectInPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, products: Products, members: list[Member], *trained: Tensor) -> Tensor:
         out, downs = inputs.new_empty(len(inputs), sum(sides(member.base)[1] for member in members)), _downs(members)
-        low = None if downs is None else products.multiply(inputs, downs.T)
+        low = products.multiply(inputs, torch.cat(downs).T) if downs else None
         for member, columns, own in _parts(members, out, low):
             bias = member.base.bias
             products.multiply(inputs, _matrix(member).T, columns, bias=None if bias is None else bias.float())
@@ -119,8 +118,10 @@ class _ProjectInPlace(torch.autograd.Function):
                 d_inputs = products.multiply(columns, _matrix(member), d_inputs, adds=d_inputs is not None)
             if base.weight.requires_grad:
                 operands = (inputs.T, columns) if member.is_transposed else (columns.T, inputs)
-                found = products.multiply(*operands, base.weight.grad, adds=base.weight.grad is not None)
-                fresh |= {} if found is base.weight.grad else {base.weight: found}
+                if base.weight.grad is None:
+                    fresh[base.weight] = products.multiply(*operands)
+                else:
+                    products.multiply(*operands, base.weight.grad, adds=True)
             if base.bias is not None and base.bias.requires_grad:
                 fresh[base.bias] = columns.sum(0)
             if member.up is not None:
@@ -128,7 +129,7 @@ class _ProjectInPlace(torch.autograd.Function):
                 # Transposed, the long operand is read along its rows.
                 fresh[member.up] = products.multiply(own.T, columns, scale=member.scale).T
         if d_low is not None:
-            downs = [member.down for member in members if member.down is not None]
+            downs = _downs(members)
             fresh.update(zip(downs, products.multiply(d_low.T, inputs).split([*map(len, downs)]), strict=True))
             if d_inputs is not None:
                 products.multiply(d_low, torch.cat(downs), d_inputs, adds=True)

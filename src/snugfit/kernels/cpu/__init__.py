@@ -73,13 +73,16 @@ def _are_fp32(*tensors: Tensor | None) -> bool:
 
 def cpu_kernels(width: int, precision: str, *, builds: bool = True) -> CpuKernels | None:
     """For a model of this width, if they serve it in this precision."""
-    targets, multiplies = instructions(), matmul.prefers_onednn()
-    serves = precision == "fp32" or (precision == "bf16" and multiplies and "avx512bf16" in targets)
-    if not (serves and width >= NARROWEST and (built := find_library(targets, builds=builds))):
+    serves = precision == "fp32" or (precision == "bf16" and _multiplies_bf16())
+    if not (serves and width >= NARROWEST and (built := find_library(instructions(), builds=builds))):
         return None
-    return CpuKernels(library=built, products=Products(built if multiplies else None, precision == "bf16"))
+    return CpuKernels(library=built, products=Products(built if matmul.prefers_onednn() else None, precision == "bf16"))
 
 
 def gains_from_bf16() -> bool:
     """Only the processors on which that has been measured."""
-    return matmul.prefers_onednn() and "avx512bf16" in instructions() and processor.family() >= _ZEN_5
+    return _multiplies_bf16() and processor.family() >= _ZEN_5
+
+
+def _multiplies_bf16() -> bool:
+    return matmul.prefers_onednn() and "avx512bf16" in instructions()
