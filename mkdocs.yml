@@ -45,6 +45,7 @@ nav:
       - how-to/serve.md
       - how-to/export.md
       - how-to/trainer.md
+      - how-to/sft-trainer.md
   - troubleshooting.md
   - support.md
   - Reference:

@@ -59,6 +59,7 @@ BENCHMARKS = {
     "compat": Benchmark(
         "benchmarks.compat", "Trainer scripts' speed, beside snugfit.train", (TWEETS, "squad", "mrpc", "wnut17", "chat")
     ),
+    "sft": Benchmark("benchmarks.sft", "An SFTTrainer script's speed and memory, beside TRL", ("chat",), memory_gib=6),
     "real-data": Benchmark("benchmarks.real_data", "Scores for question answering and NER", ("squad", "wnut17")),
     "scale": Benchmark("benchmarks.scale", "Time and memory to prepare up to 2,000,000 rows"),
     "label-errors": Benchmark("benchmarks.label_errors", "Flipped labels found, and calibration error", (TWEETS,)),

@@ -3,6 +3,16 @@
 from snugfit.compat.arguments import Seq2SeqTrainingArguments, TrainingArguments
 from snugfit.compat.batches import DataCollator
 from snugfit.compat.seq2seq import Seq2SeqTrainer
+from snugfit.compat.sft.config import SFTConfig
+from snugfit.compat.sft.trainer import SFTTrainer
 from snugfit.compat.trainer import Trainer
 
-__all__ = ["DataCollator", "Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"]
+__all__ = [
+    "DataCollator",
+    "SFTConfig",
+    "SFTTrainer",
+    "Seq2SeqTrainer",
+    "Seq2SeqTrainingArguments",
+    "Trainer",
+    "TrainingArguments",
+]

@@ -1,0 +1,1 @@
+"""The surface of TRL's SFTTrainer. docs/how-to/sft-trainer.md lists the differences."""
