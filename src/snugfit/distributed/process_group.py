@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 # Smaller tensors travel together.
-_SMALL = 2**16
+SMALL = 2**16
 
 
 class Lost(TrainingError):
@@ -101,8 +101,8 @@ class ProcessGroup:
         """In place."""
         if self.size == 1 or not tensors:
             return
-        small = [tensor for tensor in tensors if tensor.numel() < _SMALL or not tensor.is_contiguous()]
-        large = [tensor for tensor in tensors if tensor.numel() >= _SMALL and tensor.is_contiguous()]
+        small = [tensor for tensor in tensors if tensor.numel() < SMALL or not tensor.is_contiguous()]
+        large = [tensor for tensor in tensors if tensor.numel() >= SMALL and tensor.is_contiguous()]
         flat = torch.cat([tensors[0].new_zeros(1), *(tensor.flatten() for tensor in small)])
         with talking():
             for work in [distributed.all_reduce(tensor, async_op=True) for tensor in (*large, flat)]:

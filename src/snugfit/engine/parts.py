@@ -14,7 +14,7 @@ from snugfit.distributed.process_group import ProcessGroup
 from snugfit.utils import files
 
 # Whole tensors are put together this many bytes at a time.
-_BYTES_AT_ONCE = 2**28
+_BYTES_AT_ONCE = 2**26
 
 
 @contextmanager

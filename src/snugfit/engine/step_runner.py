@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -62,7 +62,7 @@ class LossScale:
 @dataclass(frozen=True)
 class StepRunner:
     """The `process_group` shares the rows. The passes of a model with a `shard` need every process at once: so all run
-    equally many, none can be redone or stopped alone, and each works out every output."""
+    equally many, and none can be redone or stopped alone. `sharing_rows` is that of its updater."""
 
     objective: Objective
     device: Device
@@ -73,6 +73,7 @@ class StepRunner:
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
     shard: str | None = None
     replay: Replay | None = None
+    sharing_rows: Callable[[], AbstractContextManager[None] | None] = nullcontext
 
     def allocate(self, updater: Updater) -> None:
         if self.shard:
@@ -92,21 +93,29 @@ class StepRunner:
             if self.objective.couples_rows:
                 losses[:] = TwoPassStep(self, rows, seed, step, updater, scale.value).run()
             else:
-                for slots, found in self.together(partial(self._accumulate, rows, seed, step, updater, scale.value)):
+                for slots, found in self._accumulate_all(rows, seed, step, updater, scale.value):
                     losses[slots] = found
             norm = updater.reduce() / scale.value
             overflowed = self.precision == "fp16" and np.isfinite(losses).all() and not math.isfinite(norm)
             if not (overflowed and scale.lower()):
                 return losses, norm
 
-    def together(self, work: Callable[[MicrobatchConfig], Output]) -> list[Output]:
+    def together(
+        self, work: Callable[[MicrobatchConfig], Output],
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> list[Output]:  # fmt: skip
         """Each process's result. No process waits for another inside `work`, so each can retry as it needs."""
         if self.shard:
-            return self.process_group.gather(work(self.fallback.microbatch))
+            with around():
+                result = work(self.fallback.microbatch)
+            return self.process_group.gather(result)
         before = self.fallback.retries
-        results, retries = zip(
-            *self.process_group.agree(lambda: (self.attempt(work), self.fallback.retries - before)), strict=True
-        )
+
+        def own() -> tuple[Output, int]:
+            with around():
+                return self.attempt(work), self.fallback.retries - before
+
+        results, retries = zip(*self.process_group.agree(own), strict=True)
         self.fallback.retries = before + sum(retries)
         return list(results)
 
@@ -145,17 +154,35 @@ class StepRunner:
         rank = [self.data_rank] if self.data_rank else []
         self.device.seed(int(keys.mix(seed, keys.GENERATOR, step, *rank)[0]))
 
+    def _accumulate_all(
+        self, rows: Rows, seed: int, step: int, updater: Updater, scale: float
+    ) -> list[tuple[Rows, Array]]:
+        """A process that runs out of memory once its sums have begun has spoilt them. All then redo the step, and sum
+        only at its end."""
+        overlap, accumulate = updater.overlap, partial(self._accumulate, rows, seed, step, updater, scale)
+
+        def overlapping(microbatch: MicrobatchConfig) -> tuple[Rows, Array] | None:
+            return None if overlap.has_sent else accumulate(microbatch, overlap.sending)
+
+        found = self.together(overlapping, overlap.complete)
+        if all(found):
+            return [*filter(None, found)]
+        overlap.wait()
+        return self.together(accumulate)
+
     def _accumulate(
-        self, rows: Rows, seed: int, step: int, updater: Updater, scale: float, microbatch: MicrobatchConfig
-    ) -> tuple[Rows, Array]:
-        """This process's slots in the step, and their losses."""
+        self, rows: Rows, seed: int, step: int, updater: Updater, scale: float, microbatch: MicrobatchConfig,
+        last: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> tuple[Rows, Array]:  # fmt: skip
+        """This process's slots in the step, and their losses. Its `last` pass runs inside that."""
         self.prepare(updater, microbatch)
         self.seed(seed, step)
-        factor, (parts, idle) = scale / float(self.objective.weights[rows].sum()), self.parts(rows, microbatch)
-        found = [
-            self.backward(rows[part], keys.RngKey(seed, step, part), microbatch, weight, updater.differentiate)
-            for part, weight in [*((part, factor) for part in parts), *[(_FILLER, 0.0)] * idle]
-        ]
+        factor = updater.loss_factor * scale / float(self.objective.weights[rows].sum())
+        (parts, idle), found = self.parts(rows, microbatch), []
+        for number, (part, weight) in enumerate([*((part, factor) for part in parts), *[(_FILLER, 0.0)] * idle], 1):
+            with last() if number == len(parts) and not microbatch.graphs else nullcontext():
+                rng_key = keys.RngKey(seed, step, part)
+                found.append(self.backward(rows[part], rng_key, microbatch, weight, updater.differentiate))
         # Only now does the host wait for the device. A fixed shape has further rows, as filler.
         losses = [some.numpy()[: len(part)] for some, part in zip(updater.to_host(found), parts, strict=False)]
         return np.concatenate([rows[:0], *parts]), np.concatenate([np.empty(0), *losses])
@@ -191,8 +218,8 @@ class StepRunner:
         return losses
 
     def watched(self) -> AbstractContextManager[Any]:
-        if self.shard:
-            return nullcontext()
+        if self.shard:  # It can only hand freed memory back.
+            return watching(self.watchdog and replace(self.watchdog, limit=math.inf))
         self.stopper.check()
         return watching(self.watchdog)
 
@@ -219,7 +246,8 @@ class StepRunner:
     ) -> list[Output]:
         """What `work` gives for each row, in order. It gets them from long to short, with no gradient or dropout."""
         self._stop_training()
-        count, results = 1 if self.shard else self.process_group.size, dict[int, Output]()
+        sharing = self.sharing_rows()
+        count, results = self.process_group.size if sharing else 1, dict[int, Output]()
         left = np.zeros(len(lengths), bool)
         left[share(lengths, cost, count)[self.process_group.rank % count]] = True
 
@@ -231,7 +259,8 @@ class StepRunner:
                 left[waiting[part]] = False
             return results
 
-        joined = {place: result for found in self.together(attempt) for place, result in found.items()}
+        everyones = self.together(attempt, lambda: sharing or nullcontext())
+        joined = {place: result for found in everyones for place, result in found.items()}
         return [joined[place] for place in range(len(lengths))]
 
     def _stop_training(self) -> None:

@@ -93,5 +93,5 @@ class TwoPassStep:
 
     def _scaled(self, losses: Tensor) -> Tensor:
         return losses.sum() * self.runner.device.number(
-            self.scale / float(self.runner.objective.weights[self.rows].sum())
+            self.updater.loss_factor * self.scale / float(self.runner.objective.weights[self.rows].sum())
         )

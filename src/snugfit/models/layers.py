@@ -1,8 +1,10 @@
 """Where a model's repeated layers and their matrices are, whatever its architecture."""
 
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 
@@ -29,5 +31,35 @@ def sides(linear: Any) -> tuple[int, int]:
 
 
 def is_plain(linear: Any) -> bool:
-    """Whether its weight is all there is to it: no adapter, and full precision."""
-    return type(linear) is nn.Linear and linear.weight.element_size() >= 4
+    """Whether its weight is all there is to it: no adapter, no hook that gathers it, and full precision."""
+    return type(linear) is nn.Linear and not linear._forward_pre_hooks and linear.weight.element_size() >= 4
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """Those of every stack, in order."""
+    members = (member for stack in stacks(module) for member in stack)
+    return [layer for one in members for layer in (layers_of(one) if isinstance(one, nn.ModuleList) else [one])]
+
+
+def large_weights(layer: nn.Module) -> list[nn.Parameter]:
+    """Its matrices: not norms, biases, position tables or LoRA's own, some of which other layers read too."""
+    parts = (part for name, part in layer.named_modules() if not ("lora_" in name or isinstance(part, nn.Embedding)))
+    return [weight for part in parts for weight in part.parameters(recurse=False) if weight.dim() > 1]
+
+
+def own_weights(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
+    """Each layer that has any, with the large weights that are tied to no other."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    found = {layer: [weight for weight in large_weights(layer) if uses[weight] == 1] for layer in layers_of(model)}
+    return {layer: weights for layer, weights in found.items() if weights}
+
+
+def through_hooks(module: nn.Module, run: Callable[..., Any], *inputs: Tensor) -> Any:
+    """`run` in place of the module's `forward`. A sharded layer gathers its weights in hooks around that."""
+    if not module._forward_pre_hooks:
+        return run(*inputs)
+    vars(module)["forward"] = run
+    try:
+        return nn.Module.__call__(module, *inputs)
+    finally:
+        del module.forward

@@ -24,11 +24,11 @@ def set_generation(model: Model, stops: list[int], most: int) -> None:
         model.generation_config = transformers.GenerationConfig(max_new_tokens=most, **ids)
 
 
-def save(model: Model, tokenizer: Any, folder: Path) -> None:
+def save(model: Model, tokenizer: Any, folder: Path, largest_file: int | None = None) -> None:
     # Else a run of its own, in any process of a launcher but the first, would write nothing and say nothing.
     model.should_save_on_this_rank = lambda *_: True
     with writing():
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, **({"max_shard_size": largest_file} if largest_file else {}))
         tokenizer.save_pretrained(folder)
 
 

@@ -77,7 +77,10 @@ class FlatUpdater(Updater):
         if self._flat is None:
             return super().reduce()
         norm, self._norm = self._norm, None
-        self.process_group.sum([self._flat])
+        if self.overlap.has_sent:
+            self.overlap.finish(self.parameters.values())
+        else:
+            self.process_group.sum([self._flat])
         return float(torch.linalg.vector_norm(self._flat)) if norm is None else norm
 
     def update(self, lr: float, gradient_factor: float = 1.0) -> None:

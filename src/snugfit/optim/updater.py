@@ -1,32 +1,44 @@
 """From a step's gradient to new weights, with the optimizer's state on the device or offloaded."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.optim.optimizers import KINDS, Factors, Projection, parameter_groups
+from snugfit.optim.overlap import Overlap
 from snugfit.runtime import host
 from snugfit.runtime.offload import OffloadStore
 
 
 def gradient_norm(parameters: Iterable[Tensor]) -> float:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    if gradients and gradients[0].is_cpu and all(gradient.dtype == torch.float32 for gradient in gradients):
-        # On a CPU this is several times faster than torch's norm, and sums more exactly.
-        return float(sum(torch.dot(flat, flat).double() for flat in (g.reshape(-1) for g in gradients))) ** 0.5
-    return float(nn.utils.get_total_norm(gradients))
+    return float(squared_norm(gradients)) ** 0.5 if _on_cpu(gradients) else float(nn.utils.get_total_norm(gradients))
+
+
+def squared_norm(tensors: Sequence[Tensor]) -> Tensor:
+    if not _on_cpu(tensors):
+        return nn.utils.get_total_norm(tensors).square()
+    # This is several times faster than torch's norm, and sums more exactly.
+    return sum((torch.dot(flat, flat).double() for flat in (one.reshape(-1) for one in tensors)), torch.tensor(0.0))
+
+
+def _on_cpu(tensors: Sequence[Tensor]) -> bool:
+    return bool(tensors) and tensors[0].is_cpu and all(tensor.dtype == torch.float32 for tensor in tensors)
 
 
 class Updater:
     """Each process has all the weights. An updater that `is_sharded` needs every process for every call.
 
-    If it `stores_parts`, torch.distributed.checkpoint can write the tensors that it has cut.
+    If it `stores_parts`, torch.distributed.checkpoint can write the tensors that it has cut. If its processes take
+    the mean of their gradients, `loss_factor` makes that the sum.
     """
 
     is_sharded = False
     stores_parts = False
+    loss_factor = 1
 
     def __init__(
         self,
@@ -47,6 +59,7 @@ class Updater:
         self._offload_store = offload_store
         self._offloaded_keys: dict[Tensor, set[str]] = {weight: set() for weight in self.parameters.values()}
         self._offloaded = False
+        self.overlap = Overlap(self.process_group, {})
 
     def allocate(self, offload: bool) -> None:
         """Take all the memory that updates need now, through an update that changes nothing."""
@@ -83,6 +96,10 @@ class Updater:
                 (self._stow if offload else self._fetch)(weight)
             self._offloaded = offload
 
+    def sharing_rows(self) -> AbstractContextManager[None] | None:
+        """Inside, each process can make forward passes of its own. None if all must make the same ones."""
+        return nullcontext()
+
     def differentiate(self, loss: Tensor) -> None:
         loss.backward()
 
@@ -92,7 +109,7 @@ class Updater:
 
     def reduce(self) -> float:
         """Sum the processes' gradients, and return the norm."""
-        self.process_group.sum(self._gradients())
+        self.overlap.finish(self.parameters.values())
         return gradient_norm(self.parameters.values())
 
     def latest_norm(self, reduced: float) -> float:

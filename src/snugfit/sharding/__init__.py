@@ -3,26 +3,37 @@
 from snugfit.config import Execution, Recipe
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
+from snugfit.models.adapters import rate_factors
 from snugfit.models.source import Model
 from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
+from snugfit.runtime.offload import HostOffloadStore
+from snugfit.sharding.stored import StoredWeights
 
 
 def way_of(execution: Execution) -> str | None:
     return None if execution.shard == "none" else execution.shard
 
 
-def shard(model: Model, recipe: Recipe, execution: Execution, device: Device, process_group: ProcessGroup) -> Updater:
-    """The model comes on the CPU, and each process moves only its own part to its device."""
+def shard(
+    model: Model, stored: StoredWeights, recipe: Recipe, execution: Execution, device: Device,
+    process_group: ProcessGroup, precision: str,
+) -> Updater:  # fmt: skip
+    """All but the `stored` weights are on the device. `precision` is that of the passes' autocast."""
     if str(execution.shard).startswith("zero"):
         from snugfit.sharding.zero import ZeroUpdater
 
-        return ZeroUpdater(model, recipe, execution, device, process_group)
+        return ZeroUpdater(model, stored, recipe, execution, device, process_group)
     from snugfit.sharding import meshes
 
-    return (meshes.by_tensor if execution.shard == "tensor" else meshes.fully)(
-        model, recipe, execution, device, process_group
-    )
+    if execution.shard == "tensor":
+        mesh = meshes.by_tensor(model, stored, device, process_group)
+    else:
+        mesh = meshes.fully(model, stored, device, process_group, precision, bool(execution.offload))
+    rates, unused = rate_factors(model, recipe), HostOffloadStore()
+    updater = meshes.MeshUpdater(model, recipe.optimizer, recipe.weight_decay, unused, None, process_group, rates)
+    updater.mesh = mesh
+    return updater
 
 
 def check(model: Model, recipe: Recipe, way: str, processes: int) -> None:

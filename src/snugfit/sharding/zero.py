@@ -3,8 +3,9 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from torch import Tensor, nn
 from snugfit.config import Execution, Recipe
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.models.adapters import rate_factors
+from snugfit.models.layers import own_weights
 from snugfit.models.source import Model
 from snugfit.optim.updater import Updater
 from snugfit.runtime.device import Device
 from snugfit.runtime.offload import HostOffloadStore
+from snugfit.sharding.stored import StoredWeights
 from snugfit.utils import extras
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -30,20 +33,27 @@ class ZeroUpdater(Updater):
     is_sharded = True
 
     def __init__(
-        self, model: Model, recipe: Recipe, execution: Execution, device: Device, process_group: ProcessGroup
-    ) -> None:
+        self, model: Model, stored: StoredWeights, recipe: Recipe, execution: Execution, device: Device,
+        process_group: ProcessGroup,
+    ) -> None:  # fmt: skip
         rates = rate_factors(model, recipe)
         super().__init__(
             model, recipe.optimizer, recipe.weight_decay, HostOffloadStore(), process_group=process_group, factors=rates
         )
         os.environ.update(LOCAL_RANK=str(process_group.local_rank), DS_ACCELERATOR=device.kind)
         self._moments = _MOMENTS if recipe.optimizer == "adamw" else ()
-        for weight in model.parameters():
-            weight.data = weight.data.clone()  # Off the mapped file.
+        self.loss_factor, self._cuts_weights = process_group.size, execution.shard == "zero3"
+        # DeepSpeed calls torch's collectives by their older names, in every step.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
         with redirect_stdout(sys.stderr):
             self._library = extras.require("deepspeed", "deepspeed", f"--shard {execution.shard}")
             self._library.utils.logger.setLevel(logging.ERROR)
             config = _config(recipe, execution)
+            for layer, weights in own_weights(model).items():
+                for weight in weights:
+                    stored.put_back(weight)
+                if self._cuts_weights:
+                    self._library.zero.Init(layer, dtype=torch.float32, config_dict_or_path=config)
             self._engine = self._library.initialize(model=model, optimizer=self._optimizer, config=config)[0]
 
     def offload(self, offload: bool) -> None:
@@ -64,8 +74,10 @@ class ZeroUpdater(Updater):
         """Its update does that."""
 
     def differentiate(self, loss: Tensor) -> None:
-        """It takes the mean over the processes."""
-        self._engine.backward(loss * self.process_group.size, scale_wrt_gas=False)
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def sharing_rows(self) -> AbstractContextManager[None] | None:
+        return None if self._cuts_weights else nullcontext()
 
     def reduce(self) -> float:
         return 0.0

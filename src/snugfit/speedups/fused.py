@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from snugfit.kernels import TWINS, Kernels
 from snugfit.runtime.device import Device
 from snugfit.speedups.families import Family, Source
 from snugfit.speedups.gradients import OwnEmbeddings
-from snugfit.speedups.networks import Packed
+from snugfit.speedups.networks import Packed, run_layer
 from snugfit.speedups.ops import FusedOps, LayerPass, Stream
 from snugfit.speedups.packing import Queries
 from snugfit.speedups.projections import WeightCopies
@@ -48,9 +47,7 @@ class Fused(Packed):
         for layer, next_norm in zip(layers, norms[1:], strict=True):
             step = LayerPass(every, last if layer is layers[-1] else every, shared, next_norm)
             run = partial(self._fused_layer, family, layer, step, masks.site if masks else 0)
-            stream = (
-                checkpoint(run, *stream, use_reentrant=False, preserve_rng_state=False) if recompute else run(*stream)
-            )
+            stream = run_layer(layer, run, recompute, *stream)
         return stream[0]
 
     def _ops(self, queries: Queries, dtype: torch.dtype) -> FusedOps:

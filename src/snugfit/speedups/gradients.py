@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -37,6 +37,8 @@ class OwnProducts(OwnEmbeddings):
         return super().__torch_function__(func, types, args, kwargs)
 
     def _pays(self, inputs: Tensor, weight: Tensor) -> bool:
+        if type(weight) not in (Tensor, nn.Parameter):  # Tensor parallelism has cut it.
+            return False
         is_fixed = not (torch.is_grad_enabled() and weight.requires_grad)
         return _accumulates(weight) or (is_fixed and self.products.serves(inputs, weight))
 

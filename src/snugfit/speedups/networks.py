@@ -1,5 +1,6 @@
 """Two ways through a model: the stock one on padded rows, and the padding-free path on packed ones."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from transformers.modeling_outputs import MoEModelOutput
 
 from snugfit.data.store.sequences import Sequences
 from snugfit.data.store.tokens import Tokens
+from snugfit.models.layers import through_hooks
 from snugfit.models.source import Model
 from snugfit.runtime import matmul
 from snugfit.runtime.device import upload
@@ -133,6 +135,11 @@ def checkpoint_layers(model: Model, options: dict[str, Any] | None) -> None:
         getattr(model, f"{name}_disable")()
 
 
+def run_layer(layer: Any, run: Callable[..., Any], recompute: bool, *inputs: Tensor) -> Any:
+    kept = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False) if recompute else run
+    return through_hooks(layer, kept, *inputs)
+
+
 @dataclass(frozen=True)
 class Packed:
     family: Family
@@ -154,13 +161,13 @@ class Packed:
     def logits_of(self, pack: Pack, recompute: bool) -> Tensor:
         family, layout = self.family, pack.layout
         read = Queries(layout, pack.masks, family.reads_first_token, family.pooled_token(layout))
-        pooled = family.pool(self._stack(family, read, recompute), layout)
+        pooled = family.pool(self._hidden(family, read, recompute), layout)
         with Queries(layout, pack.masks, first_only=True).dropout():
             return family.head(pooled)
 
     def marks_of(self, pack: Pack, recompute: bool) -> Tensor:
         read = Queries(pack.layout, pack.masks, picked=pack.picked)
-        hidden = self._stack(self.family, read, recompute)
+        hidden = self._hidden(self.family, read, recompute)
         with read.dropout():
             return self.family.marks(hidden)
 
@@ -194,9 +201,12 @@ class Packed:
         return upload(places, self.device) if len(places) < len(tokens.ids) else None
 
     def _predictors(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
-        hidden = self._stack(family, read, recompute, source)
+        hidden = self._hidden(family, read, recompute, source)
         with read.dropout():
             return family.predictors(hidden)
+
+    def _hidden(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
+        return through_hooks(family.model, partial(self._stack, family, read, recompute, source))
 
     def _stack(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
         """The last layer computes only the tokens in `read`."""
@@ -208,9 +218,7 @@ class Packed:
         for layer in family.layers:
             queries = read if layer is family.layers[-1] else every
             run = partial(self._layer, family, layer, queries, masks.site if masks else 0, shared)
-            hidden = (
-                checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False) if recompute else run(hidden)
-            )
+            hidden = run_layer(layer, run, recompute, hidden)
         return hidden
 
     def _layer(self, family: Family, layer: Any, queries: Queries, site: int, shared: Any, hidden: Tensor) -> Tensor:

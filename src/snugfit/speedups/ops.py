@@ -26,6 +26,8 @@ Stream = tuple[Tensor, Tensor]
 
 
 def _norm_of(module: Any) -> Norm | None:
+    if module is None or module._forward_pre_hooks:  # ZeRO-3 gathers its weights there.
+        return None
     if type(module) is nn.LayerNorm and module.elementwise_affine:
         return Norm(module.weight, module.bias, module.eps, centred=True)
     if _RMS_NORM.fullmatch(type(module).__name__):

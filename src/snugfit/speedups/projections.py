@@ -39,6 +39,10 @@ class WeightCopies:
                 sources += weights
         return copy
 
+    def forget(self) -> None:
+        """And keep no more."""
+        self.keeps, self._copies, self._pairs = False, {}, {}
+
     def refresh(self, dtype: torch.dtype) -> None:
         if dtype in self._pairs:
             with torch.no_grad():

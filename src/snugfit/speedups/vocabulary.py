@@ -16,6 +16,7 @@ from snugfit.batching import PLAIN, ForwardOptions
 from snugfit.data.store.sequences import Sequences
 from snugfit.kernels import TWINS, Kernels
 from snugfit.kernels.cpu import CpuKernels
+from snugfit.models.layers import through_hooks
 from snugfit.models.source import Model
 from snugfit.runtime import matmul
 from snugfit.runtime.device import Device, upload
@@ -26,11 +27,15 @@ from snugfit.utils.rng import RngKey
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """If not `chunked`, this is the stock model's own way, and `network` is the padded one."""
+    """If not `chunked`, this is the stock model's own way, and `network` is the padded one.
+
+    The output layer's gradients are added `in_place`, or else by autograd, in whose hooks ZeRO looks for them.
+    """
 
     model: Model
     network: Network
     chunked: bool
+    in_place: bool = True
 
     def losses(
         self, batch: Sequences, smoothing: float = 0.0, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN,
@@ -59,10 +64,18 @@ class Vocabulary:
     ) -> tuple[Tensor, Tensor]:
         """`factors` must be the gradient that will reach the losses. Without them, any may."""
         kernels = self.network.kernels if isinstance(self.network, Fused) else TWINS
-        weight = self.model.get_output_embeddings().weight
+        output = self.model.get_output_embeddings()
+
+        def run(states: Tensor) -> tuple[Tensor, Tensor]:
+            weights = (output.weight, output.bias)
+            given = [None if one is None or (one.is_leaf and self._adds_to(one)) else one for one in weights]
+            return _Chunked.apply(states, *given, targets, factors, self.model, kernels, smoothing, chunk)
+
         with Device(str(states.device)).current():
-            merged = None if weight.is_leaf else weight
-            return _Chunked.apply(states, merged, targets, factors, self.model, kernels, smoothing, chunk)
+            return through_hooks(output, run, states)
+
+    def _adds_to(self, weight: Tensor) -> bool:
+        return self.in_place or not weight.requires_grad
 
     def logits(self, batch: Sequences) -> Tensor:
         if self.chunked:
@@ -74,17 +87,20 @@ class Vocabulary:
 class _Chunked(torch.autograd.Function):
     """With `factors` the gradients are worked out in the forward pass. Without, the backward pass runs it again.
 
-    `merged` is the output layer's weight if that is made anew in each pass, as where LoRA trains a few of its rows.
+    The output layer's `weight` and `bias` are given if their gradients go through autograd, as where LoRA trains a few
+    rows, and so makes the weight anew in each pass.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, merged: Tensor | None, targets: Tensor, factors: Tensor | None, model: Model,
-        kernels: Kernels, smoothing: float, chunk: int,
+        ctx: Any, states: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Tensor, factors: Tensor | None,
+        model: Model, kernels: Kernels, smoothing: float, chunk: int,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         kind, output = states.device.type, model.get_output_embeddings()
-        ctx.merged = None if merged is None else merged.detach().requires_grad_()
-        output = output if merged is None else SimpleNamespace(weight=ctx.merged, bias=output.bias)
+        ctx.given = weight, bias = [None if one is None else one.detach().requires_grad_() for one in (weight, bias)]
+        if weight is not None or bias is not None:
+            weight, bias = output.weight if weight is None else weight, output.bias if bias is None else bias
+            output = SimpleNamespace(weight=weight, bias=bias)
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else output.weight.dtype
         ctx.run = partial(_by_chunk, targets, model, output, kernels, smoothing, chunk, dtype)
         losses, hits, ctx.gradient = ctx.run(states, factors)
@@ -95,7 +111,7 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradient = ctx.run(ctx.saved_tensors[0], incoming.contiguous())[2] if ctx.gradient is None else ctx.gradient
-        return gradient, None if ctx.merged is None else ctx.merged.grad, None, None, None, None, None, None
+        return gradient, *(None if one is None else one.grad for one in ctx.given), *[None] * 6
 
 
 def _by_chunk(

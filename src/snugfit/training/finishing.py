@@ -1,7 +1,7 @@
 """The end of a run: its model, card and scores."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from snugfit.exporting import held_out
 from snugfit.inference.running import assess, open_predictor, shared_predictor
 from snugfit.metrics.assessment import Assessment
 from snugfit.models import hub, quantized
+from snugfit.models.adapters import Adapter
 from snugfit.models.placing import move
 from snugfit.models.saving import save, save_beside_adapter
-from snugfit.models.source import ModelSource
+from snugfit.models.source import Model, ModelSource
 from snugfit.reporting import card
 from snugfit.runs import manifest, steps
 from snugfit.runs.folder import RunFolder
@@ -26,9 +27,10 @@ from snugfit.runs.record import Record
 from snugfit.speedups.slicing import unslice
 from snugfit.tasks.task import Scores
 from snugfit.training import review
-from snugfit.training.loading import LoadedModel, stock_model
+from snugfit.training.reading import LoadedModel
 from snugfit.training.run_spec import RunSpec
 from snugfit.training.runner import Runner
+from snugfit.training.sharded import largest_file, whole_model
 from snugfit.utils import files
 
 log = logging.getLogger(__name__)
@@ -37,15 +39,22 @@ log = logging.getLogger(__name__)
 def save_model(
     run_spec: RunSpec, loaded_model: LoadedModel, runner: Runner, staged: Path, result: Result | None
 ) -> dict[str, Any]:
-    task, (model, adapter) = (
-        run_spec.task,
-        stock_model(run_spec, loaded_model, runner.folder, runner.loop.state.step),
-    )
+    task = run_spec.task
     assessment = task.assess(result) if result else None
     if result and assessment and run_spec.extra_metric:
         run_spec.extra_metric.add_to(assessment, task.answers(result, task.eval_rows))
     metrics = {"eval": _beside_before(assessment.scores, runner.record, "eval")} if assessment else {}
     review.write(staged, run_spec, assessment, loaded_model.objective, runner.folder)
+    whole = whole_model(run_spec, loaded_model, runner.folder, runner.loop.state.step)
+    with whole if run_spec.shard else nullcontext((loaded_model.objective.module, loaded_model.adapter)) as parts:
+        _save_weights(run_spec, *parts, staged)
+    if not _has_users_card(runner.folder.path / "model"):
+        (staged / "model" / card.NAME).write_text(_card(run_spec, runner.record, metrics), encoding="utf-8")
+    return metrics
+
+
+def _save_weights(run_spec: RunSpec, model: Model, adapter: Adapter | None, staged: Path) -> None:
+    task = run_spec.task
     quantized.restore(model)
     move(model, torch.device("cpu"))
     run_spec.device.release()
@@ -55,14 +64,11 @@ def save_model(
         adapter.save(staged / "adapter", run_spec.source.commit)
         adapter.merge()
     usage = task.finish(model) | {"schema": asdict(run_spec.splits.schema), "precision": run_spec.recipe.precision}
-    save(model, run_spec.source.tokenizer, staged / "model")
-    if not _has_users_card(runner.folder.path / "model"):
-        (staged / "model" / card.NAME).write_text(_card(run_spec, runner.record, metrics), encoding="utf-8")
+    save(model, run_spec.source.tokenizer, staged / "model", largest_file(run_spec))
     manifest.write(staged / "model", **usage)
     if adapter:
         save_beside_adapter(model, run_spec.source.tokenizer, staged / "adapter")
         manifest.write(staged / "adapter", **usage)
-    return metrics
 
 
 def _beside_before(scores: Scores, record: Record, key: str) -> Scores:

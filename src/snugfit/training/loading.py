@@ -1,42 +1,38 @@
 """A set-up run's model: loaded, sped up, planned and ready for its first step."""
 
 import logging
-import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from snugfit import sharding
 from snugfit.distributed.process_group import ProcessGroup
-from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.objective import Objective
-from snugfit.engine.replay import Replay
 from snugfit.engine.splitting import is_keyed
 from snugfit.engine.step_runner import StepRunner
-from snugfit.errors import FolderError, ModelError
+from snugfit.errors import ModelError
 from snugfit.kernels import TWINS, cpu
 from snugfit.models import quantized
-from snugfit.models.adapters import Adapter, adapt, rate_factors
-from snugfit.models.layers import matrices
+from snugfit.models.adapters import rate_factors
+from snugfit.models.layers import matrices, own_weights
 from snugfit.models.placing import move
 from snugfit.models.shape import Shape
 from snugfit.models.source import Model
 from snugfit.optim.flat import FlatUpdater
 from snugfit.optim.lazy import LazyUpdater
 from snugfit.optim.optimizers import Projection
+from snugfit.optim.overlap import Overlap
 from snugfit.optim.updater import Updater
 from snugfit.planning.memory import ModelMemory, measure_kept
 from snugfit.planning.plan import Plan
 from snugfit.planning.planner import MemoryPlan
 from snugfit.planning.timing import measure_step
-from snugfit.runs.folder import RunFolder
 from snugfit.runtime.device import Device, changing_shapes
-from snugfit.runtime.offload import HostOffloadStore, OffloadStore, offload_store_for, raw_bytes
+from snugfit.runtime.offload import OffloadStore, offload_store_for
 from snugfit.speedups.bucketed import Bucketed
 from snugfit.speedups.families import family_of
 from snugfit.speedups.fixed import Fixed
@@ -44,30 +40,15 @@ from snugfit.speedups.fused import Fused
 from snugfit.speedups.projections import WeightCopies
 from snugfit.speedups.tuning import probe_places, slice_rows
 from snugfit.training import trials
+from snugfit.training.reading import LoadedModel, read_weights
 from snugfit.training.run_spec import RunSpec
 from snugfit.training.runner import holding
 from snugfit.training.shaping import plan_buckets, replay_for
+from snugfit.training.sharded import load_sharded
 from snugfit.training.time_limit import timed
 from snugfit.utils.rng import RngKey
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    """`pace` is the time of a token's passes, and of an update. `spent` is that of setting up, without measuring it."""
-
-    objective: Objective
-    adapter: Adapter | None
-    updater: Updater
-    memory: ModelMemory
-    memory_plan: MemoryPlan
-    pace: tuple[float, float]
-    speedups: list[str]
-    keyed: bool
-    base_checksum: int
-    spent: float
-    replay: Replay | None = None
 
 
 def planned(run_spec: RunSpec, loaded_model: LoadedModel) -> tuple[RunSpec, Plan]:
@@ -97,7 +78,7 @@ def loaded(
     ):
         with trials.refusing(run_spec):
             if run_spec.shard:
-                loaded_model = _load_sharded(run_spec, folder, offload_store, process_group)
+                loaded_model = load_sharded(run_spec, folder, offload_store, process_group)
             else:
                 load = _load_fixed if run_spec.is_fixed else _load
                 loaded_model = process_group.each(
@@ -130,24 +111,6 @@ def loaded(
                 loaded_model.replay.release()
 
 
-def _load_sharded(
-    run_spec: RunSpec, folder: Path | None, offload_store: OffloadStore, process_group: ProcessGroup
-) -> LoadedModel:
-    """No process may have room to try the whole model, so the plan is that from its config."""
-    recipe, task, memory_plan = run_spec.recipe, run_spec.task, run_spec.memory_plan()
-    model, adapter, checksum = process_group.each(lambda: _read_weights(run_spec, folder))
-    sliced = run_spec.slices and slice_rows(model, task.tokens, offload_store)
-    updater = sharding.shard(model, recipe, run_spec.start.execution, run_spec.device, process_group)
-    objective, (rows, limits) = task.objective(model, run_spec.memory)[0], probe_places(task.lengths[:, 0])
-    keyed = is_keyed(task.trial(objective, rows, limits), np.arange(len(rows)), splittable=True)
-    # Masks are keyed by head, and each process counts its own heads from 0.
-    keyed &= not (run_spec.shard == "tensor" and vars(model.config).get("attention_dropout"))
-    speedups, pace = ["row slicing"] * sliced, run_spec.estimated_pace(memory_plan)
-    return LoadedModel(
-        objective, adapter, updater, run_spec.memory, memory_plan, pace, speedups, keyed, checksum, run_spec.elapsed()
-    )
-
-
 def _load_fixed(
     run_spec: RunSpec,
     folder: Path | None,
@@ -157,7 +120,7 @@ def _load_fixed(
 ) -> LoadedModel:
     """Each trial would compile a shape of its own, so they run before the model leaves the CPU, or not at all."""
     recipe, device, task, memory_plan = run_spec.recipe, run_spec.device, run_spec.task, run_spec.memory_plan()
-    model, adapter, checksum = _read_weights(run_spec, folder)
+    model, adapter, checksum, _ = read_weights(run_spec, folder)
     sliced = run_spec.slices and slice_rows(model, task.tokens, offload_store)
     objective: Any = task.objective(model, replace(run_spec.memory, device=Device("cpu")))[0]
     rows, limits = probe_places(task.lengths[:, 0])
@@ -218,26 +181,13 @@ def _updater(
         process_group,
         rate_factors(model, recipe),
     )
-    if run_spec.device.kind != "cuda" or not run_spec.start.execution.speedups:
-        return Updater(*given)
-    updater = FlatUpdater(*given)
-    updater.records = memory_plan.microbatches[0].graphs
+    speedups = run_spec.start.execution.speedups
+    updater = (FlatUpdater if run_spec.device.kind == "cuda" and speedups else Updater)(*given)
+    if isinstance(updater, FlatUpdater):
+        updater.records = memory_plan.microbatches[0].graphs
+    if speedups:
+        updater.overlap = Overlap(process_group, own_weights(model))
     return updater
-
-
-def stock_model(
-    run_spec: RunSpec, loaded_model: LoadedModel, folder: RunFolder, step: int
-) -> tuple[Model, Adapter | None]:
-    """The trained model, whole. A sharded one is read again, with the weights that were saved as the best."""
-    if not run_spec.shard:
-        return loaded_model.objective.module, loaded_model.adapter
-    (model, adapter, _), offload_store = _read_weights(run_spec, folder.path), HostOffloadStore()
-    if "row slicing" in loaded_model.speedups:
-        slice_rows(model, run_spec.task.tokens, offload_store)
-    for weight in model.parameters():
-        weight.data = weight.data.clone()  # Off the mapped file.
-    Checkpoints(folder.checkpoints).restore_best(model, Updater(model, "sgd", 0, offload_store), step)
-    return model, adapter
 
 
 def _load(
@@ -248,7 +198,7 @@ def _load(
     process_group: ProcessGroup,
 ) -> LoadedModel:
     device, task = run_spec.device, run_spec.task
-    model, adapter, checksum = _read_weights(run_spec, folder)
+    model, adapter, checksum, _ = read_weights(run_spec, folder)
     memory = replace(run_spec.memory, shape=Shape.of(model, task.head))
     sliced = run_spec.slices and slice_rows(model, task.tokens, offload_store)
     _place(model, run_spec)
@@ -296,28 +246,6 @@ def _load(
         spent,
         replay,
     )
-
-
-def _read_weights(run_spec: RunSpec, folder: Path | None) -> tuple[Model, Adapter | None, int]:
-    """A later stage of a LoRA run goes on from the base model and the saved adapter."""
-    task, start = run_spec.task, run_spec.start
-    torch.manual_seed(run_spec.recipe.seed)
-    model, new = task.read_model()
-    added = run_spec.source.added_tokens
-    # New rows are worked out from the others, and their last bits differ between machines.
-    checksum = zlib.crc32(raw_bytes(model.get_input_embeddings().weight[: added.start or None]))
-    with run_spec.source.failing(task.head, "cannot be adapted"):
-        adapter = adapt(model, task.head, run_spec.recipe, new, run_spec.added_tokens)
-    goes_on = bool(adapter and start.first_step)
-    if (start.checkpoint or goes_on) and start.previous and checksum != start.previous.base_checksum:
-        raise FolderError(
-            f"Cannot resume with different settings: --model {run_spec.source.name} does not hold the weights that "
-            f"the run started from ({start.previous.recipe.model}). Give that model, or start over with --overwrite."
-        )
-    if adapter and folder and goes_on:
-        adapter.load(folder / "adapter")
-    task.take_over(model, trained=goes_on)
-    return model, adapter, checksum
 
 
 def _place(model: Model, run_spec: RunSpec) -> None:

@@ -22,7 +22,8 @@ from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import pack_rows
 from snugfit.runtime.devices import choose_device
 from snugfit.training import finishing, sharing
-from snugfit.training.loading import LoadedModel, loaded, planned
+from snugfit.training.loading import loaded, planned
+from snugfit.training.reading import LoadedModel
 from snugfit.training.reporting import refresh_report
 from snugfit.training.run_spec import RunSpec, set_up
 from snugfit.training.runner import Runner, new_record
@@ -106,7 +107,8 @@ def _train(process_group: ProcessGroup, folder: RunFolder, run_spec: RunSpec, wa
         before = partial(
             run_spec.task.scores_before, runner.loop.step_runner, loaded_model.memory, loaded_model.memory_plan
         )
-        model_bytes = 4 * loaded_model.memory.shape.weights
+        # A sharded model is put together in a work file, and saved from there.
+        model_bytes = 4 * loaded_model.memory.shape.weights * (1 + bool(run_spec.shard))
         finished = runner.run(watchers.callbacks, watchers.quiet, model_bytes, watchers.trackers, before)
         if finished:
             runner.finish(partial(finishing.save_model, run_spec, loaded_model, runner), watchers.warnings)

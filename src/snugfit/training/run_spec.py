@@ -211,7 +211,10 @@ class RunSpec:
         forward = 1 / (1 / FORWARD_SHARE + memory_plan.microbatches[0].recompute - 0.6 * self.recipe.lora)
         written = 4 * shape.weights + max(0, evaluations - 1) * memory_plan.footprint.gradients
         passes = per_token * (
-            trained + forward * self.task.read_tokens(evaluations) / (1 if self.shard else self.processes)
+            trained
+            + forward
+            * self.task.read_tokens(evaluations)
+            / (1 if self.shard in ("tensor", "zero3") else self.processes)
         )
         seconds = spent + passes + steps * per_update + written / _DISK_BYTES_A_SECOND
         return Plan.of(memory_plan, shape, steps, float(seconds), measured, self.processes, self.shard)
@@ -298,6 +301,7 @@ def _set_up(
     sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
     # A language model meets every id when it generates or is masked.
     slices = speedups and not head.has_vocabulary and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
+    slices &= not str(start.execution.shard).startswith("zero")
     if start.checkpoint and start.previous:
         slices = "row slicing" in start.previous.speedups  # The checkpoint has that shape.
         if slices and str(start.execution.shard).startswith("zero"):
@@ -361,8 +365,7 @@ def _is_fixed(execution: Execution, device: Device) -> bool:
 def _needs_stock_path(
     execution: Execution, skeleton: Model, head: Head, recipe: Recipe, device: Device, process_group: ProcessGroup
 ) -> bool:
-    """The padding-free path passes by the hooks that gather a sharded layer's weights. With fixed shapes off CUDA it
-    can only train, so the plan is that of the stock model."""
+    """With fixed shapes off CUDA the padding-free path can only train, so the plan is that of the stock model."""
     is_sharded, is_fixed = bool(sharding.way_of(execution)), _is_fixed(execution, device)
     if is_sharded and is_fixed:
         raise SettingsError("A sharded model cannot run on XLA or with --fixed-shapes. Give --shard none.")
@@ -370,7 +373,7 @@ def _needs_stock_path(
         raise SettingsError("On XLA the optimizer state cannot be offloaded. Leave out --offload.")
     if is_sharded:
         sharding.check(skeleton, recipe, str(execution.shard), process_group.size)
-    return is_sharded or (is_fixed and not (device.kind == "cuda" and family_of(skeleton, head)))
+    return is_fixed and not (device.kind == "cuda" and family_of(skeleton, head))
 
 
 def _metric(recipe: Recipe, task: Task, extra: ExtraMetric | None) -> str:

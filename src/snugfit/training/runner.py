@@ -132,6 +132,7 @@ class Runner:
             updater.process_group,
             shard,
             replay,
+            updater.sharing_rows,
         )
         schedule = Schedule(recipe.schedule, recipe.lr or 0, recipe.warmup, record.first_step, record.steps)
         state = (

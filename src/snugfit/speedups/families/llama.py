@@ -28,9 +28,9 @@ class Llama(Decoder):
     def layer(self, layer: Any, hidden: Tensor, queries: Queries, shared: Any) -> Tensor:
         config, attention, layout = self.model.config, layer.self_attn, queries.layout
         normed = layer.input_layernorm(hidden)
-        query = queries.to_grid(attention.q_proj(queries.pick(normed)), self.heads)
-        key = layout.to_grid(attention.k_proj(normed), config.num_key_value_heads)
-        value = layout.to_grid(attention.v_proj(normed), config.num_key_value_heads)
+        query, key, value = attention.q_proj(queries.pick(normed)), attention.k_proj(normed), attention.v_proj(normed)
+        query = queries.to_grid(query, query.shape[1] // attention.head_dim)
+        key, value = (layout.to_grid(packed, packed.shape[1] // attention.head_dim) for packed in (key, value))
         if config.model_type == "qwen3":
             query, key = attention.q_norm(query), attention.k_norm(key)
         window = self._window(attention)
@@ -58,10 +58,11 @@ class Llama(Decoder):
 
     def fused_layer(self, layer: Any, hidden: Tensor, normed: Tensor, step: LayerPass) -> Stream:
         config, every, ops, attention, mlp = self.model.config, step.every, step.read, layer.self_attn, layer.mlp
-        sizes, window = [self.heads, *[config.num_key_value_heads] * 2], self._window(attention)
-        heads = every.linear(normed, attention.q_proj, attention.k_proj, attention.v_proj).unflatten(
-            1, (sum(sizes), -1)
-        )
+        heads = every.linear(normed, attention.q_proj, attention.k_proj, attention.v_proj)
+        heads, window = heads.unflatten(1, (-1, attention.head_dim)), self._window(attention)
+        # Under tensor parallelism, a process has only some of the heads.
+        sizes = [self.heads, *[config.num_key_value_heads] * 2]
+        sizes = [size * heads.shape[1] // sum(sizes) for size in sizes]
         if config.model_type == "qwen3":
             query, key, value = heads.split(sizes, 1)
             query, key = every.norm_heads(query, attention.q_norm), every.norm_heads(key, attention.k_norm)
