@@ -62,14 +62,14 @@ def test_the_table_has_every_argument_of_the_installed_transformers():
 
 def test_older_arguments_through_the_parser(capsys):
     flags = "--output_dir o --evaluation_strategy steps --per_gpu_train_batch_size 2 --no_cuda --tpu_num_cores 8 --fp16"
-    flags += " --warmup_ratio 0.1 --group_by_length --gradient_accumulation_steps 2 --optim adamw_hf --fsdp full_shard"
+    flags += " --warmup_ratio 0.1 --sortish_sampler --gradient_accumulation_steps 2 --optim adamw_hf --fsdp full_shard"
     (args,) = transformers.HfArgumentParser(compat.Seq2SeqTrainingArguments).parse_args_into_dataclasses(flags.split())
     assert (args.eval_strategy, args.per_device_train_batch_size, args.batches_a_step) == ("steps", 2, 16)
     assert (args.device.type, args.n_gpu, args.local_rank, args.get_warmup_steps(45)) == ("cpu", 0, -1, 5)
     assert dataclasses.replace(args, accelerator_config={"split_batches": True}).batches_a_step == 2
     assert json.loads(args.to_json_string())["fsdp"] == "full_shard"
     compat.Trainer(tiny.classifier("bert"), args, eval_dataset=ROWS)
-    assert "Not needed: group_by_length" in capsys.readouterr().err
+    assert "Not needed: sortish_sampler" in capsys.readouterr().err
     config = {"zero_optimization": {"stage": 2}, "gradient_clipping": 0.5, "optimizer": {"params": {"lr": "auto"}}}
     args = compat.TrainingArguments("o", deepspeed=config | {"scheduler": {"type": "WarmupLR"}})
     assert (args.max_grad_norm, args.learning_rate, args.lr_scheduler_type) == (0.5, 5e-5, "constant_with_warmup")
@@ -100,8 +100,8 @@ def test_mistakes_are_named(given, said):
 
 
 def test_an_override_that_would_never_run_is_refused():
-    with pytest.raises(snugfit.SettingsError, match="overrides training_step"):
-        type("Own", (compat.Trainer,), {"training_step": None})(tiny.classifier("bert"))
+    with pytest.raises(snugfit.SettingsError, match="overrides '_inner_training_loop'"):
+        type("Own", (compat.Trainer,), {"_inner_training_loop": None})(tiny.classifier("bert"))
 
 
 def test_a_config_file_in_the_trainers_words(tmp_path, caplog):
@@ -120,7 +120,7 @@ def test_a_config_file_in_the_trainers_words(tmp_path, caplog):
 class Events(TrainerCallback):
     def __init__(self):
         self.seen = []
-        for name in [name for name in dir(TrainerCallback) if name.startswith("on_") and name != "on_substep_end"]:
+        for name in [name for name in dir(TrainerCallback) if name.startswith("on_")]:
             setattr(self, name, lambda args, state, *_, name=name, **__: self.seen.append((name, state.global_step)))
 
 
@@ -307,7 +307,7 @@ def test_galore_memory_metrics_a_tracker_and_a_push(capsys):
     one = trainer(**given)
     assert "train_mem_cpu_peaked_delta" in one.train().metrics
     assert any("projection" in state for state in one.optimizer.state.values())
-    assert "runs as galore_adamw" in capsys.readouterr().err
+    assert "updates each layer during the backward pass" in capsys.readouterr().err
     assert list(Path("logs").glob("events.*"))
     with patch("snugfit.compat.hub.HfApi") as hub:
         one.push_to_hub(tags="colours")

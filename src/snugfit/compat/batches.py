@@ -2,15 +2,18 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import data as torch_data
+from transformers import set_seed
 
+from snugfit.compat import randomness
 from snugfit.errors import DataError, listing
 
 Batch = dict[str, Any]
@@ -62,11 +65,8 @@ def taken_by(function: Any) -> set[str]:
     return set(inspect.signature(getattr(function, "forward", function)).parameters)
 
 
-def collate_for(collator: Any, model: Any, label_names: list[str], remove_unused: bool) -> Collate:
-    """A collator of transformers 2 saw every column."""
-    removes = remove_unused and not hasattr(collator, "collate_batch")
-    kept = {*taken_by(model), *_LABELS, *_OLD_LABELS, *label_names} if removes else None
-    return Collate(collator, kept, dict(getattr(getattr(model, "config", None), "label2id", None) or {}))
+def signature_columns(model: Any, label_names: list[str]) -> list[str]:
+    return list(dict.fromkeys([*inspect.signature(model.forward).parameters, *_LABELS, *_OLD_LABELS, *label_names]))
 
 
 def modern(batch: Any, model: Any, note: Callable[[str], None]) -> Batch:
@@ -94,23 +94,67 @@ def is_stream(dataset: Any) -> bool:
 
 @dataclass
 class Batching:
-    """A batch sampler. With no `seed` it keeps the order. It leaves out an epoch's first `skip` batches."""
+    """A batch sampler that leaves out an epoch's first `skip` batches. `seed` and the epoch decide a plain shuffle."""
 
-    rows: int
-    size: int
+    sampler: Any
+    batch_size: int
     drop_last: bool
-    seed: int | None = None
+    seed: int
     epoch: int = 0
     skip: int = 0
 
     def __len__(self) -> int:
-        return self.rows // self.size if self.drop_last else math.ceil(self.rows / self.size)
+        batches = len(self.sampler) / self.batch_size
+        return math.floor(batches) if self.drop_last else math.ceil(batches)
+
+    def set_epoch(self, epoch: int) -> None:
+        """A sampler with a generator of its own goes through the epochs that a resumed run has behind it."""
+        if set_epoch := getattr(self.sampler, "set_epoch", None):
+            set_epoch(epoch)
+        elif getattr(self.sampler, "generator", None) and not isinstance(self.sampler, torch_data.RandomSampler):
+            for _ in range(self.epoch, epoch):
+                list(self.sampler)
+        self.epoch = epoch
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = torch.arange(self.rows)
-        if self.seed is not None:
-            order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(self.seed + self.epoch))
-        return (batch.tolist() for batch in order.split(self.size)[self.skip : len(self)])
+        if isinstance(self.sampler, torch_data.RandomSampler):
+            self.sampler.generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        skip, self.skip, self.epoch = self.skip, 0, self.epoch + 1
+        yield from islice(torch_data.BatchSampler(self.sampler, self.batch_size, self.drop_last), skip, None)
+
+
+@dataclass
+class _InTurn:
+    """A batch sampler that takes a batch from each of these in turn."""
+
+    parts: list[Any]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def set_epoch(self, epoch: int) -> None:
+        for part in self.parts:
+            getattr(getattr(part, "sampler", part), "set_epoch", int)(epoch)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (batch for turn in zip_longest(*self.parts) for batch in turn if batch is not None)
+
+
+def undivided(loader: Any) -> Any:
+    """Only the leader reads. If the script's sampler gives one process's rows, it reads every process's in turn."""
+    batching = getattr(loader, "batch_sampler", None)
+    sampler = getattr(batching, "sampler", batching)
+    if getattr(sampler, "num_replicas", 1) == 1 or not hasattr(sampler, "rank"):
+        return loader
+    parts = []
+    for rank in range(sampler.num_replicas):
+        parts.append(part := copy(batching))
+        if sampler is not batching:
+            part.sampler = copy(sampler)
+        getattr(part, "sampler", part).rank = rank
+    loader = copy(getattr(loader, "whole", loader))
+    vars(loader)["batch_sampler"] = _InTurn(parts)
+    return loader
 
 
 class _Stream(torch_data.IterableDataset[Any]):
@@ -121,22 +165,23 @@ class _Stream(torch_data.IterableDataset[Any]):
         return iter(self.rows)
 
 
-def loader_for(dataset: Any, collate: Collate, args: Any, size: int, seed: int | None) -> torch_data.DataLoader[Any]:
-    """Only training, which has a `seed` or keeps the order, drops a last short batch."""
-    if isinstance(dataset, Sized) and not len(dataset):
-        raise DataError("The dataset has no rows. Give at least one.")
-    # A generator of its own leaves the script's random numbers alone.
-    options: dict[str, Any] = {"collate_fn": collate, "generator": torch.Generator().manual_seed(args.seed)}
+def _seed_worker(number: int) -> None:
+    set_seed(torch.initial_seed() % 2**32)
+
+
+def loader_for(
+    dataset: Any, collate: Any, args: Any, size: int, drops: bool, batching: Batching | None
+) -> torch_data.DataLoader[Any]:
+    """A stream has no `batching`."""
+    options: dict[str, Any] = {"collate_fn": collate}
     if workers := args.dataloader_num_workers:
         options |= {"num_workers": workers, "prefetch_factor": args.dataloader_prefetch_factor}
-        options["persistent_workers"] = args.dataloader_persistent_workers
+        options |= {"persistent_workers": args.dataloader_persistent_workers, "worker_init_fn": _seed_worker}
         options["multiprocessing_context"] = args.dataloader_multiprocessing_context
-    drops = seed is not None and args.dataloader_drop_last
-    if is_stream(dataset):
-        rows = dataset if isinstance(dataset, torch_data.IterableDataset) else _Stream(dataset)
-        return torch_data.DataLoader(rows, size, drop_last=drops, **options)
-    order = None if args.train_sampling_strategy == "sequential" else seed
-    return torch_data.DataLoader(dataset, batch_sampler=Batching(len(dataset), size, drops, order), **options)
+    if batching is not None:
+        return torch_data.DataLoader(dataset, batch_sampler=batching, **options)
+    rows = dataset if isinstance(dataset, torch_data.IterableDataset) else _Stream(dataset)
+    return torch_data.DataLoader(rows, size, drop_last=drops, **options)
 
 
 def length_of(sized: Any) -> int | None:
@@ -148,32 +193,59 @@ def length_of(sized: Any) -> int | None:
 
 @dataclass
 class Feed:
-    """Each step's batches. `taken` counts those of the `epoch` that have been trained on."""
+    """An epoch's batches. `taken` counts those of the `epoch` that have been handed out.
+
+    The peer reads one batch ahead of a loader that it has prepared, and a collator's random numbers depend on that.
+    `randomness` has the generators' states before the epoch and before that batch, from which both can be redone.
+    """
 
     loader: Any
     batches_a_step: int
     seed: int
     epoch: int = 0
     taken: int = 0
+    randomness: dict[str, Any] = field(default_factory=dict)
     _batches: Iterator[Any] = field(init=False)
+    _ahead: list[Any] | None = None
 
-    def open(self) -> None:
-        """Start the epoch, after the batches that have been taken."""
+    def open(self, resume: Callable[[], None] | None = None) -> None:
+        """Start the epoch, after the batches that have been taken. `resume` sets the generators as they were then."""
         rows, sampler = getattr(self.loader, "dataset", None), getattr(self.loader, "batch_sampler", None)
         rows = rows.rows if isinstance(rows, _Stream) else rows
-        for source in (rows, getattr(self.loader, "sampler", None), sampler):
+        inner = None if isinstance(sampler, Batching) else getattr(sampler, "sampler", None)
+        for source in (self.loader, rows, getattr(self.loader, "sampler", None), inner, sampler):
             if set_epoch := getattr(source, "set_epoch", None):
                 set_epoch(self.epoch)
             elif isinstance(generator := getattr(source, "generator", None), torch.Generator):
                 generator.manual_seed(self.seed + self.epoch)
-        if isinstance(own := getattr(self.loader, "generator", None), torch.Generator):
-            own.manual_seed(self.seed + self.epoch)
-        if isinstance(sampler, Batching):
-            sampler.epoch, sampler.skip = self.epoch, self.taken
-        self._batches = iter(self.loader)
-        for _ in islice(self._batches, 0 if isinstance(sampler, Batching) else self.taken):
+        stored, skipped = self.randomness if resume else {}, 0
+        randomness.restore(stored.get("before_epoch"))
+        self.randomness = {"before_epoch": randomness.states()}
+        if isinstance(sampler, Batching):  # One batch is read, for the sampler to draw its order now.
+            sampler.skip = skipped = max(0, self.taken - 1)
+        self._batches, self._ahead = iter(self.loader), None
+        for _ in islice(self._batches, self.taken - skipped):
             pass
+        if resume and "before_batch" not in stored:
+            resume()
+        randomness.restore(stored.get("before_batch"))
+        if hasattr(self.loader, "whole"):
+            self._read_ahead()
+        if resume and "before_batch" in stored:
+            resume()
 
-    def take(self) -> list[Any]:
-        """Nothing at the epoch's end."""
-        return list(islice(self._batches, self.batches_a_step))
+    def _read_ahead(self) -> None:
+        self.randomness["before_batch"] = randomness.states()
+        self._ahead = list(islice(self._batches, 1))
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> Any:
+        if self._ahead is None:
+            batch = next(self._batches)
+        else:
+            batch = next(iter(self._ahead))
+            self._read_ahead()
+        self.taken += 1
+        return batch

@@ -8,7 +8,7 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
 
 from snugfit.compat import storage
-from snugfit.compat.optimizers import ScriptUpdater
+from snugfit.compat.overrides import overridden
 from snugfit.errors import FolderError, SettingsError, TrainingError, listing
 from snugfit.utils import files
 
@@ -48,51 +48,44 @@ def follows_metric(scheduler: Any) -> bool:
     return type(scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR")
 
 
-def judge(trainer: Any, metrics: dict[str, Any]) -> None:
-    """On a tie the earlier weights stay the best, as in the peer."""
+def save(trainer: Any, parent: Path) -> None:
+    """It is written aside, so a folder of that name is always whole. But a script that takes part in saving may use
+    the folder's name, or have put files there. Then the state, without which nothing resumes, is written last."""
     args, state = trainer.args, trainer.state
-    if args.metric_for_best_model is None:
-        return
-    score, sign = best_metric(args, metrics), 1 if args.greater_is_better else -1
-    if follows_metric(trainer.lr_scheduler):
-        trainer.lr_scheduler.step(score)
-    is_best = state.best_metric is None or sign * score > sign * state.best_metric
-    if is_best:
-        state.best_metric, state.best_global_step = score, state.global_step
-    if args.save_strategy == "best":
-        trainer.control.should_save = is_best
-    elif is_best and args.load_best_model_at_end:
-        trainer.control.should_save = True
-
-
-def save(trainer: Any, updater: ScriptUpdater, own: dict[str, Any]) -> Path:
-    """It is written aside, so a folder of that name is always whole."""
-    args, state = trainer.args, trainer.state
-    folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+    folder = parent / f"checkpoint-{state.global_step}"
     if state.best_global_step == state.global_step:
         state.best_model_checkpoint = str(folder)
     state.stateful_callbacks = TrainerState(
         stateful_callbacks=[*_stateful(trainer), trainer.control]
     ).stateful_callbacks
 
+    def fill(target: Path) -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        files.remove(target / storage.STATE)
+        trainer.save_model(str(target), _internal_call=True)
+        if not args.save_only_model:
+            trainer._save_optimizer_and_scheduler(str(target))
+            trainer._save_scaler(str(target))
+            trainer._save_rng_state(str(target))
+        state.save_to_json(str(target / storage.STATE))
+
     def write() -> None:
         aside = files.aside_of(folder)
         try:
-            files.remove(aside)
-            trainer.save_model(str(aside), _internal_call=True)
-            if not args.save_only_model:
-                storage.save_progress(aside, updater.state_dict(), trainer.lr_scheduler, own)
-            state.save_to_json(str(aside / storage.STATE))
-            files.remove(folder)
-            files.publish(aside, folder)
+            if overridden(trainer, "_save", "_save_checkpoint", "_save_optimizer_and_scheduler"):
+                fill(folder)
+            else:
+                files.remove(aside)
+                fill(aside)
+                files.remove(folder)
+                files.publish(aside, folder)
         except (OSError, RuntimeError, SafetensorError) as error:
             raise TrainingError(f"Cannot save {folder}: {error}. Free some disk space, and resume.") from None
         finally:
             files.remove(aside)
-        rotate_checkpoints(args.output_dir, args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+        rotate_checkpoints(str(parent), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
 
     trainer.machine.process_group.lead(write)
-    return folder
 
 
 def _stateful(trainer: Any) -> list[Any]:
@@ -108,12 +101,11 @@ def restore_callbacks(trainer: Any) -> None:
             vars(callback).update(states.pop(0).get("attributes", {}))
 
 
-def finish(trainer: Any) -> None:
+def finish(trainer: Any, parent: Path) -> None:
     args, best, process_group = trainer.args, trainer.state.best_model_checkpoint, trainer.machine.process_group
     if args.load_best_model_at_end and best:
-        process_group.lead(lambda: storage.load_weights(Path(best), trainer.model))
-        trainer.machine.ready_weights()
+        trainer._load_best_model()
     if best and args.save_total_limit == 1 and process_group.leads:
-        for folder in Path(args.output_dir).glob("checkpoint-*"):
+        for folder in parent.glob("checkpoint-*"):
             if folder.name.removeprefix("checkpoint-").isdigit() and folder.name != Path(best).name:
                 files.remove(folder)

@@ -1,45 +1,67 @@
-"""The methods that a script's subclass may override: loaders, the optimizer, the loss and a batch's predictions."""
+"""The methods that a script's subclass may override: the optimizer, the loss, a batch's gradient and predictions."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import can_return_loss, find_labels
 
 from snugfit.compat import optimizers
-from snugfit.compat.batches import Batch, collate_for, loader_for, taken_by
-from snugfit.compat.machine import Machine
+from snugfit.compat.batches import Batch, modern, taken_by
+from snugfit.compat.loaders import Loaders
 from snugfit.compat.objective import ScriptLoss, placed
+from snugfit.compat.overrides import AROUND_THE_MODEL, call, overridden
 from snugfit.compat.paths import inner_of
 from snugfit.compat.unpadding import is_causal
-from snugfit.errors import DataError, ModelError, SettingsError, listing
+from snugfit.errors import DataError, ModelError, listing
 
 
-class Hooks:
-    args: Any
-    model: Any
-    machine: Machine
-    data_collator: Any
-    processing_class: Any
-    train_dataset: Any
-    eval_dataset: Any
+@dataclass(frozen=True)
+class _CountedLoss(ScriptLoss):
+    """The trainer counts the items."""
+
+    trainer: Any = None
+
+    def of(self, inputs: Batch, items: Any) -> Any:
+        taken = inspect.signature(self.compute).parameters
+        counts = "num_items_in_batch" in taken or any(one.kind is one.VAR_KEYWORD for one in taken.values())
+        return self.compute(self.model, inputs, **({"num_items_in_batch": items} if counts else {}))
+
+    def items(self, batches: list[Batch]) -> int | None:
+        if overridden(self.trainer, "_get_num_items_in_batch"):
+            count = self.trainer._get_num_items_in_batch(batches, self.device)
+        else:
+            count = super().items(batches)
+        return None if count is None else int(count) * int(self.trainer.own_loss_factor)
+
+
+class Hooks(Loaders):
     compute_loss_func: Any
     optimizer: Any
     lr_scheduler: Any
     optimizer_cls_and_kwargs: Any
+    loss_is_scaled_for_ga: bool | None = None
+    current_gradient_accumulation_steps = 1
     _own_scheduler: Any = None
+    _divides_by_items: bool | None = None
+    _evaluated: Any = None
 
     def _overrides(self, name: str) -> bool:
-        return not getattr(getattr(self, name), "__module__", "").startswith("snugfit.")
+        return bool(overridden(self, name))
 
     def _learn_signature(self) -> None:
         inner, smoothing = inner_of(self.model), self.args.label_smoothing_factor
         takes_any = any(one.kind is one.VAR_KEYWORD for one in inspect.signature(inner.forward).parameters.values())
         self.model_accepts_loss_kwargs = getattr(inner, "accepts_loss_kwargs", takes_any)
         self.label_names = find_labels(type(inner)) if self.args.label_names is None else self.args.label_names
+        self._signature_columns = self._divides_by_items = None
         self.can_return_loss = can_return_loss(type(inner))
         is_multi = getattr(getattr(inner, "config", None), "problem_type", None) == "multi_label_classification"
         self.label_smoother = LabelSmoother(smoothing) if smoothing and not is_multi else None
@@ -52,37 +74,20 @@ class Hooks:
             transformers.DataCollatorWithPadding(self.processing_class) if pads else transformers.default_data_collator
         )
 
-    def _loader(self, rows: Any, size: int, seed: int | None = None) -> Any:
-        collate = collate_for(
-            self.data_collator, inner_of(self.model), self.label_names, self.args.remove_unused_columns
-        )
-        columns = getattr(rows, "column_names", None) or []
-        if collate.kept and (unused := [name for name in columns if name not in collate.kept]):
-            with self.machine.working():
-                self.machine.note(f"The model does not take the columns {listing(unused)}, so they are left out.")
-            rows = rows.remove_columns(unused) if len(unused) < len(columns) and not _transforms(rows) else rows
-        return loader_for(rows, collate, self.args, size, seed)
-
-    def get_train_dataloader(self) -> Any:
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return self._loader(self.train_dataset, self.args.per_device_train_batch_size, seed)
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        rows = self.eval_dataset if eval_dataset is None else eval_dataset
-        if rows is None:
-            raise SettingsError("There is no data to evaluate. Give eval_dataset.")
-        return self.get_test_dataloader(self.eval_dataset[rows] if isinstance(rows, str) else rows)
-
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._loader(test_dataset, self.args.per_device_eval_batch_size)
-
     def get_decay_parameter_names(self, model: Any) -> list[str]:
         return optimizers.decayed_names(model)
 
-    def create_optimizer(self) -> Any:
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> Any:
+        return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+
+    def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:
-            decayed, given = set(self.get_decay_parameter_names(self.model)), self.optimizer_cls_and_kwargs
-            self.optimizer = optimizers.build(self.model, self.args, decayed, given, self.machine.note)
+            model, given = self.model if model is None else model, self.optimizer_cls_and_kwargs
+            if given is None and self._overrides("get_optimizer_cls_and_kwargs"):
+                given = call(self.get_optimizer_cls_and_kwargs, args=self.args, model=model)
+            decayed = set(self.get_decay_parameter_names(model))
+            self.optimizer = optimizers.build(model, self.args, decayed, given, self.machine.note)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -97,6 +102,72 @@ class Hooks:
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
         self.create_optimizer()
         self.create_scheduler(num_training_steps)
+
+    def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
+        return model
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any = None) -> Any:
+        """A step's batches, and its `num_items_in_batch`."""
+        inner = inner_of(self.model)
+        batches = [modern(batch, inner, self.machine.note) for batch in islice(epoch_iterator, num_batches)]
+        return batches, self._get_num_items_in_batch(batches, self.machine.device.torch)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Batch], device: Any) -> Tensor | None:
+        if not (batch_samples and (self.model_accepts_loss_kwargs or self.compute_loss_func)):
+            return None
+        count = ScriptLoss(self.model, self.compute_loss, device).items(batch_samples)
+        return None if count is None else torch.tensor(count)
+
+    def _prepare_input(self, data: Any) -> Any:
+        """An override also gets each part of a container."""
+        if isinstance(data, Mapping):
+            return {name: self._prepare_input(part) for name, part in data.items()}
+        if type(data) in (list, tuple):
+            return type(data)(map(self._prepare_input, data))
+        return placed(data, self.machine.device.torch)
+
+    def _prepare_inputs(self, inputs: Batch) -> Any:
+        return self._prepare_input(inputs)
+
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[Any]:
+        """The model's forward pass is under autocast already."""
+        return nullcontext()
+
+    def compute_loss_context_manager(self) -> AbstractContextManager[Any]:
+        return self.autocast_smart_context_manager()
+
+    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        """Add a batch's gradient to the weights', and return its part of the step's loss."""
+        if not (model.training and self.model.training):
+            model.train()
+        inputs, turns = self._prepare_inputs(inputs), self.current_gradient_accumulation_steps
+        with self.compute_loss_context_manager():
+            is_scaled = turns == 1 or self._is_scaled(model, inputs, num_items_in_batch)
+            loss: Tensor = self.script_loss(model).of(inputs, num_items_in_batch).mean()
+        loss = loss if is_scaled else loss / turns
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+    def _is_scaled(self, model: Any, inputs: Batch, items: Any) -> bool:
+        if self.loss_is_scaled_for_ga is not None:
+            return self.loss_is_scaled_for_ga
+        if self.compute_loss_func or items is None:
+            return bool(self.compute_loss_func)
+        if self._divides_by_items is None:
+            with self.machine.device.own_randomness():
+                self._divides_by_items = self.script_loss(model).divides_by_items(inputs, None)
+            model.train()
+        return self._divides_by_items
+
+    def script_loss(self, model: Any) -> "_CountedLoss":
+        return _CountedLoss(model, self.compute_loss, self.machine.device.torch, self)
+
+    @property
+    def own_loss_factor(self) -> int:
+        """A `compute_loss` that follows the peer's multiplies by the processes, whose mean gradient it expects."""
+        names = getattr(getattr(inspect.unwrap(self.compute_loss), "__code__", None), "co_names", ())
+        does = "average_tokens_across_devices" in names and self.args.average_tokens_across_devices
+        return self.machine.process_group.size if does else 1
 
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -129,19 +200,20 @@ class Hooks:
         return bool(self.label_names) and all(inputs.get(name) is not None for name in self.label_names)
 
     def predicts_as_usual(self, loss_only: bool) -> bool:
-        return not self._overrides("prediction_step")
+        return self._evaluated is None and not overridden(self, "prediction_step", *AROUND_THE_MODEL)
 
     @torch.no_grad()
     def prediction_step(self, model: Any, inputs: Batch, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
         """The loss, the predictions and the labels."""
-        inputs, loss, labels = placed(inputs, self.machine.device.torch), None, None
-        if self._has_labels(inputs) or (not self.label_names and inputs.get("return_loss", self.can_return_loss)):
-            labels = _alone(tuple(inputs[name] for name in self.label_names))
-            script = ScriptLoss(model, self.compute_loss, self.machine.device.torch)
-            loss, outputs = script(inputs, script.items([inputs]), return_outputs=True)
-            loss, outputs = loss.mean(), outputs if isinstance(outputs, Mapping) else outputs[1:]
-        else:
-            outputs = model(**inputs)
+        model = self._evaluated if model is self.model and self._evaluated is not None else model
+        inputs, loss, labels = self._prepare_inputs(inputs), None, None
+        with self.compute_loss_context_manager():
+            if self._has_labels(inputs) or (not self.label_names and inputs.get("return_loss", self.can_return_loss)):
+                labels, script = _alone(tuple(inputs[name] for name in self.label_names)), self.script_loss(model)
+                loss, outputs = script(inputs, script.items([inputs]), return_outputs=True)
+                loss, outputs = loss.mean(), outputs if isinstance(outputs, Mapping) else outputs[1:]
+            else:
+                outputs = model(**inputs)
         if prediction_loss_only:
             return loss, None, None
         if isinstance(outputs, Mapping):
@@ -153,8 +225,3 @@ class Hooks:
 
 def _alone(values: Any) -> Any:
     return values[0] if isinstance(values, tuple | list) and len(values) == 1 else values
-
-
-def _transforms(rows: Any) -> bool:
-    """Such a dataset makes the model's inputs from the other columns."""
-    return bool(getattr(rows, "format", {}).get("type") == "custom")

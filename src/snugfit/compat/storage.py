@@ -1,7 +1,6 @@
 """Models and `checkpoint-N` folders in the peer's shape. Nothing that is read can run code."""
 
 import pickle
-import random
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_model
+from safetensors.torch import load_file, save_file, save_model
 from transformers import TrainerState
 
+from snugfit.compat import randomness
 from snugfit.errors import FolderError
 from snugfit.models.hub import quietly
 from snugfit.runs.record import FORMAT, check_format
@@ -20,11 +20,14 @@ from snugfit.utils import files
 STATE, OWN_STATE = "trainer_state.json", "snugfit_state.json"
 
 
-def save_weights(folder: Path, model: Any, processor: Any, args: Any) -> None:
+def save_weights(folder: Path, model: Any, processor: Any, args: Any, weights: Any = None) -> None:
+    """`weights` take the place of the model's own."""
     folder.mkdir(parents=True, exist_ok=True)
     with quietly():
         if hasattr(model, "save_pretrained"):
-            model.save_pretrained(str(folder))
+            model.save_pretrained(str(folder), **({} if weights is None else {"state_dict": weights}))
+        elif weights is not None:
+            save_file(weights, folder / "model.safetensors", {"format": "pt"})
         else:
             save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
         if hasattr(processor, "save_pretrained"):
@@ -78,13 +81,21 @@ def read(path: Path) -> Any:
         ) from None
 
 
-def save_progress(folder: Path, optimizer: dict[str, Any], scheduler: Any, own: dict[str, Any]) -> None:
+def save_optimizer(folder: Path, optimizer: dict[str, Any], scheduler: Any) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     torch.save(optimizer, folder / "optimizer.pt")
     torch.save(scheduler.state_dict(), folder / "scheduler.pt")
-    states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+
+
+def save_randomness(folder: Path, earlier: dict[str, Any]) -> None:
+    states = randomness.states() | earlier
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state()
+    folder.mkdir(parents=True, exist_ok=True)
     torch.save(states, folder / "rng_state.pth")
+
+
+def save_own_state(folder: Path, own: dict[str, Any]) -> None:
     files.write_json(folder / OWN_STATE, {"format_version": FORMAT, **own})
 
 
@@ -119,12 +130,6 @@ def load_optimizer(folder: Path, optimizer: Any, scheduler: Any) -> bool:
     return True
 
 
-def load_randomness(folder: Path) -> None:
-    if not (paths := sorted(folder.glob("rng_state*.pth"))):
-        return
-    states = read(paths[0])
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(states["cpu"])
-    if torch.cuda.is_available() and isinstance(states.get("cuda"), torch.Tensor):
-        torch.cuda.set_rng_state(states["cuda"])
+def read_randomness(folder: Path) -> Any:
+    paths = sorted(folder.glob("rng_state*.pth"))
+    return read(paths[0]) if paths else {}

@@ -1,6 +1,5 @@
 """`Trainer`: what a script calls."""
 
-import inspect
 import math
 import time
 from collections.abc import Callable
@@ -10,27 +9,25 @@ from typing import Any
 import transformers
 from transformers import trainer_callback, trainer_pt_utils
 from transformers.integrations import get_reporting_integration_callbacks
-from transformers.trainer_utils import PredictionOutput, TrainerMemoryTracker, speed_metrics
+from transformers.trainer_utils import PredictionOutput, TrainerMemoryTracker, align_special_tokens, speed_metrics
 
-from snugfit.compat import checkpoints, hub, scoring, storage
+from snugfit.compat import checkpoints, hub, ordering, randomness, scoring
+from snugfit.compat.accelerator import ScriptAccelerator
 from snugfit.compat.arguments import adopted
-from snugfit.compat.batches import Batch
+from snugfit.compat.batches import Batch, undivided
 from snugfit.compat.choosing import Chooser
 from snugfit.compat.hooks import Hooks
 from snugfit.compat.machine import Machine
-from snugfit.compat.objective import ScriptLoss, StepObjective
+from snugfit.compat.objective import StepObjective
+from snugfit.compat.overrides import AROUND_THE_MODEL, call, overridden, refuse_uncalled
+from snugfit.compat.progress import Progressing
 from snugfit.compat.runner import TrainerRunner
-from snugfit.errors import SettingsError
-
-# The peer's loop calls these. An override would be passed over in silence.
-_NOT_CALLED = (
-    *("training_step", "_training_step", "_inner_training_loop", "prediction_loop", "get_batch_samples"),
-    *("_get_train_sampler", "_get_eval_sampler", "_prepare_inputs", "_save", "_save_checkpoint", "_wrap_model"),
-    "_maybe_log_save_evaluate",
-)
+from snugfit.compat.search import Searching
+from snugfit.compat.stepwise import StepwiseObjective, needing_batches
+from snugfit.errors import SettingsError, listing
 
 
-class Trainer(Hooks):
+class Trainer(Hooks, Searching, Progressing):
     """Takes the arguments of transformers.Trainer, and its older `tokenizer` and `prediction_loss_only`."""
 
     log_metrics = trainer_pt_utils.log_metrics
@@ -42,6 +39,11 @@ class Trainer(Hooks):
     get_num_trainable_parameters = trainer_pt_utils.get_num_trainable_parameters
     create_model_card = hub.create_model_card
     push_to_hub = hub.push_to_hub
+    # The peer's wrappers, for which subclasses test. Here the model has none.
+    deepspeed = neftune_noise_alpha = None
+    is_deepspeed_enabled = is_fsdp_enabled = is_fsdp_xla_enabled = is_fsdp_xla_v2_enabled = is_tp_enabled = False
+    is_model_parallel = use_apex = use_cpu_amp = do_grad_scaling = False
+    place_model_on_device = True
 
     def __init__(
         self, model: Any = None, args: Any = None, data_collator: Any = None, train_dataset: Any = None,
@@ -64,6 +66,7 @@ class Trainer(Hooks):
         self.optimizer, self.lr_scheduler = optimizers or (None, None)
         self._check(model)
         self._take(model)
+        self.hub_model_id, self.gather_function = args.hub_model_id, self.accelerator.gather_for_metrics
         shown = trainer_callback.PrinterCallback if args.disable_tqdm else trainer_callback.ProgressCallback
         every = [trainer_callback.DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to)]
         self.callback_handler = trainer_callback.CallbackHandler(
@@ -90,17 +93,13 @@ class Trainer(Hooks):
             )
         if self.args.eval_strategy != "no" and self.eval_dataset is None:
             raise SettingsError("eval_strategy needs validation data. Give eval_dataset, or eval_strategy='no'.")
-        for name in (name for name in _NOT_CALLED if hasattr(self, name)):
-            raise SettingsError(
-                f"{type(self).__name__} overrides {name}, which snugfit's loop does not call. "
-                "Move that code to compute_loss, get_train_dataloader or a callback."
-            )
+        refuse_uncalled(self)
 
-    def _take(self, model: Any) -> None:
+    def _take(self, model: Any, trial: Any = None) -> None:
         args = self.args
         (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
         if self.model_init:
-            model = self.model_init(*[None] * len(inspect.signature(self.model_init).parameters))
+            model = self.call_model_init(trial)
         self._use(model)
 
     def _use(self, model: Any) -> None:
@@ -109,6 +108,7 @@ class Trainer(Hooks):
             self.optimizer = self.lr_scheduler = None
         self.model = self.model_wrapped = model
         self.machine = Machine(self.args, model)
+        self.accelerator = vars(self).get("accelerator") or ScriptAccelerator(self)
         self._chooser = Chooser(self.machine)
         self._learn_signature()
         if hasattr(getattr(model, "config", None), "use_cache"):
@@ -120,35 +120,46 @@ class Trainer(Hooks):
     ) -> Any:  # fmt: skip
         if self.train_dataset is None and not self._overrides("get_train_dataloader"):
             raise SettingsError("There are no rows to train on. Give train_dataset.")
-        if trial is not None:
-            raise SettingsError("This Trainer has no hyperparameter search. Use snugfit sweep.")
+        refuse_uncalled(self)
         given = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         resumed = checkpoints.to_resume(given, model_path, self.args.output_dir)
         if self.model_init:
-            self._take(None)
+            self._take(None, trial)
         elif self.model is not self.machine.model:
             self._use(self.model)
+        self._align_tokens()
+        self._hp_search_setup(trial)
         self._memory_tracker.start()
         self._chooser.paths.clear()
         self.is_in_train = True
         try:
             with self.machine.working():
                 self._try_metrics()
-                output = TrainerRunner(self, resumed, ignore_keys_for_eval).run()
+                self._runner = TrainerRunner(self, resumed, ignore_keys_for_eval, trial)
+                output = self._runner.run()
         finally:
-            self.is_in_train = False
+            self.is_in_train, self._runner = False, None
         self._memory_tracker.stop_and_update_metrics(output.metrics)
         self.log(output.metrics)
         self.tell("on_train_end")
         return output
 
+    def _align_tokens(self) -> None:
+        is_processor = hasattr(self.processing_class, "tokenizer")
+        tokenizer = self.processing_class.tokenizer if is_processor else self.processing_class
+        has_config = isinstance(getattr(self.model, "config", None), transformers.PreTrainedConfig)
+        if has_config and isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+            align_special_tokens(self.model, tokenizer)
+
     def _try_metrics(self) -> None:
         args, rows = self.args, self.eval_dataset
-        if not (args.do_eval and self.compute_metrics and rows is not None) or self._overrides("evaluate"):
+        if not (args.do_eval and self.compute_metrics and rows is not None):
+            return
+        if overridden(self, "evaluate", "evaluation_loop", "_evaluate", "_wrap_model"):
             return
         if args.prediction_loss_only or args.batch_eval_metrics or args.eval_on_start or iter(rows) is rows:
             return
-        with self.machine.device.own_randomness():
+        with self.machine.device.own_randomness(), randomness.kept(), self.accelerator.reading_whole():
             for name in rows if isinstance(rows, dict) else [None]:
                 metrics = scoring.try_metrics(self, self.get_eval_dataloader(name))
         # A callback of the script's own may add a metric.
@@ -157,10 +168,19 @@ class Trainer(Hooks):
             checkpoints.best_metric(args, metrics | speed_metrics("eval", time.time() - 1, 1, 1))
 
     def objective_for(self, batch: Batch, training: bool) -> StepObjective:
-        loss = ScriptLoss(self.model, self.compute_loss, self.machine.device.torch)
-        is_stock = not (self.compute_loss_func or self._overrides("compute_loss"))
+        loss = self.script_loss(self.model)
+        is_stock = not (self.compute_loss_func or overridden(self, "compute_loss", *AROUND_THE_MODEL))
+        if training and (names := needing_batches(self)):
+            self.machine.note(
+                f"This script has its own {listing(names)}. So each batch runs whole and with its padding, not in "
+                "padding-free micro-batches."
+            )
+            return StepwiseObjective(self)
         if training:
-            return self._chooser.for_training(batch, loss, is_stock, bool(self.compute_loss_func))
+            sums = self.loss_is_scaled_for_ga
+            objective = self._chooser.for_training(batch, loss, is_stock, bool(self.compute_loss_func))
+            objective.sums = objective.sums if sums is None else sums and self.args.batches_a_step > 1
+            return objective
         return self._chooser.for_evaluation(batch, loss, is_stock, self._has_labels(batch))
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
@@ -170,7 +190,8 @@ class Trainer(Hooks):
             return {name: value for metrics in found for name, value in metrics.items()}
         self._memory_tracker.start()
         loader = self.get_eval_dataloader(rows)
-        metrics = self._timed(loader, None if self.compute_metrics else True, ignore_keys, metric_key_prefix).metrics
+        loss_only = None if self.compute_metrics else True
+        metrics = self._timed(loader, "Evaluation", loss_only, ignore_keys, metric_key_prefix).metrics
         self.log(metrics)
         self.tell("on_evaluate", metrics)
         self._memory_tracker.stop_and_update_metrics(metrics)
@@ -178,14 +199,16 @@ class Trainer(Hooks):
 
     def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> Any:
         self._memory_tracker.start()
-        output = self._timed(self.get_test_dataloader(test_dataset), None, ignore_keys, metric_key_prefix)
+        output = self._timed(self.get_test_dataloader(test_dataset), "Prediction", None, ignore_keys, metric_key_prefix)
         self.tell("on_predict", output.metrics)
         self._memory_tracker.stop_and_update_metrics(output.metrics)
         return PredictionOutput(output.predictions, output.label_ids, output.metrics)
 
-    def _timed(self, loader: Any, loss_only: bool | None, ignore_keys: Any, prefix: str) -> Any:
+    def _timed(self, loader: Any, description: str, loss_only: bool | None, ignore_keys: Any, prefix: str) -> Any:
         started = time.time()
-        output = self.evaluation_loop(loader, "Evaluation", loss_only, ignore_keys, prefix)
+        output = self.evaluation_loop(
+            loader, description, prediction_loss_only=loss_only, ignore_keys=ignore_keys, metric_key_prefix=prefix
+        )
         batches = math.ceil(output.num_samples / self.args.per_device_eval_batch_size)
         output.metrics.update(speed_metrics(prefix, started, num_samples=output.num_samples, num_steps=batches))
         return output
@@ -194,19 +217,20 @@ class Trainer(Hooks):
         self, dataloader: Any, description: str, prediction_loss_only: bool | None = None, ignore_keys: Any = None,
         metric_key_prefix: str = "eval",
     ) -> Any:  # fmt: skip
-        self.callback_handler.eval_dataloader = dataloader
         if self.model is not self.machine.model:
             self._use(self.model)
+        loader = self.callback_handler.eval_dataloader = undivided(getattr(dataloader, "whole", dataloader))
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        with self.machine.working():
-            return scoring.score(self, dataloader, loss_only, ignore_keys, metric_key_prefix)
+        wrapped = call(self._wrap_model, model=self.model, training=False)
+        self._evaluated = None if wrapped is self.model else wrapped.eval()
+        with self.machine.working(), self.accelerator.reading_whole(), ordering.restored(self, loader) as restore:
+            return restore(scoring.score(self, loader, loss_only, ignore_keys, metric_key_prefix))
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        if self.is_world_process_zero():
-            storage.save_weights(Path(output_dir or self.args.output_dir), self.model, processor, self.args)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub("Model save")
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self._train_batch_size * int(args.batches_a_step)
+
+    def end(self) -> None:
+        """There is nothing to close."""
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         logs["epoch"] = self.state.epoch

@@ -64,7 +64,15 @@ FATES = {
     ),
     **_all(HONOURED, "fp16", "A CPU uses fp32 instead. T5 overflows in fp16, so it uses bf16 or fp32."),
     **_all(
-        HONOURED, "optim", "`galore_adamw` and `galore_adamw_layerwise` use snugfit's own implementation of GaLore."
+        HONOURED,
+        "optim",
+        "`galore_adamw` and `galore_adamw_layerwise` use snugfit's own implementation of GaLore. A `*_layerwise` name "
+        "updates each layer during the backward pass, with no clipping.",
+    ),
+    **_all(
+        HONOURED,
+        "group_by_length train_sampling_strategy length_column_name",
+        "Rows are batched as in transformers, and predictions keep their order. `batch_rebalance` shuffles as usual.",
     ),
     **_all(HONOURED, "evaluate_during_training", "Same as `eval_strategy='steps'`."),
     **_all(HONOURED, "push_to_hub", "`save_model()` and `push_to_hub()` upload the model to the Hub."),
@@ -77,11 +85,7 @@ FATES = {
         "Each process keeps a full copy of the model, and uses micro-batches that fit its memory. To shard a model "
         "that is too large for one device, use `snugfit train --config`.",
     ),
-    **_all(
-        NEEDLESS,
-        "group_by_length sortish_sampler train_sampling_strategy length_column_name",
-        "Batches are padding-free, so rows are shuffled as usual; `sequential` keeps their order.",
-    ),
+    **_all(NEEDLESS, "sortish_sampler", "transformers does not use it either. Give `group_by_length`."),
     **_all(
         NEEDLESS,
         """auto_find_batch_size eval_accumulation_steps torch_empty_cache_steps activation_checkpointing_kwargs
