@@ -14,6 +14,7 @@ from snugfit.compat import deepspeed
 from snugfit.config import Execution
 from snugfit.config.trainer_arguments import ACCELERATOR_FIELDS, FATES, RENAMED, devices_of, notes_on
 from snugfit.config.trainer_config import document
+from snugfit.distributed import spawned
 from snugfit.distributed.startup import joined
 from snugfit.errors import SettingsError, did_you_mean
 from snugfit.runtime.devices import choose_device
@@ -47,6 +48,15 @@ _FIELDS: Any = [(name, _TYPES[name] | None, None) if name in _TYPES else (name, 
 _Older: Any = make_dataclass("_Older", _FIELDS, bases=(transformers.TrainingArguments,))
 
 
+def _place() -> launchers.Place | None:
+    return launchers.place() or spawned.core()
+
+
+def device_name(args: Any) -> str | None:
+    """None leaves the choice open."""
+    return "cpu" if args.use_cpu else "xla" if spawned.is_spawned() else None
+
+
 @dataclass(repr=False)
 class TrainingArguments(_Older):  # type: ignore[misc]
     """docs/reference/trainer-arguments.md says what becomes of each."""
@@ -66,7 +76,7 @@ class TrainingArguments(_Older):  # type: ignore[misc]
         self.__dict__.update(_HIDDEN)
         super().__post_init__()
         self.__dict__.update(hidden, accelerator_config=self.accelerator_fields or None, distributed_state=None)
-        place = launchers.place()
+        place = _place()
         self.local_rank = place.local_rank if place else -1
 
     def _given(self) -> dict[str, Any]:
@@ -109,26 +119,26 @@ class TrainingArguments(_Older):  # type: ignore[misc]
 
     @property
     def device(self) -> torch.device:
-        chosen = choose_device("cpu" if self.use_cpu else None)
+        chosen = choose_device(device_name(self))
         return torch.device(chosen.kind, self.local_process_index) if chosen.kind in ("cuda", "xpu") else chosen.torch
 
     @property
     def n_gpu(self) -> int:
-        if self.device.type == "cpu":
+        if self.device.type in ("cpu", "xla"):
             return 0
         return torch.cuda.device_count() if self.device.type == "cuda" and self.world_size == 1 else 1
 
     @property
     def world_size(self) -> int:
-        return place.size if (place := launchers.place()) else 1
+        return place.size if (place := _place()) else 1
 
     @property
     def process_index(self) -> int:
-        return place.rank if (place := launchers.place()) else 0
+        return place.rank if (place := _place()) else 0
 
     @property
     def local_process_index(self) -> int:
-        return place.local_rank if (place := launchers.place()) else 0
+        return place.local_rank if (place := _place()) else 0
 
     @property
     def parallel_mode(self) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snugfit.batching import Cost, ForwardOptions, Rows
 from snugfit.compat.batches import Batch
+from snugfit.compat.fixed import FixedPath
 from snugfit.compat.objective import WHOLE
 from snugfit.compat.paths import Path
 from snugfit.compat.unpadding import IGNORED, Unpadded
@@ -103,8 +104,9 @@ class Evaluator:
         """Other heads, and a model that gives more than logits, have outputs that only the stock model makes."""
         if self.path is None or self.path.head is Head.ANSWERS:
             return False
+        is_quicker = self.path.is_packed or isinstance(self.path, FixedPath)
         gives_more = self.path.model.config.output_hidden_states or self.path.model.config.output_attentions
-        return self.loss_only or (self.path.is_packed and not (self.path.head.has_vocabulary or gives_more))
+        return self.loss_only or (is_quicker and not (self.path.head.has_vocabulary or gives_more))
 
     def _whole(self, window: list[Batch]) -> list[Outputs]:
         def work(places: Rows, microbatch: MicrobatchConfig) -> list[Outputs]:
@@ -115,6 +117,7 @@ class Evaluator:
     def _found(self, loss: Any, predictions: Any, labels: Any) -> Outputs:
         if self.reduce and predictions is not None:
             predictions = self.reduce(predictions, labels)
+        self.step_runner.device.flush()
         return Outputs(None if loss is None else float(loss), on_host(predictions), on_host(labels))
 
     def _unpadded(self, window: list[Batch], parts: list[Unpadded]) -> list[Outputs]:
@@ -138,7 +141,9 @@ class Evaluator:
             if self.path.head is Head.TAGS and not self.loss_only:
                 return _tagged(self.path, some)
             losses, logits = self.path.losses(
-                some, np.ones(len(places)), options=ForwardOptions(chunk=microbatch.chunk)
+                some,
+                np.ones(len(places)),
+                options=ForwardOptions(chunk=microbatch.chunk, tokens=microbatch.forward_tokens),
             )
             return zip(losses.tolist(), [None] * len(places) if logits is None else logits.cpu().numpy(), strict=True)
 
@@ -148,7 +153,8 @@ class Evaluator:
 def _tagged(path: Path, rows: Unpadded) -> Iterable[tuple[float, Any]]:
     """Every token has logits, whether or not it has a tag."""
     sequences = rows.sequences
-    logits = path.network.marks(replace(sequences, targets=sequences.inputs)).float().cpu()
+    with path.own_precision():
+        logits = path.network.marks(replace(sequences, targets=sequences.inputs)).float().cpu()
     losses, places = torch.zeros(len(logits)), sequences.places
     losses[places] = path.entropy(logits[places], torch.from_numpy(sequences.targets.ids[places]).long())
     starts = sequences.inputs.starts

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ from snugfit.compat.unpadding import IGNORED, Unpadded, is_causal
 from snugfit.engine.objective import Objective
 from snugfit.engine.splitting import untouched
 from snugfit.metrics import Array
+from snugfit.runtime.device import changing_shapes
+from snugfit.runtime.devices import device_named
 from snugfit.speedups.networks import checkpoint_layers, checkpointing_name
 from snugfit.utils import rng as keys
 
@@ -66,6 +68,8 @@ class ScriptLoss:
 class StepObjective(Objective):
     """`load` gives it a step. Rows weigh the same, and their losses are scaled so that their mean is the step's."""
 
+    differentiates_itself = False
+
     def __init__(self, loss: ScriptLoss, path: Path | None, cost: Cost, sums: bool, keeps_gradients: bool) -> None:
         self.module = loss.model
         self.script_loss = loss
@@ -98,7 +102,8 @@ class StepObjective(Objective):
             return self.path.losses(self.rows.take(rows), self._shares[rows], rng_key, options)
         assert rng_key
         # A batch's dropout is then the same in whichever process it runs.
-        torch.manual_seed(int(keys.mix(rng_key.seed, keys.GENERATOR, rng_key.step, rng_key.slots)[0]))
+        seed = int(keys.mix(rng_key.seed, keys.GENERATOR, rng_key.step, rng_key.slots)[0])
+        device_named(self.script_loss.device.type).seed(seed)
         inner = inner_of(self.module)
         if getattr(inner, "supports_gradient_checkpointing", False):
             checkpoint_layers(inner, {} if options.recompute else None)
@@ -111,7 +116,8 @@ class StepObjective(Objective):
         inner = inner_of(self.module)
         before = is_checkpointing(inner)
         try:
-            yield
+            with changing_shapes("fp32") if self.path and self.rows and self.path.has_cpu_kernels else nullcontext():
+                yield
         finally:
             if before or is_checkpointing(inner):
                 checkpoint_layers(inner, {} if before else None)

@@ -1,5 +1,6 @@
 """The optimizer that the arguments name, with the peer's groups, and the engine's update through it."""
 
+import copy
 import re
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ from snugfit.optim.updater import Updater
 from snugfit.runtime.offload import OffloadStore
 
 _UNDECAYED = [r"bias", r"layernorm", r"rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
+# A key of the optimizer's groups. A checkpoint replaces those, so one that was trained without it goes on as it began.
+LAYERWISE = "layerwise"
 _KINDS = {"AdamW": "adamw", "Adam": "adamw", "Adafactor": "adafactor", "SGD": "sgd", "GaLore": "galore"}
 
 
@@ -28,24 +31,28 @@ def build(
     model: nn.Module, args: Any, decayed: set[str], given: Any, note: Callable[[str], None]
 ) -> torch.optim.Optimizer:
     """`given` is a class and its keywords, if the script has them."""
+    name = getattr(args.optim, "value", args.optim)
+    if given is None and name.endswith("_layerwise"):
+        whole = copy.copy(args)
+        whole.optim = type(args.optim)(name.removesuffix("_layerwise"))
+        optimizer = build(model, whole, decayed, given, note)
+        for group in optimizer.param_groups:
+            group[LAYERWISE] = True
+        return optimizer
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
     groups = [
         {"params": [weight for name, weight in trained if (name in decayed) == decays], "weight_decay": decay}
         for decays, decay in ((True, args.weight_decay), (False, 0.0))
     ]
-    name = getattr(args.optim, "value", args.optim)
     if given is None and name in ("adamw_torch", "adamw_torch_fused"):
-        fused = all(weight.is_floating_point() and weight.is_contiguous() for _, weight in trained)
+        fused = all(
+            weight.is_floating_point() and weight.is_contiguous() and not weight.is_xla for _, weight in trained
+        )
         betas = args.adam_beta1, args.adam_beta2
         return torch.optim.AdamW(groups, args.learning_rate, betas, args.adam_epsilon, fused=fused)
-    if given is None and name in ("galore_adamw", "galore_adamw_layerwise"):
-        if name.endswith("layerwise"):
-            note(
-                "galore_adamw_layerwise runs as galore_adamw, which supports gradient clipping and accumulation. The "
-                "optimizer state is the same size."
-            )
+    if given is None and name == "galore_adamw":
         return _galore(model, args, groups)
-    if given is None and re.search("layerwise|lomo|schedule_free", name):
+    if given is None and re.search("lomo|schedule_free", name):
         raise SettingsError(
             f"optim={name!r} needs a training loop of its own, which snugfit does not have. Give galore_adamw, "
             "adafactor or adamw_torch."

@@ -52,6 +52,27 @@ class Seq2SeqTrainer(Trainer):
     def _writes(self, loss_only: bool) -> bool:
         return getattr(self.args, "predict_with_generate", False) and not loss_only
 
+    def evaluation_loop(
+        self, dataloader: Any, description: str, prediction_loss_only: bool | None = None, ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:  # fmt: skip
+        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        with self._where_it_writes(loss_only):
+            return super().evaluation_loop(dataloader, description, loss_only, ignore_keys, metric_key_prefix)
+
+    def _try_metrics(self) -> None:
+        with self._where_it_writes(not (self.args.do_eval and self.compute_metrics)):
+            super()._try_metrics()
+
+    @contextmanager
+    def _where_it_writes(self, loss_only: bool) -> Iterator[None]:
+        if self.machine.device.kind != "xla" or not self._writes(loss_only):
+            yield
+            return
+        with self.machine.working(), self.machine.on_host():
+            self.machine.note("XLA would compile transformers' generate for each token, so generation runs on the CPU.")
+            yield
+
     def predicts_as_usual(self, loss_only: bool) -> bool:
         return super().predicts_as_usual(loss_only) and not self._writes(loss_only)
 

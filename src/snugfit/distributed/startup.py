@@ -13,13 +13,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from snugfit.distributed import spawned
 from snugfit.distributed.process_group import Lost, ProcessGroup, is_lost, talking
+from snugfit.distributed.threads import Meeting, ThreadGroup
 from snugfit.errors import SettingsError, SnugfitError
 from snugfit.utils import launchers
 from snugfit.utils.deferred import distributed, is_loaded, torch
@@ -28,6 +29,7 @@ from snugfit.utils.messages import handled_by
 # The others wait while the leader reads or saves. A process that dies closes its connections, and needs no timeout.
 _PATIENCE = timedelta(days=1)
 _SECONDS_TO_EXIT, _SECONDS_TO_NOTICE = 2, 20
+_FIRST_TO_COME = threading.Lock()
 log = logging.getLogger(__name__)
 
 
@@ -43,22 +45,35 @@ def launched(processes: int | None) -> Iterator[ProcessGroup]:
         return
     if processes not in (None, place.size):
         raise SettingsError(f"The launcher started {place.size} processes, not {processes}. Leave out --processes.")
+    if spawned.threads() > 1:
+        raise SettingsError(
+            "On this hardware torch_xla's spawn runs several cores as threads of one process, and this needs a process "
+            "for each. Use snugfit.compat.Trainer, or train on one core without spawn."
+        )
     with _serving(_join(place)) as process_group:
         yield process_group
 
 
-@cache
 def joined() -> ProcessGroup:
     """A launcher's processes, where each runs the whole script. The process group lasts as long as they do."""
+    if spawned.threads() == 1 or not (core := spawned.core()):
+        return _processes()
+    with _FIRST_TO_COME:
+        return ThreadGroup(core.rank, core.size, core.local_rank, spawned.local_cores(), meeting=_meeting())
+
+
+@cache
+def _processes() -> ProcessGroup:
     return _join(place) if (place := _place()) else ProcessGroup()
 
 
+@cache
+def _meeting() -> Meeting:
+    return Meeting(spawned.threads(), _join(chip) if (chip := spawned.chip()) else ProcessGroup(), spawned.counter())
+
+
 def _place() -> launchers.Place | None:
-    place = launchers.place()
-    if not place and int(os.environ.get("PJRT_LOCAL_PROCESS_COUNT", 1)) > 1:  # Under torch_xla's `spawn`.
-        import_module("torch_xla.distributed.xla_backend")
-        runtime = import_module("torch_xla.runtime")
-        place = launchers.Place(runtime.global_ordinal(), runtime.world_size(), runtime.local_ordinal(), "xla://")
+    place = launchers.place() or spawned.core()
     has_group = is_loaded("torch") and distributed.is_available() and distributed.is_initialized()
     if has_group and distributed.get_world_size() > 1:
         place = launchers.Place(distributed.get_rank(), distributed.get_world_size(), 0)

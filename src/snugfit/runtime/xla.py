@@ -46,6 +46,10 @@ class Xla(Device):
         """torch_xla would make a lone 0 or 1 a constant of the graph."""
         return torch.tensor([value, 0.0]).to(self.torch)[0]
 
+    def seed(self, seed: int) -> None:
+        """Not the host's generator too, which the cores of a chip share."""
+        import_module("torch_xla.core.xla_model").set_rng_state(seed % 2**63)
+
     def flush(self) -> None:
         self._backend.sync()
 
