@@ -58,9 +58,9 @@ def test_greedy_and_beam_search_equal_stock_generate(tmp_path, family, rules):
 @pytest.mark.parametrize("family", ["flan-t5", "llama"])
 def test_finished_rows_leave_the_batch(tmp_path, monkeypatch, family):
     restless(tmp_path, family)
-    sizes, run = [], steps._Cached._run
+    sizes, run = [], steps.Cached._run
     monkeypatch.setattr(
-        steps._Cached, "_run", lambda self, **given: (run(self, **given), sizes.append(len(self.logits)))
+        steps.Cached, "_run", lambda self, **given: (run(self, **given), sizes.append(len(self.logits)))
     )
     found = snugfit.load(tmp_path, device="cpu").predict(TEXTS, max_new_tokens=40)
     assert sizes == sorted(sizes, reverse=True)
@@ -72,7 +72,7 @@ def test_finished_rows_leave_the_batch(tmp_path, monkeypatch, family):
 def test_running_out_of_memory_changes_no_text(tmp_path, monkeypatch, how):
     restless(tmp_path, "gpt2")
     run = snugfit.load(tmp_path, device="cpu")
-    expected, forward, refused = run.predict(TEXTS, max_new_tokens=12, **how), steps._Cached._run, []
+    expected, forward, refused = run.predict(TEXTS, max_new_tokens=12, **how), steps.Cached._run, []
 
     def limited(self, **inputs):
         if inputs["attention_mask"].numel() > 110:
@@ -80,7 +80,7 @@ def test_running_out_of_memory_changes_no_text(tmp_path, monkeypatch, how):
             raise torch.OutOfMemoryError
         forward(self, **inputs)
 
-    monkeypatch.setattr(steps._Cached, "_run", limited)
+    monkeypatch.setattr(steps.Cached, "_run", limited)
     assert run.predict(TEXTS, max_new_tokens=12, **how) == expected
     assert refused
 

@@ -25,20 +25,21 @@ class Steps(Protocol):
         """Continue each of the `parents` rows by its token, and drop the others. None continues all, in order."""
 
 
-class _Cached:
+class Cached:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.takes = inspect.signature(model.forward).parameters
         self.cache: Any = None
 
-    def _run(self, **inputs: Any) -> None:
+    def _run(self, **inputs: Any) -> Any:
         # transformers renamed this argument during 5.x.
         name = "cache" if "cache" in self.takes else "past_key_values"
         output = self.model(**inputs, **{name: self.cache}, use_cache=True)
         self.cache, self.logits = output[name], output.logits[:, -1].float()
+        return output
 
 
-class DecoderSteps(_Cached):
+class DecoderSteps(Cached):
     """Prompts are padded on the left, so that all rows end together.
 
     A model that has no cache, or whose cache cannot follow a batch, reads each row again for every token.
@@ -78,7 +79,7 @@ class DecoderSteps(_Cached):
         self._run(input_ids=ids, attention_mask=self.real, **{k: v for k, v in extras.items() if k in self.takes})
 
 
-class Seq2SeqSteps(_Cached):
+class Seq2SeqSteps(Cached):
     def __init__(self, model: Model, states: Tensor, real: NDArray[np.bool_], first: int) -> None:
         super().__init__(model)
         self.states, self.real = states, torch.from_numpy(real).to(states.device, torch.long)

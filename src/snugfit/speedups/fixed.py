@@ -115,13 +115,13 @@ class Fixed(Padded):
         inputs: dict[str, Any] = {name: tensors[name] for name in tensors.keys() - {"targets", "real", "keys"}}
         inputs |= {"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}
         masks = Masks(tensors["keys"], self.device) if "keys" in tensors else None
-        with _AlwaysPadded([inputs[name].shape for name in inputs if name.endswith("attention_mask")]):
+        with AlwaysPadded([inputs[name].shape for name in inputs if name.endswith("attention_mask")]):
             logits = self._masked(inputs, masks, recompute)
         losses, outputs = reduce(logits.float(), tensors["targets"])
         return losses * tensors["real"], outputs
 
 
-class _AlwaysPadded(TorchFunctionMode):
+class AlwaysPadded(TorchFunctionMode):
     """transformers asks whether all of a mask is true, in order to drop it. The host would have to wait for that."""
 
     def __init__(self, shapes: list[torch.Size]) -> None:

@@ -111,7 +111,7 @@ class TextGenerator:
         """With `measured`, each row also gets its loss, hits and targets."""
         model, objective = self.vocabulary.model, self._job(Sequences(prompts, prompts))
         stops, most = self.problem.stops(model), how.max_new_tokens or self.most
-        costs = self.memory.writing(prompts.lengths, most, how.beams)[:, None]
+        costs, cost = self._costs(prompts, how)
         tally = Counting("Generated text for", rows=first)
 
         def work(rows: Rows, microbatch: MicrobatchConfig) -> Iterable[tuple[Prediction, Any]]:
@@ -122,7 +122,11 @@ class TextGenerator:
             return zip(map(partial(self._prediction, stops), written, asked), sums, strict=True)
 
         with self.running(objective, costs.max() + objective.cost.of_longest(objective.lengths), True) as step_runner:
-            return step_runner.each(costs, Cost(padded=1), work)
+            return step_runner.each(costs, cost, work)
+
+    def _costs(self, prompts: Tokens, how: Generation) -> tuple[Rows, Cost]:
+        """Each row's memory, and how the rows of a batch add up."""
+        return self.memory.writing(prompts.lengths, how.max_new_tokens or self.most, how.beams)[:, None], Cost(padded=1)
 
     def _continue(
         self,
@@ -133,12 +137,14 @@ class TextGenerator:
         microbatch: MicrobatchConfig,
     ) -> tuple[list[list[int]], Array]:
         """One batch's tokens, and its sums if it is measured."""
-        model, (steps, sums) = self.vocabulary.model, self._begin(prompts, measured, microbatch)
+        model, (steps, sums) = self.vocabulary.model, self._begin(prompts, how, measured, microbatch)
         if how.beams > 1:
             return search.beam_search(steps, asked, self.problem.stops(model), how.beams, model.generation_config), sums
         return search.one_by_one(steps, asked, self.problem.stops(model), how), sums
 
-    def _begin(self, prompts: Tokens, measured: Sequences | None, microbatch: MicrobatchConfig) -> tuple[Steps, Array]:
+    def _begin(
+        self, prompts: Tokens, how: Generation, measured: Sequences | None, microbatch: MicrobatchConfig
+    ) -> tuple[Steps, Array]:
         from snugfit.generation.steps import DecoderSteps, Seq2SeqSteps
         from snugfit.speedups.networks import in_rows
 
