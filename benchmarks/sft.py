@@ -49,7 +49,7 @@ def script(library: str, out: str, settings: dict) -> dict:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=int, default=4, metavar="N", help="How many are timed. Default: 4.")
+    parser.add_argument("--steps", type=int, default=3, metavar="N", help="How many are timed. Default: 3.")
 
 
 def compare(settings: dict, folder: Path, steps: int) -> dict:

@@ -100,8 +100,9 @@ def sft_config(args: Any, model_name: str, older: dict[str, Any]) -> SFTConfig:
     if isinstance(args, SFTConfig) and not older:
         return args
     if args is None:
-        return SFTConfig(**{"output_dir": f"{model_name.rstrip('/').rpartition('/')[2]}-SFT"} | older)
+        usual: dict[str, Any] = {"output_dir": f"{model_name.rstrip('/').rpartition('/')[2]}-SFT"}
+        return SFTConfig(**usual | older)
     given = vars(adopted(args))
     config = SFTConfig(**{name: value for name, value in given.items() if name in known} | older)
-    vars(config).update({name: value for name, value in given.items() if name not in vars(config)})
+    config.__dict__.update({name: value for name, value in given.items() if name not in vars(config)})
     return config

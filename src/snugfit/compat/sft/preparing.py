@@ -59,7 +59,7 @@ def encoder_for(row: Row, tokenizer: Any, args: SFTConfig, formatter: Callable[[
         raise SettingsError("assistant_only_loss needs conversations. Give rows of messages, or leave it out.")
     if turns and not tokenizer.chat_template:
         raise SettingsError("The rows are conversations, but the tokenizer has no template. Give chat_template_path.")
-    if odd := sorted({turn.get("role") for turn in turns} & {"human", "gpt"}):
+    if odd := sorted({"human", "gpt"}.intersection(turn.get("role") for turn in turns)):
         log.warning(
             f"The roles {listing(odd)} reach the chat template as they are. Most expect 'user' and 'assistant'."
         )
@@ -104,12 +104,12 @@ def _report(cut: Any, aimed: Any, name: str, length: int | None, drops: bool) ->
     total, tokens = plural(len(cut), f"{name} row"), int(cut.sum())
     if not aimed.any():
         raise DataError(f"None of the {total} has a target within max_length={length}. Give a higher max_length.")
-    if count := np.count_nonzero(cut):
+    if count := int(np.count_nonzero(cut)):
         log.warning(
             f"{count:,} of {total} {is_or_are(count)} longer than max_length={length}, so "
             f"{plural(tokens, 'token')} {is_or_are(tokens)} cut. Give a higher max_length to keep all."
         )
-    if count := np.count_nonzero(~aimed):
+    if count := int(np.count_nonzero(~aimed)):
         fate = "left out" if drops else "not trained on"
         log.warning(f"{count:,} of {total} {is_or_are(count)} left with no target, and so {fate}.")
 
