@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler
+from transformers.utils import ModelOutput
 
-from snugfit.compat.objective import placed
+from snugfit.compat.batches import like
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
 
@@ -20,12 +21,16 @@ def over_tensors(change: Callable[..., Any], *values: Any) -> Any:
     """Over containers of the same form, which keep their types. Anything else is the first's."""
     first = values[0]
     if isinstance(first, Mapping):
-        kind: Any = type(first)
-        return kind({name: over_tensors(change, *(value[name] for value in values)) for name in first})
+        named = {name: over_tensors(change, *(value[name] for value in values)) for name in first}
+        return type(first)(**named) if isinstance(first, ModelOutput) else like(first, named)
     if isinstance(first, list | tuple):
         parts = [over_tensors(change, *same) for same in zip(*values, strict=True)]
         return getattr(first, "_make", type(first))(parts)
     return change(*values) if isinstance(first, Tensor) else first
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    return over_tensors(lambda tensor: tensor.to(device), value)
 
 
 @dataclass
@@ -66,7 +71,7 @@ class PreparedLoader(DataLoader[Any]):
         try:
             while turn := list(islice(batches, accelerator.num_processes)):
                 accelerator.has_filler = accelerator.process_index >= len(turn)
-                yield placed(turn[0 if accelerator.has_filler else accelerator.process_index], accelerator.device)
+                yield moved(turn[0 if accelerator.has_filler else accelerator.process_index], accelerator.device)
         finally:
             accelerator.has_filler = False
 
@@ -94,7 +99,7 @@ class ScriptAccelerator:
 
     @property
     def _group(self) -> ProcessGroup:
-        return self._trainer.machine.process_group  # type: ignore[no-any-return]
+        return self._trainer.machine.process_group
 
     device = property(lambda self: self._trainer.machine.device.torch)
     num_processes = property(lambda self: self._group.size)
@@ -126,7 +131,7 @@ class ScriptAccelerator:
 
     def autocast(self) -> AbstractContextManager[Any]:
         machine = self._trainer.machine
-        return machine.device.autocast(machine.precision)  # type: ignore[no-any-return]
+        return machine.device.autocast(machine.precision)
 
     def no_sync(self, *models: Any, model: Any = None) -> AbstractContextManager[Any]:
         """The processes add up their gradients only at the end of a step."""
@@ -138,7 +143,7 @@ class ScriptAccelerator:
         """Those of the processes that have called this too."""
         sent = [over_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)] * counts
         found = [one for offer in self._group.gather(_Offer(sent)) if isinstance(offer, _Offer) for one in offer.value]
-        return over_tensors(lambda tensor: tensor.to(self.device), found)  # type: ignore[no-any-return]
+        return list(moved(found, self.device))
 
     def gather(self, tensor: Any) -> Any:
         return over_tensors(_joined, *self._offers(tensor)) if self.use_distributed else tensor

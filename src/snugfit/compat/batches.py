@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import data as torch_data
-from transformers import set_seed
+from transformers import BatchEncoding, BatchFeature, set_seed
 
 from snugfit.compat import randomness
 from snugfit.errors import DataError, listing
@@ -69,11 +69,16 @@ def signature_columns(model: Any, label_names: list[str]) -> list[str]:
     return list(dict.fromkeys([*inspect.signature(model.forward).parameters, *_LABELS, *_OLD_LABELS, *label_names]))
 
 
+def like(batch: Any, values: Batch) -> Any:
+    """A script may read the parts of transformers' own containers as attributes."""
+    return type(batch)(values) if type(batch) in (BatchEncoding, BatchFeature) else values
+
+
 def modern(batch: Any, model: Any, note: Callable[[str], None]) -> Batch:
     """With labels under the name, and of the type, that the model takes."""
     if not isinstance(batch, Mapping):
         raise DataError(f"The collator returned a {type(batch).__name__}. It must return a dict of the model's inputs.")
-    batch = dict(batch)
+    batch = like(batch, dict(batch))
     for old in _OLD_LABELS:
         if old in batch and old not in taken_by(model):
             batch["labels"] = batch.pop(old)
@@ -142,8 +147,8 @@ class _InTurn:
 
 def undivided(loader: Any) -> Any:
     """Only the leader reads. If the script's sampler gives one process's rows, it reads every process's in turn."""
-    batching = getattr(loader, "batch_sampler", None)
-    sampler = getattr(batching, "sampler", batching)
+    batching: Any = getattr(loader, "batch_sampler", None)
+    sampler: Any = getattr(batching, "sampler", batching)
     if getattr(sampler, "num_replicas", 1) == 1 or not hasattr(sampler, "rank"):
         return loader
     parts = []

@@ -14,9 +14,10 @@ from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import can_return_loss, find_labels
 
 from snugfit.compat import optimizers
-from snugfit.compat.batches import Batch, modern, taken_by
+from snugfit.compat.accelerator import moved
+from snugfit.compat.batches import Batch, like, modern, taken_by
 from snugfit.compat.loaders import Loaders
-from snugfit.compat.objective import ScriptLoss, placed
+from snugfit.compat.objective import ScriptLoss
 from snugfit.compat.overrides import AROUND_THE_MODEL, call, overridden
 from snugfit.compat.paths import inner_of
 from snugfit.compat.unpadding import is_causal
@@ -29,10 +30,15 @@ class _CountedLoss(ScriptLoss):
 
     trainer: Any = None
 
-    def of(self, inputs: Batch, items: Any) -> Any:
+    def __call__(self, batch: Batch, items: Any = None, **options: Any) -> Any:
+        return self.of(
+            moved(batch, self.device), None if items is None else torch.tensor(items).to(self.device), **options
+        )
+
+    def of(self, inputs: Batch, items: Any, **options: Any) -> Any:
         taken = inspect.signature(self.compute).parameters
         counts = "num_items_in_batch" in taken or any(one.kind is one.VAR_KEYWORD for one in taken.values())
-        return self.compute(self.model, inputs, **({"num_items_in_batch": items} if counts else {}))
+        return self.compute(self.model, inputs, **options, **({"num_items_in_batch": items} if counts else {}))
 
     def items(self, batches: list[Batch]) -> int | None:
         if overridden(self.trainer, "_get_num_items_in_batch"):
@@ -109,7 +115,10 @@ class Hooks(Loaders):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any = None) -> Any:
         """A step's batches, and its `num_items_in_batch`."""
         inner = inner_of(self.model)
-        batches = [modern(batch, inner, self.machine.note) for batch in islice(epoch_iterator, num_batches)]
+        batches = list(islice(epoch_iterator, num_batches))
+        if batches and not isinstance(batches[0], Mapping) and overridden(self, "training_step", "_prepare_inputs"):
+            return batches, None
+        batches = [modern(batch, inner, self.machine.note) for batch in batches]
         return batches, self._get_num_items_in_batch(batches, self.machine.device.torch)
 
     def _get_num_items_in_batch(self, batch_samples: list[Batch], device: Any) -> Tensor | None:
@@ -121,10 +130,10 @@ class Hooks(Loaders):
     def _prepare_input(self, data: Any) -> Any:
         """An override also gets each part of a container."""
         if isinstance(data, Mapping):
-            return {name: self._prepare_input(part) for name, part in data.items()}
+            return like(data, {name: self._prepare_input(part) for name, part in data.items()})
         if type(data) in (list, tuple):
             return type(data)(map(self._prepare_input, data))
-        return placed(data, self.machine.device.torch)
+        return moved(data, self.machine.device.torch)
 
     def _prepare_inputs(self, inputs: Batch) -> Any:
         return self._prepare_input(inputs)

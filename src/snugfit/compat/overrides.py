@@ -44,12 +44,12 @@ def refuse_uncalled(trainer: object) -> None:
 def call(method: Callable[..., Any], **given: Any) -> Any:
     """`given` are the arguments of today's signature, in order. The method gets those that it takes."""
     taken = inspect.signature(method).parameters.values()
-    names = [one.name for one in taken if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-    kinds = {one.kind for one in taken}
+    names = [one.name for one in taken if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    kinds, values = {one.kind for one in taken}, list(given.values())
     if inspect.Parameter.VAR_POSITIONAL in kinds:
-        return method(*given.values())
+        return method(*values)
     if inspect.Parameter.VAR_KEYWORD in kinds:
-        return method(*list(given.values())[: len(names)], **dict(list(given.items())[len(names) :]))
-    if all(one.name in given or one.default is not one.empty for one in taken) and names[:1] == list(given)[:1]:
-        return method(**{name: given[name] for name in names if name in given})
-    return method(*list(given.values())[: len(names)])
+        return method(*values[: len(names)], **dict(list(given.items())[len(names) :]))
+    if all(one.name in given for one in taken):
+        return method(**{one.name: given[one.name] for one in taken})
+    return method(*values[: len(names)])

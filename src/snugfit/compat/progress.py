@@ -1,7 +1,7 @@
 """The methods that log, evaluate, save and load between steps. A subclass may override each."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,7 @@ class Progressing:
 
     def floating_point_ops(self, inputs: Batch) -> int:
         inner = inner_of(self.model)
-        main = inputs.get(getattr(inner, "main_input_name", "input_ids"))
+        main = inputs.get(getattr(inner, "main_input_name", "input_ids")) if isinstance(inputs, Mapping) else None
         if not (isinstance(main, Tensor) and hasattr(inner, "num_parameters")):
             return 0
         self._counted_weights = self._counted_weights or inner.num_parameters(exclude_embeddings=True)

@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -19,9 +19,10 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from snugfit.batching import BatchSampler, Rows
 from snugfit.compat import checkpoints, storage
+from snugfit.compat.accelerator import moved
 from snugfit.compat.batches import Batch, Feed, length_of, undivided
 from snugfit.compat.evaluation import rows_in
-from snugfit.compat.objective import StepObjective, placed
+from snugfit.compat.objective import StepObjective
 from snugfit.compat.optimizers import kind_of
 from snugfit.compat.overrides import call, overridden
 from snugfit.compat.stepwise import StepwiseObjective, StepwiseRunner, turns_in
@@ -208,7 +209,7 @@ class TrainerRunner:
         with trainer.accelerator.reading_whole():
             device = self.machine.device.torch
             batches, items = call(trainer.get_batch_samples, epoch_iterator=feed, num_batches=count, device=device)
-        return _Taken([dict(batch) for batch in batches], placed(items, torch.device("cpu")), feed.taken)
+        return _Taken(list(batches), moved(items, torch.device("cpu")), feed.taken)
 
     def _step(self, taken: _Taken) -> None:
         trainer, state, feed, batches = self.trainer, self.trainer.state, self.feed, taken.batches
@@ -250,7 +251,7 @@ class TrainerRunner:
         self._rows += sum(map(rows_in, batches))
         self.trainer.current_flos += float(sum(map(self.trainer.floating_point_ops, batches)))
         name = getattr(self.trainer.model, "main_input_name", "input_ids")
-        for batch in (batch for batch in batches if counted != "no" and name in batch):
+        for batch in (batch for batch in batches if counted != "no" and isinstance(batch, Mapping) and name in batch):
             is_masked = counted == "non_padding" and "attention_mask" in batch
             state.num_input_tokens_seen += int(batch["attention_mask"].sum()) if is_masked else batch[name].numel()
 

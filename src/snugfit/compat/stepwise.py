@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from snugfit.batching import Cost, Rows
-from snugfit.compat.accelerator import over_tensors
-from snugfit.compat.objective import StepObjective, placed
+from snugfit.compat.accelerator import moved, over_tensors
+from snugfit.compat.objective import StepObjective
 from snugfit.compat.overrides import AROUND_THE_MODEL, call, overridden
 from snugfit.compat.paths import inner_of
 from snugfit.engine.fallback import MicrobatchConfig
@@ -65,7 +65,7 @@ class StepwiseObjective(StepObjective):
 
     def train_on(self, place: int) -> Tensor:
         trainer, device = self.trainer, self.script_loss.device
-        inputs, items = placed(self._batches[place], device), placed(self.items, device)
+        inputs, items = moved(self._batches[place], device), moved(self.items, device)
         if items is not None and (factor := trainer.own_loss_factor / self.devices) != 1:
             items = items * factor  # One device's share, so that the mean over the devices is the step's loss.
         loss = call(trainer.training_step, model=trainer.model_wrapped, inputs=inputs, num_items_in_batch=items)

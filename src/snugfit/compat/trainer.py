@@ -2,10 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers import trainer_callback, trainer_pt_utils
 from transformers.integrations import get_reporting_integration_callbacks
@@ -133,7 +135,7 @@ class Trainer(Hooks, Searching, Progressing):
         self._chooser.paths.clear()
         self.is_in_train = True
         try:
-            with self.machine.working():
+            with self._working():
                 self._try_metrics()
                 self._runner = TrainerRunner(self, resumed, ignore_keys_for_eval, trial)
                 output = self._runner.run()
@@ -143,6 +145,14 @@ class Trainer(Hooks, Searching, Progressing):
         self.log(output.metrics)
         self.tell("on_train_end")
         return output
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """The machine puts torch's generator back. What the script's data have drawn from it stays drawn."""
+        with self.machine.working():
+            yield
+            drawn = torch.get_rng_state()
+        torch.set_rng_state(drawn)
 
     def _align_tokens(self) -> None:
         is_processor = hasattr(self.processing_class, "tokenizer")
@@ -223,7 +233,7 @@ class Trainer(Hooks, Searching, Progressing):
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         wrapped = call(self._wrap_model, model=self.model, training=False)
         self._evaluated = None if wrapped is self.model else wrapped.eval()
-        with self.machine.working(), self.accelerator.reading_whole(), ordering.restored(self, loader) as restore:
+        with self._working(), self.accelerator.reading_whole(), ordering.restored(self, loader) as restore:
             return restore(scoring.score(self, loader, loss_only, ignore_keys, metric_key_prefix))
 
     def get_total_train_batch_size(self, args: Any) -> int:
