@@ -35,7 +35,10 @@ def half_precision(overflows_fp16: bool = False) -> dict:
     return {"bf16": True} if torch.cuda.get_device_capability()[0] >= 8 else {"fp16": not overflows_fp16}
 
 
-def run(job: Job, out: str, sampling: str = "random", accumulation: int = 1, compiled: bool = False) -> dict:
+def run(
+    job: Job, out: str, sampling: str = "random", accumulation: int = 1, compiled: bool = False,
+    trainer: type = Trainer, **more,
+) -> dict:  # fmt: skip
     set_seed(FOUNDING_RECIPE["seed"])
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     labels = sorted({row["label"] for row in read_csv(job.train)})
@@ -63,12 +66,13 @@ def run(job: Job, out: str, sampling: str = "random", accumulation: int = 1, com
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **more,
     )
     model = AutoModelForSequenceClassification.from_pretrained(
         job.model, num_labels=len(labels), dtype=torch.float32, use_kernels=False
     )
     clock = Clock()
-    trainer = Trainer(model, arguments, DataCollatorWithPadding(tokenizer), encode(job.train), callbacks=[clock])
+    trainer = trainer(model, arguments, DataCollatorWithPadding(tokenizer), encode(job.train), callbacks=[clock])
     trainer.train()
     trainer.save_model()
     result = {"ticks": clock.ticks}

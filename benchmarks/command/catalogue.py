@@ -69,6 +69,13 @@ BENCHMARKS = {
     "scaling": Benchmark(
         "benchmarks.scaling", "Two processes against one; a model for 8 to 512 devices", (TWEETS,), one_thread=True
     ),
+    "sharding": Benchmark(
+        "benchmarks.sharding",
+        "FSDP's speed beside Trainer's; planned and measured peaks",
+        (TWEETS, "chat"),
+        memory_gib=18,
+        one_thread=True,
+    ),
     "defaults": Benchmark(
         "benchmarks.defaults",
         "The defaults' scores, beside Trainer's",

@@ -22,8 +22,13 @@ import snugfit
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.distributed.startup import joined
 from snugfit.engine.step_runner import StepRunner
+from snugfit.kernels import TWINS, cpu
+from snugfit.optim import overlap
 from snugfit.optim.updater import Updater
 from snugfit.planning.memory import ModelMemory
+from snugfit.speedups.families.llama import Llama
+from snugfit.speedups.tuning import Target
+from snugfit.tasks.language.generator import TextGenerator
 from tests import tiny, tiny_language
 from tests.engine.test_recovery import Allocator
 from tests.engine.test_two_pass import InBatchNegatives, assert_gives_the_whole_batchs_gradient
@@ -32,6 +37,7 @@ RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)
 # The last step has one row, so some processes get none.
 PLAIN = {"optimizer": "sgd", "lr": 0.05, "batch_size": 8, "epochs": 1, "warmup": 0, "keep_best": False}
 PLAIN |= {"device": "cpu", "quiet": True, "overwrite": True}
+KERNELS = [cpu.NAME] * bool(cpu.cpu_kernels(cpu.NARROWEST, "fp32"))
 
 
 def make_models(folder):
@@ -39,6 +45,8 @@ def make_models(folder):
     for family in ("t5", "llama"):
         tiny_language.save_model(folder / family, family)
     tiny_language.save_model(folder / "qwen3", "qwen3", attention_dropout=0.0)
+    tiny_language.save_model(folder / "half", "llama")
+    tiny_language.model("llama", max_position_embeddings=256).bfloat16().save_pretrained(folder / "half")
 
 
 def job(model):
@@ -69,6 +77,13 @@ def weights(folder):
 def assert_same_scores(run, alone):
     for split, scores in alone.metrics.items():
         assert run.metrics[split] == pytest.approx(scores, rel=1e-3, abs=1e-5)
+
+
+def assert_same_steps(run, alone):
+    for name in ("loss", "grad_norm"):
+        found, expected = ([line[name] for line in tiny.log_of(one.path)] for one in (run, alone))
+        assert found == pytest.approx(expected, rel=1e-4)
+    assert_same_scores(run, alone)
 
 
 def same_gradients(model, **settings):
@@ -122,6 +137,43 @@ def out_of_memory():
     assert RANK or [line.get("retries") for line in tiny.log_of(run.path)] == [None, 1, None, None]
 
 
+@contextmanager
+def early_sums():
+    """For each layer that is sent, whether a backward pass was running. The tiny matrices count as large."""
+    found, send = [], overlap.Overlap._send_next
+
+    def noting(sums):
+        found.append(torch._C._current_graph_task_id() >= 0)
+        send(sums)
+
+    with patch.object(overlap, "SMALL", 1), patch.object(overlap.Overlap, "_send_next", noting):
+        yield found
+
+
+def overlapped():
+    for model, more in (("bert", {}), ("t5", {"micro_tokens": 40, "recompute": True}), ("llama", {"lora": True})):
+        with early_sums() as in_backward:
+            same_gradients(model, **more)
+        # LoRA's matrices travel with the small weights. In the last step, the other processes have no rows.
+        assert not in_backward if more.get("lora") else all(in_backward[: len(in_backward) * 3 // 4]) and in_backward
+
+
+def out_of_memory_while_summing():
+    """The last process fails once it has sent a layer, so the others' sums are spoilt too."""
+    send, failed = overlap.Overlap._send_next, []
+
+    def failing(sums):
+        send(sums)
+        if RANK == SIZE - 1 and not failed:
+            failed.append(torch._C._current_graph_task_id() >= 0)
+            raise torch.OutOfMemoryError("out of memory")
+
+    with patch.object(overlap, "SMALL", 1), patch.object(overlap.Overlap, "_send_next", failing):
+        run = same_gradients("bert")
+    assert failed == [True] * (RANK == SIZE - 1)
+    assert RANK or [line.get("retries") for line in tiny.log_of(run.path)] == [1, None, None, None]
+
+
 def mistakes():
     with pytest.raises(snugfit.DataError, match="absent"):
         snugfit.train("absent.csv", out="none")
@@ -149,23 +201,34 @@ def resumed(out, given, **settings):
     run = snugfit.train(out=out, resume=True, **given | settings)
     if not RANK:
         alone = snugfit.train(out="alone", overwrite=True, processes=1, **given)
-        for name in ("loss", "grad_norm"):
-            found, expected = ([line[name] for line in tiny.log_of(one.path)] for one in (run, alone))
-            assert found == pytest.approx(expected, rel=1e-4)
-        assert_same_scores(run, alone)
+        assert_same_steps(run, alone)
     return run
+
+
+def same_as_stock(way, given, speedups):
+    """With SGD, the change in the weights is the sum of the gradients."""
+    run = snugfit.train(out="team", shard=way, **given)
+    if not RANK:
+        alone = snugfit.train(out="alone", processes=1, speedups=False, **given)
+        found, expected = weights("team/model"), weights("alone/model")
+        start = weights(given["model"]).float() if len(weights(given["model"])) == len(found) else 0
+        assert tiny.distance(found - start, expected - start) < 1e-4
+        assert_same_steps(run, alone)
+        records = [tiny.record_of(one.path) for one in (run, alone)]
+        assert records[0]["speedups"] == speedups
+        assert (records[0]["plan"]["shard"], records[0]["plan"]["parameters"]) == (
+            way,
+            records[1]["plan"]["parameters"],
+        )
 
 
 def sharded(way):
     given = job("qwen3" if way == "tensor" else "llama") | {"micro_tokens": 60, "weight_decay": 0, "clip_norm": 0}
-    for more in ({}, {"clip_norm": 0.1, "recompute": True, "offload": way != "tensor"}):
-        run = snugfit.train(out="team", shard=way, **given | more)
-        if not RANK:
-            alone, start = snugfit.train(out="alone", processes=1, **given | more), weights(given["model"])
-            assert tiny.distance(weights("team/model") - start, weights("alone/model") - start) < 1e-4
-            assert_same_scores(run, alone)
-            plans = [tiny.record_of(one.path)["plan"] for one in (run, alone)]
-            assert (plans[0]["shard"], plans[0]["parameters"]) == (way, plans[1]["parameters"])
+    same_as_stock(way, given, ["packing", "chunked loss"])
+    with patch.object(cpu, "NARROWEST", 1):
+        given |= {"precision": "fp32"}
+        more = {"clip_norm": 0.1, "recompute": True, "offload": way != "tensor"}
+        same_as_stock(way, given | more, ["packing", "chunked loss", *KERNELS])
     # Each reads the other's checkpoint.
     halted = stopped("team", given["model"], shard=way)
     if not RANK and not way.startswith("zero"):
@@ -180,10 +243,45 @@ def sharded(way):
 def fsdp():
     sharded("fsdp")
     resumed("team", stopped("team"), shard="fsdp")
-    for given in (job("t5"), job("llama") | {"lora": True}):
-        run = snugfit.train(out="team", shard="fsdp", **given)
+    same_as_stock("fsdp", job("bert"), ["packing", "row slicing"])
+    with patch.object(cpu, "NARROWEST", 1):
+        for given in (job("t5"), job("half") | {"lora": True}):
+            same_as_stock("fsdp", given | {"precision": "fp32"}, ["packing", "chunked loss", *KERNELS])
+
+
+def fsdp_in_half_precision():
+    """The weights are gathered in bf16, and updated in fp32: in a CPU's layers, and in the fused ones of a GPU."""
+    for name, kernels, more in (("layer", None, {}), ("fused_layer", TWINS, {"recompute": True})):
+        given, kinds, layer = job("llama") | {"precision": "bf16", "test": None} | more, set(), getattr(Llama, name)
+
+        def noting(family, module, *rest, kinds=kinds, layer=layer):
+            kinds.update([module.mlp.up_proj.weight.dtype] * hasattr(module, "reshard"))
+            return layer(family, module, *rest)
+
+        target = Target(torch.device("cpu"), kernels, "bf16")
+        with patch.object(Llama, name, noting), patch.object(ModelMemory, "target", target):
+            snugfit.train(out="team", shard="fsdp", **given)
+        assert kinds == {torch.bfloat16}
         if not RANK:
-            assert_same_scores(run, snugfit.train(out="alone", processes=1, **given))
+            snugfit.train(out="alone", processes=1, speedups=False, **given | {"precision": "fp32"})
+            start = weights("llama")
+            assert tiny.distance(weights("team/model") - start, weights("alone/model") - start) < 3e-2
+
+
+def fsdp_shares_evaluation():
+    """Answers of unequal lengths, so the processes make different numbers of passes."""
+    rows, prediction = [], TextGenerator._prediction
+
+    def noting(writer, stops, ids, request):
+        rows.append(request.number)
+        return prediction(writer, stops, ids, request)
+
+    given = job("t5") | {"test": None, "max_steps": 1, "epochs": None, "micro_tokens": 40}
+    with patch.object(TextGenerator, "_prediction", noting):
+        snugfit.train(out="team", shard="fsdp", **given)
+    shares = joined().gather(set(rows))
+    assert all(shares)
+    assert sorted(row for share in shares for row in share) == list(range(11))
 
 
 def tensor():

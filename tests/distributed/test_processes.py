@@ -83,8 +83,9 @@ def failures(launch, processes, folder, names):
 
 
 ON_THREE = ["data_parallel", "stream", "out_of_memory", "exact_evaluation", "mistakes", "coupled_rows", "stopped"]
+ON_THREE += ["overlapped", "out_of_memory_while_summing", "fsdp_shares_evaluation"]
 ON_TWO_NODES = ["data_parallel", "other_tasks", "fsdp", "tensor", "planned_sharding", "own_disks", "trainer_script"]
-ON_TWO_NODES.append("coupled_rows")
+ON_TWO_NODES += ["coupled_rows", "fsdp_in_half_precision"]
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +127,7 @@ def test_two_nodes(on_two_nodes, scenario):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="scripts/test-zero installs DeepSpeed for it")
 def test_each_stage_of_zero(folder):
     assert "passed zero" in finished(torchrun(folder, "zero"), 900)
 

@@ -34,10 +34,12 @@ class Shape:
     largest: int
     matrices: tuple[tuple[int, int], ...]
     """The trained ones inside the layers."""
+    by_layer: tuple[tuple[int, int], ...] = ()
+    """Each layer's weights that sharding cuts, and the trained ones among them."""
 
     @classmethod
     def of(cls, model: Model, head: Head) -> "Shape":
-        from snugfit.models.layers import matrices, sides, stacks
+        from snugfit.models.layers import matrices, own_weights, sides, stacks
         from snugfit.models.quantized import quantizable
 
         config = model.config.get_text_config()
@@ -57,6 +59,10 @@ class Shape:
             trains_table=table.requires_grad,
             largest=max((weight.numel() for weight in trained if weight is not table), default=0),
             matrices=tuple(sides(linear) for linear in matrices(model).values() if linear.weight.requires_grad),
+            by_layer=tuple(
+                (sum(w.numel() for w in own), sum(w.numel() for w in own if w.requires_grad))
+                for own in own_weights(model).values()
+            ),
         )
 
     @classmethod

@@ -246,7 +246,10 @@ class ModelMemory:
         """Half-precision copies of weights, for a pass in half precision."""
         shape = self.shape
         wide = shape.weights - shape.table * (not shape.vocabulary) - shape.quantizable * (self.storage != "fp32")
-        return 0 if self.precision == "fp32" else 2 * wide
+        return self.casts(wide)
+
+    def casts(self, weights: int) -> float:
+        return 0 if self.precision == "fp32" else 2 * weights
 
     @property
     def _is_converted(self) -> bool:
@@ -263,25 +266,6 @@ class ModelMemory:
         stored = self.stored_as or (torch.float16 if held == torch.float32 else torch.float32)
         widened = 0 if held == torch.float32 else 4 * (shape.weights - shape.quantizable)
         return shape.weights * (stored.itemsize + (stored != held) * held.itemsize) + widened
-
-
-def sharded(whole: MemoryFootprint, memory: ModelMemory, way: str, processes: int, offload: bool) -> MemoryFootprint:
-    """One process's part. A layer that is at work is whole, and on a CPU each process reads the whole model first."""
-    shape, is_zero = memory.shape, way.startswith("zero")
-    stage = int(way[-1]) if is_zero else 3
-    uncut = 0 if is_zero else min(1, shape.table * (1 + (shape.largest >= shape.table)) / shape.weights)
-    part = uncut + (1 - uncut) / processes
-    kept = uncut if offload and not memory.device.is_cpu and way != "tensor" else part
-    at_work = 4 * 4 * max((shape.weights - shape.table) / shape.layers, shape.table * is_zero)
-    return replace(
-        whole,
-        weights=whole.weights * (kept if stage == 3 else 1),
-        gradients=whole.gradients * (kept if stage >= 2 else 1),
-        # ZeRO's optimizer has a copy of its own of the weights and of their gradients.
-        optimizer=(whole.optimizer + 2 * whole.gradients * is_zero) * kept,
-        other=whole.other + at_work * (way != "tensor"),
-        ends=whole.ends * memory.device.is_cpu,
-    )
 
 
 def measure_kept(module: nn.Module, forward: Callable[[], object]) -> int:

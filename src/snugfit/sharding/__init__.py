@@ -10,6 +10,8 @@ from snugfit.runtime.device import Device
 from snugfit.runtime.offload import HostOffloadStore
 from snugfit.sharding.stored import StoredWeights
 
+OPTIMIZERS = ("adamw", "sgd")
+
 
 def way_of(execution: Execution) -> str | None:
     return None if execution.shard == "none" else execution.shard
@@ -41,7 +43,7 @@ def check(model: Model, recipe: Recipe, way: str, processes: int) -> None:
     needs = {
         "several processes. Add --processes, or give --shard none": processes > 1,
         "--optimizer adamw or sgd, since the other optimizers cannot update part of a weight matrix": recipe.optimizer
-        in ("adamw", "sgd"),
+        in OPTIMIZERS,
         "--base-precision fp32": recipe.base_precision == "fp32",
         "--precision bf16 or fp32": recipe.precision != "fp16",
         "a run without --lora. For LoRA, give --shard fsdp": not (recipe.lora and way == "tensor"),

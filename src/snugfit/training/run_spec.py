@@ -26,9 +26,10 @@ from snugfit.models.layers import stacks
 from snugfit.models.shape import Shape
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.optim.optimizers import KINDS
-from snugfit.planning.memory import MemoryFootprint, ModelMemory, sharded
+from snugfit.planning.memory import MemoryFootprint, ModelMemory
 from snugfit.planning.plan import Plan
 from snugfit.planning.planner import MemoryPlan, Planner
+from snugfit.planning.sharded import sharded
 from snugfit.planning.timing import FORWARD_SHARE, estimate_step
 from snugfit.runtime.device import Device
 from snugfit.speedups.families import family_of
@@ -162,9 +163,9 @@ class RunSpec:
             )
             changed = replace(recipe, optimizer=name)
             changed = replace(changed, galore_rank=defaults.galore_rank(changed, memory.shape.width))
-            if not (recipe.lora and name == "galore"):
+            if not (recipe.lora and name == "galore") and (not self.shard or name in sharding.OPTIMIZERS):
                 others[f"--optimizer {name}"] = replace(self, recipe=changed, memory=memory)
-        others |= self._with_lora()
+        others |= {} if self.shard == "tensor" else self._with_lora()
         return memory_plan.refusal(
             "Training", [(change, run_spec.memory_plan()) for change, run_spec in others.items()]
         )
@@ -190,6 +191,7 @@ class RunSpec:
             for storage in dict.fromkeys(
                 [usual, "bf16" if usual == "fp32" else usual, *["4bit"] * (self.device.kind == "cuda")]
             )
+            if storage == usual or not self.shard
         }
 
     @property

@@ -79,7 +79,13 @@ def _slice(run_spec: RunSpec, model: Model, stored: StoredWeights, offload_store
 def whole_model(
     run_spec: RunSpec, loaded_model: LoadedModel, folder: RunFolder, step: int
 ) -> Iterator[tuple[Model, Adapter | None]]:
-    """Read again, with the weights that were saved as the best. Its layers' matrices are on disk."""
+    """Read again, with the weights that were saved as the best. Its layers' matrices are on disk.
+
+    The sharded model's weights are freed first.
+    """
+    if not str(run_spec.shard).startswith("zero"):  # DeepSpeed's own buffers would stay in any case.
+        for weight in loaded_model.objective.module.parameters():
+            getattr(weight, "_local_tensor", weight).untyped_storage().resize_(0)
     run_spec.device.release()
     (model, adapter, _, stored), offload_store = read_weights(run_spec, folder.path), HostOffloadStore()
     assert stored
