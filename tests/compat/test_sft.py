@@ -5,6 +5,7 @@ import random
 import runpy
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -85,19 +86,18 @@ def update(one):
 
 def both(*arguments, packed=True, **settings):
     ours, peer = (trainer(library, *arguments, **settings) for library in (compat, trl))
-    assert tiny.distance(update(ours), update(peer)) < 1e-4
+    with patch.object(ours._token_loss, "of_logits", wraps=ours._token_loss.of_logits) as of_logits:
+        assert tiny.distance(update(ours), update(peer)) < 1e-4
     assert len(logged(ours, "loss")) > 1
     for name in ("loss", "grad_norm", "learning_rate", "eval_loss"):
         assert logged(ours, name) == pytest.approx(logged(peer, name), rel=1e-4), name
     for name in ("eos_token_id", "pad_token_id"):
         assert getattr(ours.model.generation_config, name) == getattr(peer.model.generation_config, name)
-    path = ours._objective.path
-    assert bool(path and path.is_packed and path.vocabulary.chunked and ours._objective.rows) == packed
+    path, has_run_whole = ours._chooser.paths[True], any(call.args[-1] for call in of_logits.mock_calls)
+    assert bool(path and path.is_packed and path.vocabulary.chunked) == packed != has_run_whole
     return ours, peer
 
 
-# The peer counts a stream's short last batch as a full one.
-ONE_BATCH = {"per_device_eval_batch_size": 14}
 CASES = {
     "text": (TEXTS, {}),
     "another field": ([{"body": row["text"]} for row in TEXTS], {"dataset_text_field": "body", "eos_token": "<|end|>"}),
@@ -116,7 +116,7 @@ CASES = {
     "bfd": (PAIRS * 2, {"packing": True, "max_length": 16, "shuffle_dataset": True}),
     "bfd_split": (CHATS, {"packing": True, "packing_strategy": "bfd_split", "max_length": 56, "eval_packing": False}),
     "wrapped": (TEXTS, {"packing": True, "packing_strategy": "wrapped", "max_length": 24}),
-    "packed stream": (TEXTS, {"packing": True, "max_length": 40, "stream": True, "max_steps": 2, **ONE_BATCH}),
+    "packed stream": (TEXTS, {"packing": True, "max_length": 40, "stream": True, "max_steps": 2}),
 }
 
 
@@ -127,7 +127,7 @@ def test_each_layout_trains_as_in_trl(base, case):
 
 
 def test_accuracy_and_tokens_are_logged_as_in_trl(base):
-    settings = {"gradient_accumulation_steps": 1, "learning_rate": 0.5, **ONE_BATCH}
+    settings = {"gradient_accumulation_steps": 1, "learning_rate": 0.5, "per_device_eval_batch_size": 14}
     ours, peer = both(base, CHATS, **settings)
     assert max(logged(ours, "mean_token_accuracy")) > 0.1
     for name in ("mean_token_accuracy", "num_tokens", "eval_mean_token_accuracy", "eval_num_tokens"):
@@ -161,6 +161,22 @@ def test_a_template_needs_no_generation_markers(base):
     peer = trainer(trl, base, WITH_TOOLS, assistant_only_loss=True)
     assert ours.processing_class.chat_template == UNMARKED
     assert ours.train_dataset["labels"][:] == peer.train_dataset["labels"][:]
+
+
+@pytest.mark.parametrize(
+    ("end", "trained"),
+    [
+        ("{{ '</s>' if loop.last else '<|end|>' }}", "a<|end|>b</s>"),
+        ("", "a<|start|>b</s>"),
+    ],
+)
+def test_each_turn_is_trained_with_a_token_that_stops_it(base, end, trained):
+    cue = "{% if add_generation_prompt %}<|start|>assistant:{% endif %}"
+    turn = "<|start|>{{ m.role }}:{{ m.content }}"
+    Path("own.jinja").write_text("{% for m in messages %}" + turn + end + "{% endfor %}" + cue)
+    turns = [{"role": "assistant" if text in "ab" else "user", "content": text} for text in "?a?b"]
+    one = trainer(compat, base, [{"messages": turns}], assistant_only_loss=True, chat_template_path="own.jinja")
+    assert one.processing_class.decode([label for label in one.train_dataset[0]["labels"] if label >= 0]) == trained
 
 
 @pytest.mark.parametrize("strategy", ["bfd_split", "wrapped"])
@@ -239,7 +255,7 @@ def test_the_example_runs_and_resumes(base, monkeypatch):
     )
     monkeypatch.setattr("sys.argv", ["", base, "rows.jsonl", "--output_dir", "out", *flags.split()])
     whole = runpy.run_path(str(script))["trainer"]
-    assert whole._objective.path.is_packed
+    assert whole._chooser.paths[True].is_packed
     assert Path("out/adapter_model.safetensors").is_file()
     monkeypatch.setattr("sys.argv", [*sys.argv, "--resume_from_checkpoint", "out/checkpoint-3"])
     resumed = runpy.run_path(str(script))["trainer"]

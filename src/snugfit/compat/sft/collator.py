@@ -6,16 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.compat.batches import DataCollator
+from snugfit.compat.batches import Batch, DataCollator
 from snugfit.compat.sft.layouts import MASKS
 from snugfit.compat.unpadding import IGNORED
 from snugfit.errors import DataError, listing
-
-
-class Documents(dict[str, Any]):
-    """`packed_rows` counts the dataset's rows that they came from."""
-
-    packed_rows: int
 
 
 @dataclass
@@ -23,7 +17,7 @@ class DocumentCollator(DataCollator):
     pad_token_id: int
     pad_to_multiple_of: int | None = None
 
-    def collate_batch(self, features: list[Any]) -> Documents:
+    def collate_batch(self, features: list[Any]) -> Batch:
         documents = [document for row in features for document in _documents(row)]
         multiple = self.pad_to_multiple_of or 1
         shape = len(documents), -(-max(len(ids) for ids, _ in documents) // multiple) * multiple
@@ -32,9 +26,7 @@ class DocumentCollator(DataCollator):
         for number, (ids, labels) in enumerate(documents):
             for grid, values in zip(grids.values(), (ids, 1, labels), strict=True):
                 grid[number, : len(ids)] = values
-        batch = Documents({name: torch.from_numpy(grid) for name, grid in grids.items()})
-        batch.packed_rows = len(features)
-        return batch
+        return {name: torch.from_numpy(grid) for name, grid in grids.items()}
 
 
 def _documents(row: Any) -> list[tuple[Any, Any]]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from snugfit.compat.sft.turns import assistant_tokens, has_markers
+from snugfit.compat.sft.turns import TurnFinder, has_markers
 from snugfit.compat.unpadding import IGNORED
 from snugfit.data.conversations import Turn
 from snugfit.errors import DataError, SettingsError, listing
@@ -97,11 +97,11 @@ class RowEncoder:
     def _conversation(self, turns: list[Turn], row: Row) -> dict[str, Any]:
         if not self.assistant_only:
             return {"input_ids": self._chat(turns, row)["input_ids"]}
-        if self._has_markers:
+        if self._finder:
+            ids, mask = self._finder.tokens(turns, _template_options(row))
+        else:
             found = self._chat(turns, row, return_assistant_tokens_mask=True)
             ids, mask = found["input_ids"], found["assistant_masks"]
-        else:
-            ids, mask = assistant_tokens(self.tokenizer, turns, _template_options(row))
         if not any(mask):
             roles = listing(dict.fromkeys(turn.get("role") for turn in turns))
             raise DataError(
@@ -111,8 +111,8 @@ class RowEncoder:
         return {"input_ids": ids, "assistant_masks": mask}
 
     @cached_property
-    def _has_markers(self) -> bool:
-        return has_markers(self.tokenizer)
+    def _finder(self) -> TurnFinder | None:
+        return None if has_markers(self.tokenizer) else TurnFinder(self.tokenizer)
 
     def _chat(self, turns: list[Turn], row: Row, **options: Any) -> Any:
         return self.tokenizer.apply_chat_template(turns, return_dict=True, **_template_options(row), **options)

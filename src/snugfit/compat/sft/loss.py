@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -28,17 +29,17 @@ class TokenLoss:
     def weighted(self, losses: Tensor) -> Tensor:
         return losses * (-losses.detach()).exp() if self.is_dynamic else losses
 
-    def count(self, hits: Tensor, training: bool) -> None:
+    def count(self, hits: Tensor, count: Any, training: bool) -> None:
         right, targets = self.counts.get(training, (0, 0))
-        self.counts[training] = right + hits.sum(), targets + len(hits)
+        self.counts[training] = right + hits.sum(), targets + count
 
     def of_logits(self, logits: Tensor, labels: Tensor, items: Any, training: bool) -> Tensor:
         """A prompt that peft learns has logits, but no labels."""
         targets = functional.pad(labels, (logits.shape[1] - labels.shape[1], 1), value=IGNORED)[:, 1:]
-        logits, targets = logits[targets != IGNORED].float(), targets[targets != IGNORED]
-        self.count(logits.argmax(1) == targets, training)
+        logits, targets, count = logits.flatten(0, 1).float(), targets.flatten(), targets.ne(IGNORED).sum()
+        self.count(logits.argmax(1) == targets, count, training)
         losses = self.weighted(functional.cross_entropy(logits, targets, reduction="none"))
-        return losses.sum() / max(1, len(targets) if items is None else items)
+        return losses.sum() / (count if items is None else torch.as_tensor(items)).clamp(min=1)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class _SftVocabulary(Vocabulary):
             losses = self.loss.weighted(losses) * (1 if weights is None else weights)
         else:
             losses, hits = super().losses(batch, smoothing, rng_key, options, weights, summed=summed)
-        self.loss.count(hits, rng_key is not None)
+        self.loss.count(hits, len(hits), rng_key is not None)
         return losses, hits
 
 

@@ -10,8 +10,9 @@ import transformers
 from transformers.trainer_utils import EvalLoopOutput
 
 from snugfit.compat import scoring
-from snugfit.compat.batches import Batch
+from snugfit.compat.batches import Batch, length_of, undivided
 from snugfit.compat.objective import StepObjective
+from snugfit.compat.paths import inner_of
 from snugfit.compat.sft import model as models
 from snugfit.compat.sft.collator import DocumentCollator
 from snugfit.compat.sft.config import sft_config
@@ -81,6 +82,8 @@ class SFTTrainer(Trainer):
         if given and not has_router:
             raise SettingsError("router_aux_loss_coef is for a mixture of experts, which this is not. Leave it out.")
         self._balancing = has_router * (getattr(config, "router_aux_loss_coef", 0) if given is None else given)
+        if self._balancing and self.loss_is_scaled_for_ga is None and not self._overrides("compute_loss"):
+            self.loss_is_scaled_for_ga = None if self.label_smoother else True
         self._chooser = SftChooser(self.machine, loss=self._token_loss, needs_whole_batches=bool(self._balancing))
 
     def _prepared(self, rows: Any, packs: bool, name: str) -> Any:
@@ -112,9 +115,12 @@ class SFTTrainer(Trainer):
         if (labels := inputs.pop("labels", None)) is None:
             raise DataError("The batch has no labels. Have your data_collator return them.")
         outputs = model(**inputs, **({"output_router_logits": True} if self._balancing else {}))
-        loss = self._token_loss.of_logits(outputs.logits, labels, num_items_in_batch, model.training)
+        training = inner_of(self.model).training
+        loss = self._token_loss.of_logits(outputs.logits, labels, num_items_in_batch, training)
         if self._balancing:
-            batches = len(self._objective.lengths) if model.training and num_items_in_batch is not None else 1
+            devices = self.args.batches_a_step // self.args.gradient_accumulation_steps
+            is_part = training and num_items_in_batch is not None
+            batches = devices * self.current_gradient_accumulation_steps if is_part else 1
             loss = loss + self._balancing * outputs.aux_loss / batches
             outputs = replace(outputs, aux_loss=None, router_logits=None)
         return (loss, replace(outputs, loss=loss)) if return_outputs else loss
@@ -124,8 +130,6 @@ class SFTTrainer(Trainer):
         counts = dict(self._token_loss.counts)
         objective = super().objective_for(batch, training)
         self._token_loss.counts = {} if training else counts
-        if training:
-            self._objective = objective
         return objective
 
     def evaluation_loop(
@@ -142,16 +146,17 @@ class SFTTrainer(Trainer):
         output.metrics.update(self._accuracy(False, f"{metric_key_prefix}_"))
         return output
 
-    def _packed_loss(self, loader: Any, prefix: str) -> Any:
-        """A batch counts by its packed rows, not by its documents."""
-        self.callback_handler.eval_dataloader, name, losses, rows = loader, f"{prefix}_loss", [], []
+    def _packed_loss(self, dataloader: Any, prefix: str) -> Any:
+        """A batch counts by its packed rows, not by its documents. As in TRL, a stream's last counts as a full one."""
         if self.model is not self.machine.model:
             self._use(self.model)
-        with self.machine.working():
-            for batch in loader:
-                losses.append(scoring.score(self, [batch], True, None, prefix).metrics[name])
-                rows.append(batch.packed_rows)
-        return EvalLoopOutput(None, None, {name: float(np.average(losses, weights=rows))}, sum(rows))
+        loader = self.callback_handler.eval_dataloader = undivided(getattr(dataloader, "whole", dataloader))
+        name, size = f"{prefix}_loss", self.args.per_device_eval_batch_size
+        with self._working(), self.accelerator.reading_whole():
+            losses = [scoring.score(self, [batch], True, None, prefix).metrics[name] for batch in loader]
+        rows = length_of(getattr(loader, "dataset", None)) or size * len(losses)
+        weights = np.clip(rows - size * np.arange(len(losses)), 1, size)
+        return EvalLoopOutput(None, None, {name: float(np.average(losses, weights=weights))}, rows)
 
     def _accuracy(self, training: bool, prefix: str = "") -> dict[str, float]:
         own = [int(count) for count in self._token_loss.counts.pop(training, (0, 0))]
