@@ -109,6 +109,9 @@ class TrainerRunner:
         checkpoints.finish(trainer, self.folder)
         trainer.store_flos()
         state = trainer.state
+        if self.batches and overridden(trainer, "num_examples"):
+            epochs = (state.global_step - self._first) / math.ceil(self.batches / self.feed.batches_a_step)
+            self._rows = trainer.num_examples(self.feed.loader) * epochs
         metrics = speed_metrics(
             "train", self._started, num_samples=self._rows, num_steps=state.global_step - self._first
         )

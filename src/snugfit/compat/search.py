@@ -55,8 +55,8 @@ class Searching:
 
         def run(trial: Any) -> Any:
             if group.size > 1:  # The others get the values, so all must be drawn now.
-                self.hp_space(trial)
                 self.call_model_init(trial)
+                self.hp_space(trial)
                 group.tell(optuna.trial.FixedTrial(trial.params, trial.number))
             return self._try(trial)
 
