@@ -127,6 +127,10 @@ def test_a_training_step_that_only_calls_super_changes_nothing(kind, given):
     assert_same_history(found.state.log_history, expected.state.log_history)
 
 
+def test_evaluation_stays_padding_free_beside_a_training_step():
+    assert trained(with_mixin(PassesOn), max_steps=1, eval_strategy="steps")._chooser.paths[False].is_packed
+
+
 def test_a_training_step_under_autocast_sees_the_weights_that_it_changes():
     ours, peer = (trained(with_mixin(Adversarial, one), bf16=True, max_steps=2) for one in (compat, transformers))
     assert_same_history(ours.state.log_history, peer.state.log_history)

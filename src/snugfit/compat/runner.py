@@ -226,6 +226,8 @@ class TrainerRunner:
             trainer.model.train()
             with objective.stock_afterwards():
                 self._last = next(steps)
+        if isinstance(objective, StepwiseObjective):  # Evaluation has yet to check its own path, which needs none.
+            self.updater.clear_gradients(keep=False)
         if not checkpoints.follows_metric(trainer.lr_scheduler):
             trainer.lr_scheduler.step()
         self.tally.add(self._last.loss)

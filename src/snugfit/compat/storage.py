@@ -1,6 +1,7 @@
 """Models and `checkpoint-N` folders in the peer's shape. Nothing that is read can run code."""
 
 import pickle
+import threading
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from snugfit.runs.record import FORMAT, check_format
 from snugfit.utils import files
 
 STATE, OWN_STATE = "trainer_state.json", "snugfit_state.json"
+# torch's list of safe classes is the whole process's, and the cores of a TPU chip are threads.
+_READING = threading.Lock()
 
 
 def save_weights(folder: Path, model: Any, processor: Any, args: Any, weights: Any = None) -> None:
@@ -72,7 +75,7 @@ def read(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        with torch.serialization.safe_globals(arrays):
+        with _READING, torch.serialization.safe_globals(arrays):
             return torch.load(path, map_location="cpu", weights_only=True)
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
         raise FolderError(
