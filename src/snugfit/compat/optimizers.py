@@ -46,7 +46,8 @@ def build(
     ]
     if given is None and name in ("adamw_torch", "adamw_torch_fused"):
         fused = all(
-            weight.is_floating_point() and weight.is_contiguous() and not weight.is_xla for _, weight in trained
+            weight.is_floating_point() and weight.is_contiguous() and weight.device.type != "xla"
+            for _, weight in trained
         )
         betas = args.adam_beta1, args.adam_beta2
         return torch.optim.AdamW(groups, args.learning_rate, betas, args.adam_epsilon, fused=fused)
