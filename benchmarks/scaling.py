@@ -43,7 +43,7 @@ def model_of(steps: list[np.ndarray], devices: int, trained: float, passed: floa
         "traffic_ms": 1000 * traffic,
         "balance": mean / by_cost,
         "balance_by_count": mean / by_count,
-        "efficiency": compute * mean / by_cost / (compute + traffic),
+        "efficiency": compute * mean / by_cost / max(compute, compute / 3 + traffic),
     }
 
 

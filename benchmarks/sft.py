@@ -80,7 +80,7 @@ def table(figures: dict) -> str:
 
 
 PARTS = {name: partial(compare, settings) for name, (_, settings) in CASES.items()}
-BLOCKS = {}
+BLOCKS = {"table": table}
 
 if __name__ == "__main__":
     print(json.dumps(script(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]))))

@@ -156,3 +156,22 @@ def test_whisper_writes_what_it_writes_under_the_peer():
     given = {"kind": "Seq2Seq", "predict_with_generate": True, "generation_max_length": 5}
     both(lambda: transformers.WhisperForConditionalGeneration(config), rows, parts, **given)
     assert written[-1].any()
+
+
+def test_a_subclass_that_sets_how_to_generate_and_prepares_its_inputs():
+    class Writes:
+        def _prepare_inputs(self, inputs):
+            return super()._prepare_inputs({**inputs, "input_ids": inputs["input_ids"] + 1})
+
+        def written(self):
+            self._gen_kwargs = {"max_length": 4, "num_beams": 2}
+            return self.evaluation_loop(self.get_eval_dataloader(), description="Evaluation")
+
+    letters, found = tiny_language.tokenizer("$A </s>"), []
+    rows = [letters(row["prompt"], text_target=row["completion"]) for row in tiny_language.pairs(8)]
+    for library in (compat, transformers):
+        args = library.Seq2SeqTrainingArguments("out", predict_with_generate=True, use_cpu=True, disable_tqdm=True)
+        own, collator = type("Own", (Writes, library.Seq2SeqTrainer), {}), transformers.DataCollatorForSeq2Seq(letters)
+        found.append(own(tiny_language.model("flan-t5"), args, collator, None, rows, letters).written())
+    assert np.array_equal(found[0].predictions, found[1].predictions)
+    assert found[0].metrics["eval_loss"] == pytest.approx(found[1].metrics["eval_loss"], rel=1e-4)

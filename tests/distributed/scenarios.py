@@ -11,6 +11,7 @@ import signal
 import sys
 from contextlib import chdir, contextmanager
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -234,7 +235,7 @@ def sharded(way):
     if not RANK and not way.startswith("zero"):
         newest = max(Path("team/checkpoints").glob("step-*"))
         parts = {f"parts/{path.name}" for path in newest.glob("parts/*")}
-        assert len(parts) == 2
+        assert len(parts) == SIZE
         assert parts < json.loads((newest / "checksums.json").read_text()).keys()
     resumed("team", halted, shard="none")
     resumed("team", stopped("team", given["model"]), shard=way)
@@ -340,16 +341,25 @@ def planned_sharding():
     assert tiny.record_of(run.path)["execution"]["shard"] == "fsdp"
 
 
+def sagemaker_job():
+    for degree, model, way in ((2, "qwen3", "tensor"), (2, "bert", "fsdp"), (1, "bert", None)):
+        with patch.dict(os.environ, SM_HP_MP_PARAMETERS=json.dumps({"tensor_parallel_degree": degree, "ddp": True})):
+            run = snugfit.train(out="team", **job(model) | {"test": None})
+        assert tiny.record_of(run.path)["execution"]["shard"] == way
+
+
 def trainer_script():
     """Two processes with batches of 8 are one that accumulates two, whether or not the batches can be cut."""
     from tests.compat import test_compat
 
     whole = {"compute_loss_func": lambda found, labels, **_: found.logits.square().mean()}
     for parts in ({}, whole):
-        given = {"parts": parts, "save_steps": 3, "rows": test_compat.ROWS[:20], "fsdp": "full_shard"}
+        given = {"parts": parts, "save_steps": 3, "rows": test_compat.ROWS[:20]}
         model = tiny.classifier("bert")
         model.classifier.bias.data += RANK
-        process_group = test_compat.trained(model=model, **given)
+        with early_sums() as in_backward:
+            process_group = test_compat.trained(model=model, **given)
+        assert any(in_backward) == (parts is not whole)
         with process_group.args.main_process_first():
             assert Path("snugfit.compat/checkpoint-4").is_dir()
         found = process_group.predict(test_compat.ROWS).predictions
@@ -394,5 +404,5 @@ if __name__ == "__main__":
     # Every run collects garbage, and need not search again what outlived the last search: mostly the libraries.
     gc.callbacks.append(lambda phase, pass_: phase == "stop" and pass_["generation"] == 2 and gc.freeze())
     for case in sys.argv[2:]:
-        globals()[case]()
+        (globals().get(case) or getattr(import_module("tests.distributed.sharded_scripts"), case))()
         print(f"passed {case}.", flush=True)

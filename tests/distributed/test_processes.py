@@ -15,6 +15,7 @@ import pytest
 
 import snugfit
 from snugfit.batching import Cost, share
+from snugfit.config.model_parallel import model_parallel
 from snugfit.distributed import startup
 from snugfit.utils import launchers
 from tests import tiny
@@ -85,7 +86,9 @@ def failures(launch, processes, folder, names):
 ON_THREE = ["data_parallel", "stream", "out_of_memory", "exact_evaluation", "mistakes", "coupled_rows", "stopped"]
 ON_THREE += ["overlapped", "out_of_memory_while_summing", "fsdp_shares_evaluation"]
 ON_TWO_NODES = ["data_parallel", "other_tasks", "fsdp", "tensor", "planned_sharding", "own_disks", "trainer_script"]
-ON_TWO_NODES += ["coupled_rows", "fsdp_in_half_precision"]
+ON_TWO_NODES += ["coupled_rows", "fsdp_in_half_precision", "sagemaker_job"]
+ON_TWO_NODES += ["fsdp_scripts", "scripts_too_large_for_a_device"]
+ON_TWO_NODES += ["sharded_subclasses", "sharded_sft", "sagemaker_scripts"]
 
 
 @pytest.fixture(scope="module")
@@ -169,8 +172,28 @@ def test_each_launchers_variables_are_read():
     assert launchers.place({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) is None
     hosts = {"SM_HOSTS": '["algo-2", "algo-1"]', "SM_CURRENT_HOST": "algo-2"}
     assert launchers.place(hosts) == launchers.Place(1, 2, 0, "tcp://algo-1:29500")
-    with pytest.raises(snugfit.SettingsError, match="--shard fsdp"):
-        launchers.place(hosts | {"SM_HP_MP_PARAMETERS": '{"partitions": 2}'})
+    mpirun = {"OMPI_COMM_WORLD_RANK": "11", "OMPI_COMM_WORLD_SIZE": "16", "OMPI_COMM_WORLD_LOCAL_RANK": "3"}
+    assert launchers.place(hosts | mpirun) == launchers.Place(11, 16, 3, "tcp://algo-1:29500")
+
+
+@pytest.mark.parametrize(
+    ("given", "ways"),
+    [
+        ('{"partitions": 2, "microbatches": 4, "placement_strategy": "spread"}', ("fsdp",)),
+        ("ddp=True,tensor_parallel_degree=8,partitions=1", ("tensor", "fsdp")),
+        ({"tensor_parallel_degree": 2, "hybrid_shard_degree": 4}, ("fsdp",)),
+        ('{"hybrid_shard_degree": 0}', ("fsdp",)),
+        ('{"partitions": 1, "tensor_parallel_degree": 1}', None),
+    ],
+)
+def test_sagemakers_parameters_become_ways_to_shard(given, ways):
+    assert ((mapped := model_parallel(8, given)) and mapped.ways) == ways
+
+
+def test_a_model_parallel_job_of_one_process_trains_with_a_note(train, monkeypatch, capsys):
+    monkeypatch.setenv("SM_HP_MP_PARAMETERS", '{"partitions": 2}')
+    train(max_steps=1, quiet=False)
+    assert "In place of partitions=2, the model stays whole" in capsys.readouterr().err
 
 
 def test_sagemakers_folders_serve_as_data_and_output(model, data, tmp_path, monkeypatch):

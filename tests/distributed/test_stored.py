@@ -24,7 +24,7 @@ def matrices_of(model):
 
 def test_only_the_layers_matrices_stay_as_they_are_stored(model):
     assert {weight for weight in model.parameters() if weight.dtype == torch.bfloat16} == set(matrices_of(model))
-    StoredWeights(model)
+    StoredWeights.taken_from(model)
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
     assert {weight.untyped_storage().nbytes() for weight in matrices_of(model)} == {4}
 
@@ -33,12 +33,12 @@ def test_only_the_layers_matrices_stay_as_they_are_stored(model):
 def test_a_process_gets_its_own_rows(model, rank, size):
     weight = matrices_of(model)[0]
     expected = weight.float().chunk(size)[rank]
-    StoredWeights(model).put_back(weight, rank, size)
+    StoredWeights.taken_from(model).put_back(weight, rank, size)
     assert torch.equal(weight.chunk(size)[rank], expected)
 
 
 def test_a_trial_holds_one_layer_and_leaves_every_weight_as_it_was(model, tmp_path):
-    expected, stored = copy.deepcopy(model).float().state_dict(), StoredWeights(model)
+    expected, stored = copy.deepcopy(model).float().state_dict(), StoredWeights.taken_from(model)
     first, *others = own_weights(model)
     with stored.standing_in(model, torch.device("cpu")):
         assert others

@@ -85,7 +85,8 @@ def save(trainer: Any, parent: Path) -> None:
             files.remove(aside)
         rotate_checkpoints(str(parent), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
 
-    trainer.machine.process_group.lead(write)
+    with trainer.machine.gathered():
+        trainer.machine.process_group.lead(write)
 
 
 def _stateful(trainer: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -46,7 +46,8 @@ class Chooser:
             with self._trying(loss) as tried:
                 path = self.paths[False] = self._proven(batch, tried, training=False)
         elif is_stock and not self.paths:
-            path = self._offered(batch, loss, training=False)
+            with self.machine.sharding.trying() if self.machine.sharding else nullcontext():
+                path = self._offered(batch, loss, training=False)
         return self._objective(loss, path, False, False)
 
     def _objective(self, loss: ScriptLoss, path: Path | None, sums: bool, keeps_gradients: bool) -> StepObjective:
@@ -58,7 +59,8 @@ class Chooser:
     @contextmanager
     def _trying(self, loss: ScriptLoss) -> Iterator[ScriptLoss]:
         """On XLA each trial would compile a shape of its own."""
-        with self.machine.on_host():
+        sharding = self.machine.sharding
+        with sharding.trying() if sharding else self.machine.on_host():
             yield replace(loss, device=self.machine.device.torch)
 
     def _offered(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:

@@ -6,9 +6,10 @@ import shlex
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,6 +19,7 @@ from snugfit.compat.fixed import FixedPath
 from snugfit.compat.layerwise import LayerwiseRunner, LayerwiseUpdater, in_one_pass
 from snugfit.compat.objective import StepObjective, is_checkpointing
 from snugfit.compat.optimizers import LAYERWISE, ScriptUpdater
+from snugfit.compat.parallelism import way_to_shard
 from snugfit.compat.paths import Path, inner_of
 from snugfit.compat.unpadding import head_of
 from snugfit.compat.xla import LazyScriptUpdater, copied_to_host, load_in_turn, move_in_place
@@ -31,6 +33,7 @@ from snugfit.models.shape import Shape
 from snugfit.optim.lazy import is_spelt_out
 from snugfit.planning.memory import MemoryFootprint, ModelMemory
 from snugfit.planning.planner import Planner, fit_inference
+from snugfit.planning.sharded import sharded
 from snugfit.runtime.device import Device, changing_shapes
 from snugfit.runtime.devices import choose_device
 from snugfit.runtime.offload import OffloadStore
@@ -38,6 +41,9 @@ from snugfit.runtime.watchdog import MemoryWatchdog
 from snugfit.speedups.families import family_of
 from snugfit.training.runner import holding
 from snugfit.utils.messages import showing_messages
+
+if TYPE_CHECKING:
+    from snugfit.compat.sharded import ScriptSharding
 
 log = logging.getLogger(__name__)
 # The plan sees only the first step.
@@ -74,6 +80,7 @@ class Machine:
         self.device = choose_device(device_name(args), self.process_group.local_rank, self.process_group.local_size)
         self.is_fixed = _compiles_shapes(self.device)
         self.updates_in_backward = False
+        self.sharding: ScriptSharding | None = None
         self.budget = 0
         self._noted: set[str] = set()
         self._is_working = False
@@ -108,7 +115,12 @@ class Machine:
                     "Here torch_xla runs several cores as threads of one process, and they were given the same model. "
                     "Load it inside the spawned function."
                 )
-        if self.device.kind == "xla":
+        if asked := way_to_shard(self.args, self.model, self.process_group.size, self.device.kind, self.note):
+            from snugfit.compat.sharded import ScriptSharding
+
+            self.sharding = ScriptSharding(self.model, *asked, self.device, self.process_group, self.budget)
+            self.sharding.place()
+        elif self.device.kind == "xla":
             move_in_place(self.model, self.device.torch)
         elif not getattr(inner_of(self.model), "is_quantized", False):
             self.model.to(self.device.torch)
@@ -130,6 +142,19 @@ class Machine:
                 yield
         finally:
             self.device, self.precision = before
+
+    def shard(self, objective: StepObjective) -> None:
+        if self.sharding:
+            self.sharding.shard(objective.path, self.precision)
+
+    def unshard(self) -> None:
+        if self.sharding:
+            self.sharding.unshard()
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Inside, the leader can save the model and the optimizer's state alone."""
+        self.unshard()
+        return self.sharding.updater.state_gathered() if self.sharding and self.sharding.updater else nullcontext()
 
     def ready_weights(self) -> None:
         """Each process made its own new head, and small updates vanish in half precision."""
@@ -182,11 +207,20 @@ class Machine:
     def memory(self, path: Path) -> ModelMemory:
         held = sum(weight.nbytes for weight in self.model.parameters())
         shape, family = Shape.of(path.model, path.head), family_of(path.model, path.head) if path.is_packed else None
-        chunked, base = bool(path.vocabulary and path.vocabulary.chunked), max(0, self.device.used() - held)
+        chunked, base = bool(path.vocabulary and path.vocabulary.chunked), self._used_beside_the_model()
         storage = "fp32" if held > 3 * shape.weights else "bf16" if held > 1.5 * shape.weights else "4bit"
         precision = "fp32" if path.has_cpu_kernels else self.precision
         memory = ModelMemory(shape, family, shape.table, self.device, precision, base, None, storage, chunked)
         return replace(memory, shapes=path.shapes if isinstance(path, FixedPath) else None).running(path.network)
+
+    def _used_beside_the_model(self) -> int:
+        parts = (getattr(weight, "_local_tensor", weight) for weight in self.model.parameters())
+        return max(0, self.device.used() - sum(part.nbytes for part in parts if part.is_cpu == self.device.is_cpu))
+
+    def _own_part(self, whole: MemoryFootprint, memory: ModelMemory) -> MemoryFootprint:
+        if self.sharding:
+            whole = sharded(whole, memory, self.sharding.way, self.process_group.size, self.sharding.offload)
+        return replace(whole, ends=0)
 
     def cost(self, path: Path | None) -> Cost:
         return self.memory(path).cost if path else Cost()
@@ -195,15 +229,24 @@ class Machine:
         self, optimizer: torch.optim.Optimizer, offload_store: OffloadStore, tell: Callable[[str], None]
     ) -> ScriptUpdater:
         given = self.model, optimizer, offload_store, self.process_group, tell
+        if self.sharding and (updater := self.sharding.updater_for(*given)):
+            return updater
+        if self.sharding:
+            self.note(
+                f"{type(optimizer).__name__} cannot update part of a weight matrix, so the model is not sharded. To "
+                "shard it, give AdamW or SGD."
+            )
+            self.sharding = None
+            self.model.to(self.device.torch)
         layerwise = self._is_layerwise(optimizer)
         self.updates_in_backward = layerwise and self.process_group.size == 1
         if not self.is_fixed:
             return (LayerwiseUpdater if layerwise else ScriptUpdater)(*given)
         if not is_spelt_out(optimizer):
             self.note(f"With {type(optimizer).__name__}, XLA may compile again as it trains. With AdamW it does not.")
-        updater = LazyScriptUpdater(*given)
-        updater.device = self.device
-        return updater
+        lazy = LazyScriptUpdater(*given)
+        lazy.device = self.device
+        return lazy
 
     def _is_layerwise(self, optimizer: torch.optim.Optimizer) -> bool:
         """Arguments that rule it out make it the whole-gradient optimizer of the same name, which clips."""
@@ -230,7 +273,7 @@ class Machine:
     def for_training(self, objective: StepObjective, optimizer: str | None) -> StepRunner:
         """`optimizer` is None if snugfit does not know it, and so cannot offload its state."""
         asked = bool(self.args.gradient_checkpointing or is_checkpointing(inner_of(self.model))) or None
-        optimizer = None if self.is_fixed else optimizer
+        optimizer = None if self.is_fixed or self.sharding else optimizer
         if self.updates_in_backward and objective.differentiates_itself:
             self.updates_in_backward = False
             self.note(f"The script runs the backward pass itself. {_WHOLE}")
@@ -256,6 +299,7 @@ class Machine:
             OomFallback(microbatches, self.device),
             watchdog,
             process_group=self.process_group,
+            shard=self.sharding.way if self.sharding else None,
         )
 
     def _planned(
@@ -265,10 +309,11 @@ class Machine:
             Recipe(optimizer=optimizer or "adamw", galore_rank=128),
             objective.cost.of_longest(objective.lengths),
         )
-        step = _LATER_STEPS * objective.cost.of(objective.lengths) / self.process_group.size
+        step = _LATER_STEPS * objective.cost.of(objective.lengths)
+        step /= 1 if self.sharding and self.sharding.way == "tensor" else self.process_group.size
 
         def footprint(microbatch: MicrobatchConfig) -> MemoryFootprint:
-            return replace(memory.training(recipe, microbatch, longest), ends=0)
+            return self._own_part(memory.training(recipe, microbatch, longest), memory)
 
         planner = Planner(footprint, step, self.device, self.budget, gains_from_size=memory.gains_from_size)
         memory_plan = planner.memory_plan(Execution(recompute=recompute, offload=None if optimizer else False))
@@ -286,19 +331,26 @@ class Machine:
         return microbatches, memory_plan.watchdog()
 
     def for_evaluation(self, objective: StepObjective) -> StepRunner:
-        microbatches = [MicrobatchConfig(1024, 1024)]
+        """A whole batch has no smaller form to retry in, so only a budget that was given is worth watching."""
+        microbatches, sharding = [MicrobatchConfig(1024, 1024)], self.sharding
+        if sharding and not sharding.fits:
+            self.shard(objective)
+        mesh = sharding and sharding.mesh
         if objective.path:
-            microbatches = fit_inference(
-                self.memory(objective.path).inference, self.device, self.budget, None
-            ).microbatches
-        return StepRunner(
+            memory = self.memory(objective.path)
+            footprint = (lambda cost: self._own_part(memory.inference(cost), memory)) if mesh else memory.inference
+            microbatches = fit_inference(footprint, self.device, self.budget, None).microbatches
+        runner = StepRunner(
             objective,
             self.device,
             self.precision,
             OomFallback(microbatches, self.device),
-            self._watchdog(),
+            self._watchdog() if objective.path or self.args.memory else None,
             process_group=self.process_group,
         )
+        if not (sharding and mesh):
+            return runner
+        return replace(runner, shard=sharding.way, sharing_rows=partial(mesh.sharing_rows, self.process_group))
 
     def _watchdog(self) -> MemoryWatchdog | None:
         limit = 0.95 * self.budget

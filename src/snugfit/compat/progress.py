@@ -108,6 +108,7 @@ class Progressing:
         return str(Path(self.args.output_dir, self.hp_name(trial) if self.hp_name else f"run-{trial.number}"))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        self.machine.unshard()
         if self.machine.process_group.leads:
             with self.machine.on_host():
                 self._save(output_dir or self.args.output_dir)

@@ -23,7 +23,7 @@ from snugfit.compat.accelerator import moved
 from snugfit.compat.batches import Batch, Feed, length_of, undivided
 from snugfit.compat.evaluation import rows_in
 from snugfit.compat.objective import StepObjective
-from snugfit.compat.optimizers import kind_of
+from snugfit.compat.optimizers import ScriptUpdater, kind_of
 from snugfit.compat.overrides import call, overridden
 from snugfit.compat.stepwise import StepwiseObjective, StepwiseRunner, turns_in
 from snugfit.config import Recipe
@@ -32,6 +32,8 @@ from snugfit.engine.loop import Loop
 from snugfit.engine.state import State, Step
 from snugfit.engine.step_runner import LossScale
 from snugfit.errors import DataError, SettingsError, Stopped, plural
+from snugfit.models.layers import own_weights
+from snugfit.optim.overlap import Overlap
 from snugfit.optim.schedule import Schedule
 from snugfit.runtime.offload import offload_store_for
 from snugfit.runtime.stopper import Stopper
@@ -181,6 +183,7 @@ class TrainerRunner:
                 self._step(taken)
                 self._answer()
                 if heard := next(filter(None, process_group.gather(stopper.signal)), None):
+                    self.machine.unshard()
                     trainer._save_checkpoint(trainer.model_wrapped, self.trial)
                     saved = self.folder / f"checkpoint-{trainer.state.global_step}"
                     raise Stopped(f"Stopped by {heard}. Give resume_from_checkpoint to continue from {saved}.")
@@ -188,6 +191,7 @@ class TrainerRunner:
                     break
             if not feed.taken:
                 raise DataError("The training data gave no rows. If it can be read only once, convert it to a list.")
+            self.machine.unshard()
             trainer.tell("on_epoch_end")
             self._answer()
             feed.epoch, feed.taken = feed.epoch + 1, 0
@@ -223,6 +227,7 @@ class TrainerRunner:
             objective.load(batches)
             if isinstance(objective, StepwiseObjective):
                 objective.items = taken.items
+            self.machine.shard(objective)
             trainer.model.train()
             with objective.stock_afterwards():
                 self._last = next(steps)
@@ -245,6 +250,8 @@ class TrainerRunner:
         step_runner = self.machine.for_training(objective, kind_of(trainer.optimizer))
         if isinstance(objective, StepwiseObjective):
             step_runner = StepwiseRunner.like(step_runner)
+        elif objective.path and type(self.updater) is ScriptUpdater:
+            self.updater.overlap = Overlap(self.machine.process_group, own_weights(trainer.model))
         sampler = _Loaded(np.zeros(1, np.int64), 1, args.seed, objective=objective)
         schedule = _Scheduled("", args.learning_rate, 0, 0, state.max_steps, trainer.optimizer)
         recipe = Recipe(seed=args.seed, clip_norm=max(0, args.max_grad_norm or 0))
@@ -263,7 +270,9 @@ class TrainerRunner:
     def _answer(self) -> None:
         """Do what the callbacks have asked for. An override may log the loss itself."""
         trainer, last, tally = self.trainer, self._last, self.tally
-        is_own = overridden(trainer, "_maybe_log_save_evaluate")
+        is_own, sharding = overridden(trainer, "_maybe_log_save_evaluate"), self.machine.sharding
+        if sharding and (trainer.is_told("should_save") or (sharding.fits and trainer.is_told("should_evaluate"))):
+            sharding.unshard()
         self._unlogged = torch.tensor(tally.recent, dtype=torch.float64)
         if is_own and not self.machine.device.is_cpu:
             self._unlogged = self._unlogged.float().to(self.machine.device.torch)

@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import GenerationConfig
 
-from snugfit.compat.batches import Batch
-from snugfit.compat.objective import placed
+from snugfit.compat.batches import Batch, like
 from snugfit.compat.trainer import Trainer
 
 _USUAL_LENGTH = 20
 
 
 class Seq2SeqTrainer(Trainer):
-    _how: dict[str, Any] | None = None
+    # Subclasses set and read this.
+    _gen_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
     def _use(self, model: Any) -> None:
         super()._use(model)
@@ -43,11 +43,19 @@ class Seq2SeqTrainer(Trainer):
 
     @contextmanager
     def _writing(self, how: dict[str, Any]) -> Iterator[None]:
-        before, self._how = self._how, how or self._how
+        before, self._gen_kwargs = self._gen_kwargs, self._with_arguments(how or self._gen_kwargs)
         try:
             yield
         finally:
-            self._how = before
+            self._gen_kwargs = before
+
+    def _with_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        how = {name: value for name, value in given.items() if value is not None}
+        if "max_new_tokens" not in how and (length := getattr(self.args, "generation_max_length", None)):
+            how.setdefault("max_length", length)
+        if beams := getattr(self.args, "generation_num_beams", None):
+            how.setdefault("num_beams", beams)
+        return how
 
     def _writes(self, loss_only: bool) -> bool:
         return getattr(self.args, "predict_with_generate", False) and not loss_only
@@ -82,26 +90,25 @@ class Seq2SeqTrainer(Trainer):
     ) -> Any:
         if not self._writes(prediction_loss_only):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        inputs = placed(_trimmed(inputs) if model.config.is_encoder_decoder else inputs, self.machine.device.torch)
-        labels, how = (
-            inputs.get("labels"),
-            {name: value for name, value in (gen_kwargs or self._how or {}).items() if value is not None},
-        )
-        if "max_new_tokens" not in how and self.args.generation_max_length:
-            how.setdefault("max_length", self.args.generation_max_length)
-        if self.args.generation_num_beams:
-            how.setdefault("num_beams", self.args.generation_num_beams)
+        given, inputs = inputs, self._prepare_inputs(like(inputs, dict(inputs)))
+        if model.config.is_encoder_decoder:
+            inputs = _trimmed(inputs)
+            given = given if self._overrides("_prepare_inputs") else inputs
+        labels, how = inputs.get("labels"), self._with_arguments(gen_kwargs or self._gen_kwargs)
         answers = ("labels", *(("decoder_input_ids", "decoder_attention_mask") if labels is not None else ()))
         written = model.generate(**{name: value for name, value in inputs.items() if name not in answers}, **how)
-        loss = None if labels is None else super().prediction_step(model, inputs, True)[0]
+        loss = None if labels is None else super().prediction_step(model, given, True)[0]
         return loss, self._widened(written), None if labels is None else self._widened(labels)
 
     def _widened(self, ids: Tensor) -> Tensor:
         config = self.model.generation_config
         width = max(config.max_length or _USUAL_LENGTH, (config.max_new_tokens or 0) + 1)
+        return self._pad_tensors_to_max_len(ids, width) if ids.shape[1] < width else ids
+
+    def _pad_tensors_to_max_len(self, tensor: Tensor, max_length: int) -> Tensor:
         fillers = [getattr(self.processing_class, name, None) for name in ("pad_token_id", "eos_token_id")]
-        filler = next((one for one in [*fillers, config.pad_token_id] if one is not None), 0)
-        return functional.pad(ids, (0, max(0, width - ids.shape[1])), value=filler)
+        filler = next((one for one in [*fillers, self.model.generation_config.pad_token_id] if one is not None), 0)
+        return functional.pad(tensor, (0, max_length - tensor.shape[1]), value=filler)
 
 
 def _trimmed(inputs: Batch) -> Batch:

@@ -8,6 +8,7 @@ from functools import partial, wraps
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from snugfit.batching import Cost, Rows
@@ -73,6 +74,16 @@ class StepwiseObjective(StepObjective):
             raise ModelError(f"training_step returned a {type(loss).__name__}. It must return the loss, as a tensor.")
         return loss.detach().float().mean()
 
+    def train_on_nothing(self) -> None:
+        """A sharded model's passes need every process. This one repeats a batch, and no gradient comes of it."""
+
+        def silence(module: object, inputs: object, outputs: Any) -> None:
+            over_tensors(lambda tensor: tensor.requires_grad and tensor.register_hook(torch.zeros_like), outputs)
+
+        self.trainer.accelerator.loss_scale = 0.0
+        with self.module.register_forward_hook(silence):
+            self.train_on(0)
+
     @contextmanager
     def as_in_the_peer(self) -> Iterator[None]:
         trainer = self.trainer
@@ -129,6 +140,8 @@ class StepwiseRunner(StepRunner):
             checkpoint_layers(inner, {} if microbatch.recompute else None)
         own, losses = rows[group.rank :: group.size].tolist(), []
         trainer.accelerator.loss_scale = scale
+        if self.shard == "tensor":
+            own = rows.tolist()
         with objective.as_in_the_peer():
             for number, place in enumerate(own, 1):
                 trainer.accelerator.sync_gradients = number == len(own)
@@ -138,7 +151,9 @@ class StepwiseRunner(StepRunner):
                 self.device.flush()
                 if number < len(own) and number % math.ceil(len(own) / objective.turns) == 0:
                     trainer.tell("on_substep_end")
+            if self.shard and len(own) < math.ceil(len(rows) / group.size):
+                objective.train_on_nothing()
         if objective.devices != 1:
             for gradient in (weight.grad for weight in updater.parameters.values() if weight.grad is not None):
                 gradient.div_(objective.devices)
-        return float(sum(losses))
+        return float(sum(losses)) / (group.size if self.shard == "tensor" else 1)

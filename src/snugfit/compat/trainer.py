@@ -41,7 +41,7 @@ class Trainer(Hooks, Searching, Progressing):
     get_num_trainable_parameters = trainer_pt_utils.get_num_trainable_parameters
     create_model_card = hub.create_model_card
     push_to_hub = hub.push_to_hub
-    # The peer's wrappers, for which subclasses test. Here the model has none.
+    # The peer's wrappers, for which subclasses test. Here even a sharded model is whole when it is saved.
     deepspeed = neftune_noise_alpha = None
     is_deepspeed_enabled = is_fsdp_enabled = is_fsdp_xla_enabled = is_fsdp_xla_v2_enabled = is_tp_enabled = False
     is_model_parallel = use_apex = use_cpu_amp = do_grad_scaling = False
@@ -234,7 +234,10 @@ class Trainer(Hooks, Searching, Progressing):
         wrapped = call(self._wrap_model, model=self.model, training=False)
         self._evaluated = None if wrapped is self.model else wrapped.eval()
         with self._working(), self.accelerator.reading_whole(), ordering.restored(self, loader) as restore:
-            return restore(scoring.score(self, loader, loss_only, ignore_keys, metric_key_prefix))
+            output = restore(scoring.score(self, loader, loss_only, ignore_keys, metric_key_prefix))
+            if not self.is_in_train:
+                self.machine.unshard()
+            return output
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self._train_batch_size * int(args.batches_a_step)

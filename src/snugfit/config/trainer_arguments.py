@@ -79,12 +79,15 @@ FATES = {
     **_all(HONOURED, "accelerator_config", "Each of its fields is listed separately."),
     **_all(HONOURED, "split_batches", "The batch size is not multiplied by the number of devices."),
     **_all(HONOURED, "memory", "Only in snugfit: the memory budget of each process, such as `2GiB`."),
+    **_all(HONOURED, "fsdp sharded_ddp", "With several processes, FSDP2 fully shards the layers."),
+    **_all(HONOURED, "fsdp_config", "Only `cpu_offload` is read. Each layer is a unit, and checkpoints are whole."),
     **_all(
-        NEEDLESS,
-        "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap sharded_ddp deepspeed",
-        "Each process keeps a full copy of the model, and uses micro-batches that fit its memory. To shard a model "
-        "that is too large for one device, use `snugfit train --config`.",
+        HONOURED,
+        "deepspeed",
+        "Its learning rate, clipping, schedule and offloading are used. FSDP2 takes the place of any ZeRO stage.",
     ),
+    **_all(HONOURED, "mp_parameters", "Tensor parallelism or FSDP2 takes the place of SageMaker's library."),
+    **_all(NEEDLESS, "fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap", "FSDP wraps each layer."),
     **_all(NEEDLESS, "sortish_sampler", "transformers does not use it either. Give `group_by_length`."),
     **_all(
         NEEDLESS,
@@ -128,7 +131,7 @@ FATES = {
     ),
     **_all(REFUSED, "neftune_noise_alpha", "snugfit adds no noise to embeddings. Leave it out."),
     **_all(REFUSED, "past_index", "No state passes from one batch to the next. Leave it out."),
-    **_all(REFUSED, "model_parallel parallelism_config tp_size mp_parameters", "Use `snugfit train --shard tensor`."),
+    **_all(REFUSED, "model_parallel parallelism_config tp_size", "Use `snugfit train --shard tensor`."),
 }
 
 ACCELERATOR_FIELDS = (

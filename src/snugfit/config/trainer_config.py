@@ -91,6 +91,8 @@ def _batch_size(left: dict[str, Any], processes: int) -> int:
 
 def _sharding(left: dict[str, Any], processes: int) -> dict[str, Any]:
     if processes == 1:
+        if asked := [name for name in ("fsdp", "fsdp_config", "deepspeed") if left.pop(name, None)]:
+            log.warning(f"Not needed: {', '.join(asked)}. One process has nothing to shard: add --processes.")
         return {}
     fsdp, zero = left.pop("fsdp", None), document(left.pop("deepspeed", None), "deepspeed").get("zero_optimization", {})
     left.pop("fsdp_config", None)

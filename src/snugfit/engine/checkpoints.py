@@ -18,6 +18,7 @@ from snugfit.engine import parts, tensor_store
 from snugfit.engine.state import State
 from snugfit.errors import FolderError, TrainingError
 from snugfit.optim.updater import Updater
+from snugfit.runtime import host
 from snugfit.utils import files
 
 log = logging.getLogger(__name__)
@@ -119,6 +120,8 @@ class Checkpoints:
     def _write(self, write: Write, tensors: tensor_store.Tensors, updater: Updater) -> None:
         """Processes that share a disk write their own parts. Otherwise all passes through the leader."""
         staging = files.aside_of(self.folder / "parts")
+        if updater.is_sharded:  # Its buffers need the room that the activations have left.
+            host.trim()
         with parts.common_folder(staging, self.process_group) if updater.stores_parts else nullcontext() as common:
             cut = None
             if common:

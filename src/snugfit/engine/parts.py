@@ -4,6 +4,7 @@ import secrets
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.utils import files
 
-# Whole tensors are put together this many bytes at a time.
+# Of whole tensors. A file is built in memory before it is written, and tensors are put together as they are read.
 _BYTES_AT_ONCE = 2**26
 
 
@@ -37,9 +38,10 @@ def common_folder(folder: Path, process_group: ProcessGroup) -> Iterator[Path | 
 
 def write(folder: Path, tensors: dict[str, Tensor], process_group: ProcessGroup) -> list[Path]:
     """Return this process's files. If any process cannot write, all raise OSError."""
-    checkpoint = _library()
+    checkpoint, starts = _library(), accumulate((tensor.nbytes for tensor in tensors.values()), initial=0)
+    numbers = {name: 1 + start // _BYTES_AT_ONCE for name, start in zip(tensors, starts, strict=False)}
     try:
-        writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        writer = checkpoint.HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
         checkpoint.save(tensors, storage_writer=writer, process_group=process_group.group)
     except checkpoint.CheckpointException as error:
         raise OSError(str(next(iter(error.failures.values()))[0])) from None

@@ -58,7 +58,8 @@ class Overlap:
 
     def _send_next(self) -> None:
         with talking():
-            for weight in self._layers[self._sent][1]:
+            # A script's callback may have frozen some.
+            for weight in (weight for weight in self._layers[self._sent][1] if weight.requires_grad):
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 self._works.append(distributed.all_reduce(weight.grad, async_op=True))
         self._sent += 1

@@ -6,7 +6,9 @@ from snugfit.planning.memory import MIB, WARM_UP, MemoryFootprint, ModelMemory
 
 # On a CPU: importing torch's distributed tensors, or DeepSpeed.
 _DTENSOR_BYTES, _DEEPSPEED_BYTES = 30 * MIB, 150 * MIB
-_ZERO_BUFFERS = 3 * 64 * MIB
+_ZERO_BUCKET = 64 * MIB
+# Under tensor parallelism: the part of a layer's activations that is not cut, around its norms.
+_UNCUT = 0.3
 # The tensors that are on their way into or out of a checkpoint.
 _IN_TRANSIT = 2 * 64 * MIB
 
@@ -23,19 +25,22 @@ def sharded(whole: MemoryFootprint, memory: ModelMemory, way: str, processes: in
             whole,
             weights=whole.weights * (own if stage == 3 else 1),
             gradients=whole.gradients * (1 / processes if stage >= 2 else 1),
-            # Its optimizer has a copy of its own of the weights and of their gradients.
-            optimizer=(whole.optimizer + 2 * whole.gradients) * own,
-            other=whole.other + _ZERO_BUFFERS + 2 * max(layer, table) + _DEEPSPEED_BYTES * is_cpu,
+            # Its optimizer has a copy of its own of the weights.
+            optimizer=(whole.optimizer + whole.gradients) * own,
+            # An update flattens the gradients and gathers the weights, once the activations are gone.
+            activations=max(whole.activations, 2 * whole.gradients * (1 / processes if stage == 3 else 1)),
+            other=whole.other + _ZERO_BUCKET + 2 * max(layer, table) * (stage == 3) + _DEEPSPEED_BYTES * is_cpu,
         )
     else:
-        gradients = whole.gradients - trained * (1 - own)
+        gradients = max(0, whole.gradients - trained * (1 - own))
         # FSDP has a gathered layer, the buffer that it came in and the next one's; and as many for its gradients.
         at_work = 3 * (layer + trained_layer) * (way == "fsdp")
         found = replace(
             whole,
             weights=uncut + cut * own,
             gradients=gradients,
-            optimizer=whole.optimizer * gradients / whole.gradients,
+            optimizer=whole.optimizer * gradients / max(1, whole.gradients),
+            activations=whole.activations * (_UNCUT + (1 - _UNCUT) / processes if way == "tensor" else 1),
             other=whole.other + at_work + _DTENSOR_BYTES * is_cpu - memory.casts(cut // 4),
             burst=whole.burst + at_work,
         )

@@ -142,11 +142,12 @@ class Device:
 
     def seed(self, seed: int) -> None:
         """`torch.manual_seed` visits every kind of device, which takes as long as a good part of a replayed step."""
-        if self.kind == "cuda":
-            torch.default_generator.manual_seed(seed)
-            torch.cuda.manual_seed(seed)
-        else:
+        if self.kind not in ("cpu", "cuda"):
             torch.manual_seed(seed)
+            return
+        torch.default_generator.manual_seed(seed)
+        if self.kind == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def number(self, value: float) -> Any:
         """In the form that a calculation on the device should be given it."""

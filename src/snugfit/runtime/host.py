@@ -1,6 +1,7 @@
 """The host's memory: what this process holds, what is free, and what the kernel has killed."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,12 @@ _CGROUP_FILES = (
 
 def resident() -> int:
     """The resident set with mapped pages; on Windows, the working set."""
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
+
+
+@cache
+def _process(number: int) -> psutil.Process:
+    return psutil.Process(number)
 
 
 def available(root: Path = Path("/")) -> int:

@@ -34,6 +34,9 @@ class Mesh:
     layers: Sequence[nn.Module] = ()
     repeated: Collection[Tensor] = field(default_factory=set)
 
+    def sharing_rows(self, process_group: ProcessGroup) -> AbstractContextManager[None] | None:
+        return taking_turns(self.layers, process_group) if self.layers else None
+
 
 class MeshUpdater(Updater):
     """The gradients of the whole weights are summed here."""
@@ -49,7 +52,7 @@ class MeshUpdater(Updater):
         super().allocate(offload=False)
 
     def sharing_rows(self) -> AbstractContextManager[None] | None:
-        return taking_turns(self.mesh.layers, self.process_group) if self.mesh.layers else None
+        return self.mesh.sharing_rows(self.process_group)
 
     def clear_gradients(self, *, keep: bool) -> None:
         """A reduce-scatter's output becomes the gradient of a shard that has none, with no addition."""
@@ -125,12 +128,12 @@ def fully(
 
     The whole weights let a fused layer end with the next one's norm, and an encoder run without its decoder.
     """
-    layers = own_weights(model)
+    layers, half = own_weights(model), None if precision == "fp32" else DTYPES[precision]
     others = set(model.parameters()) - {weight for weights in layers.values() for weight in weights}
     options: dict[str, Any] = {
         "mesh": init_device_mesh(device.kind, (process_group.size,)),
         "offload_policy": CPUOffloadPolicy(pin_memory=not device.is_cpu) if offload else OffloadPolicy(),
-        "mp_policy": MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False),
+        "mp_policy": MixedPrecisionPolicy(half, torch.float32, cast_forward_inputs=False),
         "ignored_params": others,
     }
     for layer, weights in layers.items():
@@ -140,7 +143,7 @@ def fully(
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
         for weight in weights:
-            weight.data = torch.zeros(()).expand(weight.shape)  # FSDP has made new parameters.
+            weight.data = weight.new_zeros(()).expand(weight.shape)  # FSDP has made new parameters.
     fully_shard(model, **options)
     through_hooks(model, lambda: None)  # FSDP takes the first module that is called as its root.
     return Mesh(list(layers))
@@ -155,10 +158,11 @@ def by_tensor(model: Model, stored: StoredWeights, device: Device, process_group
         for weight in module.parameters():
             stored.put_back(weight)
         parallelize_module(module, mesh, _STYLES[style](), src_data_rank=None)
-    for weight in stored:
+    others = {weight for weight in model.parameters() if not isinstance(weight, DTensor)}
+    for weight in others:
         stored.put_back(weight)
         weight.data = weight.data.to(device.torch)
-    return Mesh(repeated={weight for weight in model.parameters() if not isinstance(weight, DTensor)} - summed)
+    return Mesh(repeated=others - summed)
 
 
 def tensor_plan(model: Model, processes: int) -> dict[nn.Module, str]:

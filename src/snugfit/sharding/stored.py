@@ -5,7 +5,7 @@ import mmap
 import sys
 import tempfile
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -40,15 +40,19 @@ def as_stored(folder: Path) -> Iterator[None]:
 
 
 class StoredWeights:
-    """Takes them out of a model, where each then looks like fp32 and holds no memory. Those named `new` stay."""
+    """The values of some of a model's weights, which stay on the host while the others go to the device."""
 
-    def __init__(self, model: nn.Module, new: Collection[str] = ()) -> None:
+    def __init__(self, weights: Iterable[Tensor] = ()) -> None:
+        self._tensors = {weight: weight.data for weight in weights}
+
+    @classmethod
+    def taken_from(cls, model: nn.Module, new: Collection[str] = ()) -> "StoredWeights":
+        """In the model each then looks like fp32, and holds no memory. Those named `new` stay in it."""
         stay = {weight for name, weight in model.named_parameters() if name in new}
-        own = (weight for weights in own_weights(model).values() for weight in weights)
-        self._tensors: dict[Tensor, Tensor] = {weight: weight.data for weight in own if weight not in stay}
+        stored = cls(weight for weights in own_weights(model).values() for weight in weights if weight not in stay)
         for weight in model.parameters():
-            is_aside = weight in self._tensors
-            weight.data = torch.zeros(()).expand(weight.shape) if is_aside else weight.data.float()
+            weight.data = torch.zeros(()).expand(weight.shape) if weight in stored else weight.data.float()
+        return stored
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(list(self._tensors))
@@ -102,7 +106,7 @@ class StoredWeights:
         for stack, layer in [(one, member) for one in stacks(model) for member in one]:
             for name, weight in [(name, weight) for name, weight in layer.named_parameters() if weight in self]:
                 if (key := (stack, name, weight.shape, weight.requires_grad)) not in firsts:
-                    firsts[key] = nn.Parameter(self._tensors[weight].to(device, torch.float32), weight.requires_grad)
+                    firsts[key] = nn.Parameter(self._tensors[weight].to(device, weight.dtype), weight.requires_grad)
                 owner, _, attribute = name.rpartition(".")
                 places.append((layer.get_submodule(owner), attribute, weight))
                 setattr(*places[-1][:2], firsts[key])

@@ -1,7 +1,7 @@
 """The end of a run: its model, card and scores."""
 
 import logging
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -45,9 +45,11 @@ def save_model(
         run_spec.extra_metric.add_to(assessment, task.answers(result, task.eval_rows))
     metrics = {"eval": _beside_before(assessment.scores, runner.record, "eval")} if assessment else {}
     review.write(staged, run_spec, assessment, loaded_model.objective, runner.folder)
-    whole = whole_model(run_spec, loaded_model, runner.folder, runner.loop.state.step)
-    with whole if run_spec.shard else nullcontext((loaded_model.objective.module, loaded_model.adapter)) as parts:
-        _save_weights(run_spec, *parts, staged)
+    if run_spec.shard:
+        with whole_model(run_spec, loaded_model, runner.folder, runner.loop.state.step) as (model, adapter):
+            _save_weights(run_spec, model, adapter, staged)
+    else:
+        _save_weights(run_spec, loaded_model.objective.module, loaded_model.adapter, staged)
     if not _has_users_card(runner.folder.path / "model"):
         (staged / "model" / card.NAME).write_text(_card(run_spec, runner.record, metrics), encoding="utf-8")
     return metrics

@@ -12,6 +12,7 @@ import torch
 from snugfit import sharding
 from snugfit.batching import BatchSampler, Rows, Shapes, buckets
 from snugfit.config import Execution, Recipe
+from snugfit.config.model_parallel import model_parallel
 from snugfit.data.checks.findings import report
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import blocks
@@ -238,14 +239,23 @@ def set_up(
     """`model` stands in for the recipe's, in a later stage. Several processes shard a model that fits no other way."""
     process_group = process_group or ProcessGroup()
     check_device(start.recipe, device)
+    if start.execution.shard is None and (mapped := model_parallel(process_group.size)):
+        for way in mapped.ways:
+            with suppress(SettingsError):
+                cut = _set_up(_sharding(start, way), splits, device, model, process_group)
+                log.info(f"Note: {mapped.note(way)}")
+                return cut
+        log.info(f"Note: {mapped.note(None)}")
     run_spec = _set_up(start, splits, device, model, process_group)
     if process_group.size > 1 and start.execution.shard is None and not run_spec.memory_plan().fits:
         with suppress(SettingsError):
-            cut = _set_up(
-                replace(start, execution=replace(start.execution, shard="fsdp")), splits, device, model, process_group
-            )
+            cut = _set_up(_sharding(start, "fsdp"), splits, device, model, process_group)
             return cut if cut.memory_plan().least < run_spec.memory_plan().least else run_spec
     return run_spec
+
+
+def _sharding(start: RunStart, way: str) -> RunStart:
+    return replace(start, execution=replace(start.execution, shard=way))
 
 
 def checked_task(recipe: Recipe, splits: DatasetSplits, own_metric: object) -> Task:

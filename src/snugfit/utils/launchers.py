@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from snugfit.errors import SettingsError
-
 _USUAL_PORT = 29500
 
 
@@ -26,8 +24,6 @@ class Place:
 def place(environment: Mapping[str, str] = os.environ) -> Place | None:
     """None unless this is one of several processes. torchrun comes first, since the others may have started it."""
     get = environment.get
-    if "partitions" in get("SM_HP_MP_PARAMETERS", "") or "_degree" in get("SM_HP_MP_PARAMETERS", ""):
-        raise SettingsError("snugfit does not use SageMaker's model-parallel library. Give --shard fsdp or tensor.")
     found = None
     if get("RANK") and get("WORLD_SIZE"):
         found = Place(int(environment["RANK"]), int(environment["WORLD_SIZE"]), int(get("LOCAL_RANK", 0)))
@@ -39,7 +35,10 @@ def place(environment: Mapping[str, str] = os.environ) -> Place | None:
         found = Place(rank, size, local_rank, _address(environment, host, 20_000 + job % 10_000))
     elif get("SM_HOSTS"):
         hosts = sorted(json.loads(environment["SM_HOSTS"]))
-        found = Place(hosts.index(get("SM_CURRENT_HOST")), len(hosts), 0, _address(environment, hosts[0], _USUAL_PORT))
+        # A model-parallel job starts a process for each GPU, with mpirun. Any other starts one on each host.
+        usual = {"RANK": hosts.index(get("SM_CURRENT_HOST")), "SIZE": len(hosts), "LOCAL_RANK": 0}
+        rank, size, local_rank = (int(get(f"OMPI_COMM_WORLD_{name}", value)) for name, value in usual.items())
+        found = Place(rank, size, local_rank, _address(environment, hosts[0], _USUAL_PORT))
     return found if found and found.size > 1 else None
 
 
