@@ -63,6 +63,7 @@ BENCHMARKS = {
     "real-data": Benchmark("benchmarks.real_data", "Scores for question answering and NER", ("squad", "wnut17")),
     "scale": Benchmark("benchmarks.scale", "Time and memory to prepare up to 2,000,000 rows"),
     "label-errors": Benchmark("benchmarks.label_errors", "Flipped labels found, and calibration error", (TWEETS,)),
+    "scope": Benchmark("benchmarks.scope", "Finding texts of unseen intents, by AUROC", ("banking77",)),
     "export": Benchmark("benchmarks.export", "Exports' speed, size and agreement", (TWEETS, "dialogsum", "chat")),
     "start": Benchmark("benchmarks.start", "Time to a first prediction, or to a refusal", one_thread=True),
     "serving": Benchmark("benchmarks.serving", "The server's throughput and memory", (TWEETS,)),

@@ -8,9 +8,11 @@ from tests.speedups.test_fixed_shapes import JOBS, PLAIN, weights
 
 TEXTS = [{"text": row["text"]} for row in tiny.rows(48)]
 TOPICS = [row | {"label": [row["label"], "long"][: 1 + (len(row["text"]) > 30)]} for row in tiny.rows()]
+WEIGHTED = [row | {"w": 1 + place % 4} for place, row in enumerate(tiny.rows())]
 TASKS = {
     "classification": ("bert", *JOBS["bert"]),
     "classification by a decoder": ("qwen3", tiny.rows(), {"lora": True, "base_precision": "fp32"}),
+    "weights and windows": ("bert", WEIGHTED, {"weight": "w", "loss": "focal", "keep": "all", "max_length": 8}),
     "multi-label": ("distilbert", TOPICS, {}),
     "regression": ("deberta-v3", *JOBS["deberta-v3"]),
     "tagging": ("modernbert", *JOBS["modernbert"]),

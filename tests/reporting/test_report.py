@@ -178,7 +178,7 @@ def test_predict_abstains_to_reach_a_precision(train, cli):
     _, out, err = cli("predict", run.path, "--input", "w1 w2", "--min-precision", 0.97)
     assert '"label": null' in out and "get no label" in err
     _, _, err = cli("predict", run.path, "--input", "w1 w2", "--min-precision", 0.5)
-    assert "Every row gets a label" in err and "0.000" not in err
+    assert "every row gets a label" in err and "0.000" not in err
     assert cli("predict", run.path, "--input", "w1", "--min-precision", 97)[0] == 2
 
 

@@ -118,7 +118,7 @@ def check(
         if recipe.model and scan.size:
             from snugfit.training.model_checks import check_with_model
 
-            further, spread, tokenized = check_with_model(found, recipe, given.own_metric)
+            further, spread, tokenized = check_with_model(found, given)
             findings += further
             lengths |= {"tokens": spread} if spread else {}
     rows = scan.size + scan.bad_rows

@@ -22,7 +22,7 @@ from snugfit.inference.predictor import Predictor
 from snugfit.inference.run import Run
 from snugfit.inference.running import open_predictor
 from snugfit.models.saving import writing
-from snugfit.models.source import EXPORT, Head, ModelSource
+from snugfit.models.source import EXPORT, SCOPE, Head, ModelSource
 from snugfit.runs import manifest
 from snugfit.runs.folder import RunFolder
 from snugfit.tasks.registry import MINIMISE, direction_of
@@ -127,6 +127,8 @@ def export(
             log.warning(
                 f"{run} has no stored validation or test rows, so the export is not scored. To score it, give --data."
             )
+        if (source.folder / SCOPE).is_file():
+            log.warning("An export gives only logits, so its predictions have no out_of_scope score.")
         schema, examples = rows or _stand_ins(original)
         before = HeldOutResult.of(original, schema, examples, labelled=bool(rows))
         del original, opened

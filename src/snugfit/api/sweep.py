@@ -4,12 +4,12 @@ import json
 import math
 import time as clock
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
 from snugfit.api.training import Location, train
-from snugfit.config import Execution, Recipe, flag, values
+from snugfit.config import Recipe, flag, values
 from snugfit.config.given import UserSettings, with_config
 from snugfit.config.search_space import USUAL, Space, left_open, space_of
 from snugfit.config.settings import parsed
@@ -169,7 +169,8 @@ def sweep(
         if earlier and overwrite:
             for path in [*(folder.path / name for name in earlier.runs), *folder.path.glob(f"{OUT_OF_FOLD}*")]:
                 files.remove(path)
-        shared = {**given.execution, "quiet": quiet} | ({"metric": given.own_metric} if given.own_metric else {})
+        functions = {"metric": given.own_metric, "loss": given.own_loss}
+        shared = {**given.execution, "quiet": quiet} | {name: own for name, own in functions.items() if own}
         sweep_runner = SweepRunner(
             folder.path, ledger, sources, shared, callbacks, began + (seconds or math.inf), train
         )
@@ -230,7 +231,7 @@ def _checked(ledger: Ledger, given: UserSettings, sources: dict[str, Source]) ->
     with showing_messages(quiet=True):
         for model in models:
             recipe: dict[str, Any] = ledger.recipe | first | folds | {"model": model}
-            start = RunStart(Recipe(**recipe), Execution(**given.execution), own_metric=given.own_metric)
+            start = replace(RunStart.fresh(given), recipe=Recipe(**recipe))
             splits = read_splits(sources["data"], sources["eval"], sources["test"], start)
             from snugfit.training.run_spec import set_up
 

@@ -13,7 +13,7 @@ from snugfit.utils.terminal import printable
 
 @worded(str)
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit with 0 on success, 2 for the user's mistake, 3 for what `check --strict` finds, and 1 otherwise."""
+    """Exit with 0 on success, 2 for the user's mistake, 3 for what `--strict` or `--require` finds, and 1 otherwise."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe would take the locale's encoding, which may lack the user's letters.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.resources import as_file, files
 from pathlib import Path
@@ -13,6 +14,7 @@ from snugfit.cli.chat import chat
 from snugfit.cli.examples import examples as examples
 from snugfit.cli.flags import grammar
 from snugfit.cli.importing import import_libraries
+from snugfit.cli.requirements import requirements, unmet
 from snugfit.cli.tables import score_table
 from snugfit.config.given import EXECUTION, GENERATION, RECIPE, UserSettings, generation_of
 from snugfit.data.schema.prompts import columns_in
@@ -66,10 +68,15 @@ def plan(as_json: bool = False, **options: Any) -> None:
     print(json.dumps(asdict(planned)) if as_json else planned)
 
 
-def evaluate(run: str, data: Any, as_json: bool = False, **options: Any) -> None:
+def evaluate(run: str, data: Any, as_json: bool = False, require: Sequence[str] = (), **options: Any) -> int:
+    required = requirements(require)
     _screen(run, data, options, scored=True)
-    if scores := _load(run, options).evaluate(data, **options):
-        print(json.dumps(scores) if as_json else score_table({"score": scores}))
+    if not (scores := _load(run, options).evaluate(data, **options)):
+        return 0
+    print(json.dumps(scores) if as_json else score_table({"score": scores}))
+    for failure in (failures := unmet(required, scores)):
+        print(printable(f"snugfit: {failure}"), file=sys.stderr)
+    return 3 if failures else 0
 
 
 def predict(
@@ -99,8 +106,8 @@ def predict(
         outputs.write_lines(predictions, sys.stdout)
 
 
-def report(runs: list[str], out: str | None = None) -> None:
-    print(printable(str(snugfit.report(*runs, out=out))))
+def report(runs: list[str], **options: Any) -> None:
+    print(printable(str(snugfit.report(*runs, **options))))
 
 
 def serve(**options: Any) -> None:

@@ -19,7 +19,7 @@ _DATA_OR_CONFIG = f"{_DATA} Default: the config file's data."
 _RUN = "A run folder, an exported model, a Hugging Face model folder or a Hub name."
 _FOR_DATA = (
     *("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by", "seed"),
-    *("max_length", "max_target_length", "keep", "stride", "skip_bad_rows"),
+    *("max_length", "max_target_length", "keep", "stride", "skip_bad_rows", "keep_labels", "weight"),
     *("source_language", "target_language", "special_tokens"),
 )
 
@@ -167,9 +167,25 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     _add_json(parser)
     _add_settings(parser, Recipe, ["text", "label", "header", "encoding", "prompt", "special_tokens"])
     parser.add_argument("--metric", metavar="NAME", help="An extra metric: auc, kappa or FILE.py:FUNCTION.")
+    parser.add_argument(
+        "--unknown-labels",
+        metavar="HOW",
+        help="For a label that the classifier lacks: error, or wrong to score it as a mistake. Default: error.",
+    )
+    _add_slices(parser)
+    parser.add_argument(
+        "--require",
+        metavar="NAME=X",
+        action="append",
+        help="Exit with status 3 if this score is worse than X, as in macro_f1=0.9; repeat for several.",
+    )
     parser.add_argument("--generate", action="store_true", help="Also generate a chat model's answers, and score them.")
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory", "processes"])
+
+
+def _add_slices(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--slice-by", metavar="COLUMN", help="Also give scores for each value of this column.")
 
 
 def _predict(parser: argparse.ArgumentParser) -> None:
@@ -191,6 +207,7 @@ def _predict(parser: argparse.ArgumentParser) -> None:
         help="Abstain on low-confidence rows, so that the others reach this precision (as measured on the validation "
         "data), such as 0.95.",
     )
+    parser.add_argument("--min-score", metavar="SHARE", help="Abstain where the top probability is lower than this.")
     _add_settings(parser, Recipe, ["text", "header", "encoding", "prompt", "special_tokens"])
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory", "processes"])
@@ -201,6 +218,8 @@ def _report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="FILE", help="The HTML file to write. Default: the run's report.html, or comparison.html."
     )
+    parser.add_argument("--test", metavar="FILE", help="Score every run on this file, in place of its own test data.")
+    _add_slices(parser)
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,8 @@
 """Scores as a table for people."""
 
+from collections.abc import Iterator
+
+from snugfit.errors import plural
 from snugfit.utils.terminal import one_line
 
 # With more scores of single labels than this, they would push the overall ones off the screen.
@@ -11,7 +14,7 @@ def score_table(splits: dict[str, dict[str, float]]) -> str:
     from snugfit import metrics  # It needs NumPy, and --help does not.
 
     blocks = []
-    for key, scores in splits.items():
+    for key, scores in _with_slices(splits):
         split = "validation" if key == "eval" else key
         by_label = [name for name in scores if "/" in name]
         shown = by_label if len(by_label) <= _MOST_LABEL_SCORES else _worst(by_label, scores)
@@ -32,6 +35,15 @@ def score_table(splits: dict[str, dict[str, float]]) -> str:
             )
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)
+
+
+def _with_slices(splits: dict[str, dict[str, float]]) -> Iterator[tuple[str, dict[str, float]]]:
+    from snugfit.metrics import slices
+
+    for split, scores in splits.items():
+        yield split, {name: value for name, value in scores.items() if not slices.is_slice(name)}
+        for name, own in slices.by_slice(scores).items():
+            yield one_line(f"{name} ({plural(int(own.pop('rows')), 'row')})"), own
 
 
 def _worst(names: list[str], scores: dict[str, float]) -> list[str]:

@@ -25,31 +25,34 @@ _TRAINER_NAMES = trainer_config.SAME | {
 
 @dataclass(frozen=True)
 class UserSettings:
-    """Checked values, by the kind that they belong to. `own_metric` is the user's function, or where to find it."""
+    """Checked values, by the kind that they belong to. `own_metric` and `own_loss` are the user's functions, or where
+    to find them."""
 
     recipe: dict[str, Any]
     execution: dict[str, Any]
     own_metric: object = None
+    own_loss: object = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], allowed: Collection[str] = RECIPE + EXECUTION) -> "UserSettings":
         _require_known(settings, allowed)
-        name, own = named_metric(settings.get("metric"))
-        settings = {**settings, "metric": name}
+        metric, own_metric = named_function(settings.get("metric"), "own_metric")
+        loss, own_loss = named_function(settings.get("loss"), "own_loss")
+        settings = {**settings, "metric": metric, "loss": loss}
 
         def checked(kind: type, names: Collection[str]) -> dict[str, Any]:
             chosen = {name: value for name, value in settings.items() if name in names and value is not None}
             parsed = kind(**chosen)
             return {name: getattr(parsed, name) for name in chosen}
 
-        return cls(checked(Recipe, RECIPE), checked(Execution, EXECUTION), own)
+        return cls(checked(Recipe, RECIPE), checked(Execution, EXECUTION), own_metric, own_loss)
 
 
-def named_metric(given: Any) -> tuple[Any, object]:
+def named_function(given: Any, nameless: str) -> tuple[Any, object]:
     """Its name, and what was given if that is the user's own. A run stores only the name, so it can run no code."""
     if callable(given):
         name = getattr(getattr(given, "func", given), "__name__", "")
-        return name if name.isidentifier() else "own_metric", given
+        return name if name.isidentifier() else nameless, given
     return (given.rpartition(":")[2], given) if isinstance(given, str) and ":" in given else (given, None)
 
 

@@ -89,6 +89,12 @@ class Recipe(_Settings):
     label_names: tuple[str, ...] | None = _setting(
         None, values.label_names, "FILE", "A file of names for numbered labels, one per line."
     )
+    keep_labels: bool = _switch(
+        False, "Keep the labels of a --model that is a trained classifier, also those that the data has no rows for."
+    )
+    weight: str | None = _setting(
+        None, values.column, "COLUMN", "Sample weights: a column of numbers that multiply the training rows' losses."
+    )
     prompt: str | None = _setting(
         None,
         values.text,
@@ -177,9 +183,10 @@ class Recipe(_Settings):
     )
     keep: str = _setting(
         "head",
-        values.one_of("head", "tail", "head-tail"),
+        values.one_of("head", "tail", "head-tail", "all"),
         "PART",
-        "Truncation: which part of a text that is too long to keep: head, tail or head-tail.",
+        "Truncation: which part of a text that is too long to keep: head, tail or head-tail. With all, a "
+        "classifier or regressor averages over windows that cover the whole text.",
     )
     stride: int | None = _setting(
         None,
@@ -265,6 +272,13 @@ class Recipe(_Settings):
     label_smoothing: float = _setting(
         0.0, values.number(0, 1), "X", "Label smoothing: the fraction of each target that is spread over all labels."
     )
+    loss: str | None = _setting(
+        None,
+        values.name,
+        "NAME",
+        "Training loss of a classifier or regressor: focal, or FILE.py:FUNCTION that gives each row's loss. Default: "
+        "cross-entropy, or squared error.",
+    )
     class_weights: str | dict[str, float] | None = _setting(
         None,
         values.class_weights,
@@ -292,6 +306,9 @@ class Recipe(_Settings):
         True,
         "Calibrate a classifier's probabilities on the validation data, if it has 100 rows or more and "
         "cross-validation on them shows a gain.",
+    )
+    out_of_scope: bool = _switch(
+        False, "Out-of-distribution detection: give each of a classifier's predictions an out_of_scope score."
     )
     patience: int | None = _setting(
         None, values.whole(1), "N", "Early stopping: stop after this many evaluations with no improvement."

@@ -49,6 +49,8 @@ class SweepSettings(FitSettings, total=False):
     text: Columns | None
     label: Columns | None
     label_names: Names | PathLike[str] | None
+    keep_labels: bool | None
+    weight: str | int | None
     prompt: str | None
     header: bool | None
     encoding: str | None
@@ -61,7 +63,7 @@ class SweepSettings(FitSettings, total=False):
     preset: Literal["fast", "balanced", "best"] | None
     head_factor: float | None
     max_length: int | None
-    keep: Literal["head", "tail", "head-tail"] | None
+    keep: Literal["head", "tail", "head-tail", "all"] | None
     stride: int | None
     max_target_length: int | None
     source_language: str | None
@@ -75,10 +77,12 @@ class SweepSettings(FitSettings, total=False):
     base_precision: Literal["fp32", "bf16", "fp16", "4bit"] | None
     freeze: int | None
     label_smoothing: float | None
+    loss: str | Callable[..., Any] | None
     class_weights: str | Mapping[Any, float] | None
     eval_cap: int | None
     metric: str | Callable[..., float] | None
     calibrate: bool | None
+    out_of_scope: bool | None
     processes: int | None
     shard: Literal["fsdp", "zero1", "zero2", "zero3", "tensor", "none"] | None
     recompute: bool | None

@@ -4,18 +4,20 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Any
+
+import numpy as np
 
 from snugfit.config import Recipe
 from snugfit.data.bad_rows import offering_to_skip, usable_rows
 from snugfit.data.checks import faults
 from snugfit.data.checks.findings import Finding, gathering
+from snugfit.data.checks.near_duplicates import near_duplicates
 from snugfit.data.formats.annotations import annotated
 from snugfit.data.formats.plain_text import read_table_or_text
 from snugfit.data.formats.sources import Source, identity, label_file, settled
 from snugfit.data.formats.spool import Spool
-from snugfit.data.scan import Grouping, Scan, write_scan
+from snugfit.data.scan import Grouping, Scan, weight_of, write_scan
 from snugfit.data.schema import Schema
 from snugfit.data.schema.dates import clock_for
 from snugfit.data.schema.infer_task import infer_task
@@ -31,7 +33,7 @@ from snugfit.tasks.registry import spec_of
 from snugfit.utils import rng as keys
 
 log = logging.getLogger(__name__)
-_READING = ("label_names", "header", "encoding", "sample", "split_by", "skip_bad_rows", "data_version")
+_READING = ("label_names", "header", "encoding", "sample", "split_by", "skip_bad_rows", "data_version", "weight")
 _INFERRING = ("model", "task", "text", "label", "prompt", "max_target_length")
 
 
@@ -72,7 +74,9 @@ def _load(
         if scan:
             findings += [*scan.findings, *faults.faults_within(scan)]
             for use, earlier in zip(("training", "validation"), (training, *scans), strict=False):
-                findings += faults.faults_between(earlier, scan, use) if earlier else ()
+                if earlier:
+                    findings += faults.faults_between(earlier, scan, use)
+                    findings += near_duplicates((earlier, np.arange(earlier.size)), (scan, np.arange(scan.size)), use)
         scans.append(scan)
     drawn = most if isinstance(data, Spool) and not data.ended else None
     return LoadedData(training, scans[0], scans[1], table, findings, drawn)
@@ -82,7 +86,7 @@ def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> S
     """Only a large file's scan is kept."""
     content = identity(data, label_file(data, recipe.label))
     settings, asked = (json.dumps([getattr(recipe, name) for name in names]) for names in (_READING, _INFERRING))
-    key = [content, settings, recipe.sample and recipe.data_seed] if content else None
+    key = [content, settings, recipe.sample and recipe.data_seed] if content and not recipe.keep_labels else None
 
     def serves(facts: dict[str, Any]) -> bool:
         """A resume names what the first run inferred."""
@@ -94,7 +98,8 @@ def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> S
     if found:
         log.info("Rows:    loaded from the cache")
     scan = Scan.of(stored)
-    others = [*scan.schema.spec.assumptions(scan, recipe), *faults.faults_of_labels(scan), *faults.faults_within(scan)]
+    others = [*scan.schema.spec.assumptions(scan, recipe), *faults.faults_of_labels(scan, recipe.keep_labels)]
+    others += faults.faults_within(scan)
     return replace(scan, findings=_own_findings(scan) + others)
 
 
@@ -105,6 +110,8 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
         recipe = replace(recipe, label=None) if label_file(data, recipe.label) else recipe
         sample = Sample.of(table)
         schema = infer_task(table, sample, recipe, outline)
+        if recipe.keep_labels:
+            schema = schema.spec.keeping_labels(schema, outline().labels)
         grouping, rows = _grouping(table, sample, recipe), sample.rows
         has_unlabelled = any(Unlabelled in map(type, sample.cells[name]) for name in schema.label_columns)
         del sample
@@ -116,7 +123,7 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
             picked = keys.sample(rows, recipe.sample, recipe.data_seed, keys.SAMPLE)
             writer.append({"picked": picked})
             table, rows = table.only(picked), recipe.sample
-        facts = write_scan(table, schema, writer, grouping, rows)
+        facts = write_scan(table, schema, writer, grouping, rows, _weight(table, recipe))
     return facts | {"findings": [*map(asdict, said), *facts["findings"]]}
 
 
@@ -131,7 +138,16 @@ def _kept_rows(table: Table, schema: Schema, recipe: Recipe, grouping: Grouping 
 
 
 def _usable(table: Table, schema: Schema, recipe: Recipe, grouping: Grouping | None) -> Iterator[tuple[int, Row]]:
-    return usable_rows(table, schema, recipe.skip_bad_rows, partial(grouping.moment, table) if grouping else bool)
+    weight = _weight(table, recipe)
+
+    def check(row: Row) -> object:
+        return grouping and grouping.moment(table, row), weight and weight_of(table, weight, row)
+
+    return usable_rows(table, schema, recipe.skip_bad_rows, check)
+
+
+def _weight(table: Table, recipe: Recipe) -> str | None:
+    return table.require(recipe.weight, "--weight") if recipe.weight else None
 
 
 def _grouping(table: Table, sample: Sample, recipe: Recipe) -> Grouping | None:
@@ -149,7 +165,7 @@ def _other(source: Source, schema: Schema, recipe: Recipe) -> tuple[Table, Scan]
     with gathering() as said:
         table = open_table(source, schema, recipe.header, recipe.encoding, scored=True)
         schema = schema.spec.match(table, schema, None, None, Outline())
-        table = _kept_rows(table, schema, recipe) if recipe.skip_bad_rows else table
+        table = _kept_rows(table, schema, replace(recipe, weight=None)) if recipe.skip_bad_rows else table
         scan = scanned(table, schema)
     return table, replace(scan, findings=said + _own_findings(scan))
 

@@ -3,9 +3,10 @@
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from hashlib import blake2b
+from functools import partial
+from hashlib import blake2b, sha256
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,13 @@ from snugfit.data.examples import Examples, Fingerprint, good_rows, objects, tar
 from snugfit.data.schema import Schema
 from snugfit.data.schema.dates import Clock
 from snugfit.data.store import Array, Arrays, Stored, StoreWriter, gather, release
-from snugfit.data.table import CHUNK, CHUNK_CHARACTERS, Origin, Row, Table, as_text
+from snugfit.data.table import CHUNK, CHUNK_CHARACTERS, Origin, Row, Table, as_number, as_text
 from snugfit.utils.messages import Counting
+
+# Losses times weights are summed in fp32.
+_HEAVIEST = 1e15
+# A row with such an error is still among the good rows.
+_KEPT = ("bad-date", "bad-weight")
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,18 @@ class Grouping:
         return None
 
 
+def weight_of(origin: Origin, column: str, row: Row) -> float:
+    """`column` is that of --weight."""
+    value = as_text(row[1][column]).strip()
+    if (weight := as_number(value)) is None or not 0 <= weight <= _HEAVIEST:
+        raise BadRow(
+            f"{origin.where(row[0])}: the weight {value!r} in {column!r} is not a number from 0 to {_HEAVIEST:g}. "
+            "Correct it.",
+            "bad-weight",
+        )
+    return weight
+
+
 @dataclass(frozen=True)
 class Scan:
     """The arrays have a row for each good row of the table:
@@ -46,7 +64,7 @@ class Scan:
     `numbers`: where it is in `origin`. `sizes`: its characters and words.
     `texts`, `targets`: hashes of these. Texts that differ only in case or spacing have the same.
     `groups`: what the split must not part, or its moment.
-    `classes`: what `TaskSpec.classes` gives.
+    `classes`: what `TaskSpec.classes` gives. `weights`: those of --weight.
     `rows` is the rows themselves, as JSON, and `ends` where each ends.
     """
 
@@ -107,9 +125,11 @@ class Scan:
 
 
 def write_scan(
-    table: Table, schema: Schema, writer: StoreWriter, grouping: Grouping | None = None, rows: int = 0
-) -> dict[str, Any]:
-    """Return the facts. `rows` is their number, if it is known."""
+    table: Table, schema: Schema, writer: StoreWriter, grouping: Grouping | None = None, rows: int = 0,
+    weight: str | None = None,
+) -> dict[str, Any]:  # fmt: skip
+    """Return the facts. `rows` is their number, if it is known, and `weight` the column of --weight."""
+    weights = sha256()
     notes, fingerprint, counts = Notes(table), Fingerprint(schema), Counter[str]()
     counting, end, spec = Counting("Checked", rows), 0, schema.spec
     for kept, examples in good_rows(table, schema, notes):
@@ -129,6 +149,9 @@ def write_scan(
             arrays["groups"] = _given_groups(table, grouping, kept, plain, notes)
         elif groups := spec.groups(schema, kept, examples):
             arrays["groups"] = _hashes(groups)
+        if weight:
+            arrays["weights"] = _numbers(partial(weight_of, table, weight), kept, notes)
+            weights.update(arrays["weights"].tobytes())
         writer.append(arrays)
         end = arrays["ends"][-1]
         counting.add(len(kept))
@@ -138,9 +161,9 @@ def write_scan(
         "columns": table.columns,
         "named": table.named,
         "schema": asdict(schema),
-        "fingerprint": fingerprint.to_json(),
+        "fingerprint": fingerprint.to_json() | ({"weights": weights.hexdigest()} if weight else {}),
         "counts": {name: counts[name] for name in spec.class_names(schema)},
-        "bad_rows": sum(found.count for found in findings if found.level == "error" and found.kind != "bad-date"),
+        "bad_rows": sum(found.count for found in findings if found.level == "error" and found.kind not in _KEPT),
         "dated": bool(grouping and grouping.clock),
         "findings": [*map(asdict, findings)],
     }
@@ -169,10 +192,14 @@ def _given_groups(table: Table, grouping: Grouping, rows: Sequence[Row], texts: 
     values = [as_text(cells[grouping.column]).strip() for _, cells in rows]
     if not grouping.clock:
         return _hashes([value.casefold() or f"\0{text}" for value, text in zip(values, texts, strict=True)])
-    moments = np.full(len(rows), np.nan)
+    return _numbers(partial(grouping.moment, table), rows, notes)
+
+
+def _numbers(read: Callable[[Row], float | None], rows: Sequence[Row], notes: Notes) -> Array:
+    numbers = np.full(len(rows), np.nan)
     for place, row in enumerate(rows):
         try:
-            moments[place] = grouping.moment(table, row)
+            numbers[place] = read(row)
         except BadRow as error:
             notes.refuse(row[0], error)
-    return moments
+    return numbers

@@ -9,7 +9,7 @@ from snugfit.data.examples import Examples
 from snugfit.data.load import LoadedData
 from snugfit.data.schema import Schema
 from snugfit.data.store import Array
-from snugfit.data.table import to_text
+from snugfit.data.table import Origin, to_text
 from snugfit.utils import rng as keys
 
 
@@ -40,10 +40,8 @@ class DatasetSplits:
 
     @property
     def file_names(self) -> dict[str, str]:
-        """Without their folders, since a run folder holds no absolute path."""
         scans = {"training": self.data.training, "evaluation": self.data.evaluation, "test": self.data.test}
-        names = {split: to_text(scan.origin.name) for split, scan in scans.items() if scan}
-        return {split: name.replace("\\", "/").rpartition("/")[2] for split, name in names.items()}
+        return {split: file_name(scan.origin) for split, scan in scans.items() if scan}
 
     def examples(self, rows: Array | None = None) -> Iterator[Examples]:
         """All, or these, which are in order."""
@@ -62,3 +60,8 @@ class DatasetSplits:
     def in_file(self, rows: Array) -> Array:
         """The places of training rows before any --sample."""
         return self.data.training.arrays["picked"][rows] if "picked" in self.data.training.arrays else rows
+
+
+def file_name(origin: Origin) -> str:
+    """Without its folders, since a run folder holds no absolute path."""
+    return to_text(origin.name).replace("\\", "/").rpartition("/")[2]

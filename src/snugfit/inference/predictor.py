@@ -38,6 +38,10 @@ class Predictor(ABC):
         """One that gives no label where it is too unsure."""
         raise SettingsError(f"--min-precision is for classification, not {self.schema.task}. Leave it out.")
 
+    def with_threshold(self, min_score: float) -> "Predictor":
+        """One that gives no label under this score."""
+        raise SettingsError(f"--min-score is for classification, not {self.schema.task}. Leave it out.")
+
     def serving(self, top_k: int | None = None) -> "Predictor":
         """One for the server, which cuts no prompt short, and gives so many candidates where the task ranks them."""
         return self

@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from snugfit.config import Execution, Generation, Recipe
-from snugfit.config.given import generation_of, named_metric
+from snugfit.config.given import generation_of, named_function
 from snugfit.config.typed import GenerationSettings
 from snugfit.config.values import columns
 from snugfit.data.conversations import holds_turns
@@ -20,7 +20,8 @@ from snugfit.data.table import Table, as_given
 from snugfit.distributed.startup import launched, started
 from snugfit.errors import FolderError, SettingsError
 from snugfit.inference.predictor import Predictor
-from snugfit.inference.running import assess, open_predictor, predict, shared_predictor
+from snugfit.inference.running import open_predictor, predict, shared_predictor
+from snugfit.inference.scoring import assess_in_slices, slices_of, with_unknown_labels
 from snugfit.metrics.extra import ExtraMetric, extra_metric
 from snugfit.runs import ledger, manifest
 from snugfit.runs.folder import RunFolder
@@ -105,7 +106,7 @@ class Run:
 
     def predict(
         self, inputs: Any, *, text: Columns = None, prompt: str | None = None, min_precision: float | None = None,
-        **generation: Unpack[GenerationSettings],
+        min_score: float | None = None, **generation: Unpack[GenerationSettings],
     ) -> Any:  # fmt: skip
         """Predict for one input or many.
 
@@ -117,6 +118,7 @@ class Run:
             prompt: For a generative model, a template such as `"summarize: {dialogue}"`. By default the trained one.
             min_precision: For a classifier, answer only where it reached this precision on the validation data.
                 Elsewhere `label` is None.
+            min_score: For a classifier, answer only where the top probability is at least this.
             **generation: Any field of `Generation`, such as `max_new_tokens` or `temperature`.
 
         Returns:
@@ -132,26 +134,25 @@ class Run:
             print([found["label"] for found in run.predict(["The app crashes", "Where is my order?"])])
             ```
         """
+        options: dict[str, Any] = {"prompt": prompt, "min_precision": min_precision, "min_score": min_score}
         if isinstance(inputs, str) or self._is_one(inputs):
-            return self.predict([inputs], text=text, prompt=prompt, min_precision=min_precision, **generation)[0]
+            return self.predict([inputs], text=text, **options, **generation)[0]
         if not (isinstance(inputs, PathLike | Mapping) or hasattr(inputs, "columns") or hasattr(inputs, "features")):
             inputs = list(inputs)
             if not inputs:
                 return []
             if not isinstance(inputs[0], Mapping):
                 with showing_messages(quiet=True):
-                    predictor = self._for(self._predictor, prompt, min_precision)
+                    predictor = self._for(self._predictor, **options)
                     with threads.chosen():
                         return list(predictor.predict_texts(inputs, generation_of(generation)))
-        rows = self.predict_rows(
-            inputs, text=text, quiet=True, prompt=prompt, min_precision=min_precision, **generation
-        )
+        rows = self.predict_rows(inputs, text=text, quiet=True, **options, **generation)
         return [{name: value for name, value in row.items() if name != "input"} for row in rows]
 
     def predict_rows(
         self, data: Source, *, text: Columns = None, header: bool | None = None, quiet: bool = False,
         prompt: str | None = None, encoding: str | None = None, min_precision: float | None = None,
-        **generation: Unpack[GenerationSettings],
+        min_score: float | None = None, **generation: Unpack[GenerationSettings],
     ) -> Iterator[dict[str, Any]]:  # fmt: skip
         """Predict for a table of any size, without holding all the results in memory.
 
@@ -164,6 +165,7 @@ class Run:
             encoding: The encoding of a file that is not Unicode. By default it is inferred.
             min_precision: For a classifier, answer only where it reached this precision on the validation data.
                 Elsewhere `label` is None.
+            min_score: For a classifier, answer only where the top probability is at least this.
             **generation: Any field of `Generation`, such as `max_new_tokens` or `temperature`.
 
         Returns:
@@ -181,7 +183,7 @@ class Run:
         with showing_messages(quiet), self._at_work() as shared:
             if shared is None:
                 return
-            predictor = self._for(shared, prompt, min_precision)
+            predictor = self._for(shared, prompt, min_precision, min_score)
             table = open_table(data, predictor.schema, header, _encoding(encoding))
             yield from self._beside_rows(predictor, table, _columns(text), generation_of(generation))
 
@@ -196,7 +198,8 @@ class Run:
     def evaluate(
         self, data: Source, *, text: Columns = None, label: Columns = None, header: bool | None = None,
         prompt: str | None = None, generate: bool = False, encoding: str | None = None,
-        metric: str | Callable[..., float] | None = None, **generation: Unpack[GenerationSettings],
+        metric: str | Callable[..., float] | None = None, unknown_labels: Literal["error", "wrong"] = "error",
+        slice_by: str | int | None = None, **generation: Unpack[GenerationSettings],
     ) -> dict[str, float]:  # fmt: skip
         """Score the model on labelled data.
 
@@ -209,11 +212,15 @@ class Run:
             generate: For a decoder-only model, also generate answers and score them. A generation setting implies it.
             encoding: The encoding of a file that is not Unicode. By default it is inferred.
             metric: One more metric: `"auc"`, `"kappa"` or a function of the expected and the predicted answers.
+            unknown_labels: For a classifier, `"wrong"` scores a label that the model lacks as an error. By default
+                such a label is refused.
+            slice_by: A column. The rows that share each of its values are also scored by themselves.
             **generation: Any field of `Generation`, such as `max_new_tokens` or `temperature`.
 
         Returns:
             A dict of scores. `NAME_low` and `NAME_high` are a 95% confidence interval, `NAME_baseline` is the score of
-            a constant answer, and `NAME/LABEL` is the score for one label. Not every metric has all of them.
+            a constant answer, and `NAME/LABEL` is the score for one label. Not every metric has all of them. A
+            slice's scores are under `slice/COLUMN=VALUE/NAME`.
 
         Example:
             ```python
@@ -231,7 +238,8 @@ class Run:
             labels = label_file(data, _columns(label))
             table = open_table(data, predictor.schema, header, _encoding(encoding), scored=True, labels=labels)
             schema = predictor.match(table, _columns(text), None if labels else _columns(label))
-            return assess(predictor, table, schema, how, self._extra_metric(metric, schema)).scores
+            schema, slices = with_unknown_labels(table, schema, unknown_labels), slices_of(table, slice_by)
+            return assess_in_slices(predictor, table, schema, how, self._extra_metric(metric, schema), slices).scores
 
     def push(self, repo: str, *, public: bool = False) -> str:
         """Upload the model and its card to the Hugging Face Hub. No data is uploaded. It needs `hf auth login`.
@@ -260,7 +268,7 @@ class Run:
         record = self._folder.record()
         if given is None:
             return extra_metric(record.recipe.metric, None, schema) if record else None
-        name, own = named_metric(given)
+        name, own = named_function(given, "own_metric")
         if not (extra := extra_metric(name, own, schema, record.recipe if record else None)):
             known = ", ".join([*schema.spec.extra_metrics, "FILE.py:FUNCTION"])
             raise SettingsError(
@@ -290,8 +298,11 @@ class Run:
             with shared_predictor(process_group, self._model, self._execution, None, self._special_tokens) as predictor:
                 yield predictor
 
-    def _for(self, predictor: Predictor, prompt: str | None, min_precision: float | None) -> Predictor:
+    def _for(
+        self, predictor: Predictor, prompt: str | None, min_precision: float | None, min_score: float | None
+    ) -> Predictor:
         predictor = predictor.with_prompt(prompt)
+        predictor = predictor if min_score is None else predictor.with_threshold(min_score)
         return predictor if min_precision is None else predictor.abstaining(min_precision)
 
     def _is_one(self, inputs: Any) -> bool:

@@ -16,6 +16,7 @@ from snugfit.data.schema.matching import open_table
 from snugfit.data.schema.outline import Outline
 from snugfit.inference.loading import refuse_writing
 from snugfit.inference.run import Run, _columns, _encoding
+from snugfit.inference.scoring import offering_unknown_labels, slices_of, with_unknown_labels
 from snugfit.models.saved_source import saved_outline
 from snugfit.models.source import EXPORT
 from snugfit.runs import manifest
@@ -52,7 +53,9 @@ def _read_labelled(run: Run, data: Any, options: Mapping[str, Any], schema: Sche
     schema = schema.spec.match(table, schema, text, None if labels else label, outline)
     if ":" not in (metric := options.get("metric") or ":"):  # A user's function is imported only once.
         run._extra_metric(metric, schema)
-    deque(stream_examples(table, schema), maxlen=0)
+    slices_of(table, options.get("slice_by"))
+    with offering_unknown_labels():
+        deque(stream_examples(table, with_unknown_labels(table, schema, options.get("unknown_labels"))), maxlen=0)
 
 
 def _can_be_read_twice(data: Any) -> bool:

@@ -75,7 +75,7 @@ def extra_metric(name: str | None, own: object, schema: Schema, recipe: Recipe |
             raise SettingsError(
                 f"{schema.task} on plain text has no reference answers for {name} to score. Remove --metric."
             )
-        return ExtraMetric(name, own if callable(own) else _imported(str(own)))
+        return ExtraMetric(name, own if callable(own) else imported(str(own), "metric"))
     if name is None or name not in schema.spec.extra_metrics:
         return None
     if name == "kappa" and schema.spec.label_form == "numbers" and len(schema.labels) > 1:
@@ -89,14 +89,15 @@ def extra_metric(name: str | None, own: object, schema: Schema, recipe: Recipe |
     return ExtraMetric(name)
 
 
-def _imported(place: str) -> Callable[..., Any]:
+def imported(place: str, setting: str) -> Callable[..., Any]:
+    """The user's function for a setting."""
     where, _, name = place.rpartition(":")
     try:
         names = runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
     except Exception as error:
         raise SettingsError(
-            f"Cannot load the metric {place} ({type(error).__name__}: {error}). Give FILE.py:NAME or MODULE:NAME."
+            f"Cannot load the {setting} {place} ({type(error).__name__}: {error}). Give FILE.py:NAME or MODULE:NAME."
         ) from None
     if not callable(names.get(name)):
-        raise SettingsError(f"{where} has no function {name!r}. Check the name in --metric.")
+        raise SettingsError(f"{where} has no function {name!r}. Check the name in --{setting}.")
     return names[name]

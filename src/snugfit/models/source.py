@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 
 log = logging.getLogger(__name__)
-EXPORT = "export.json"
+EXPORT, SCOPE = "export.json", "scope.npz"
+_MOST_LISTED = 200
 Model = Any
 """A transformers model. Its class, and so its attributes, depend on the checkpoint."""
 
@@ -158,7 +159,9 @@ class ModelSource:
     def outline(self) -> Outline:
         """T5's config holds the words that ask it for a summary."""
         known = getattr(self.config, "task_specific_params", None) or {}
-        return Outline(self.form, known.get("summarization", {}).get("prefix", ""))
+        named = self.config.id2label if self.was_saved_as("ForSequenceClassification") else {}
+        labels = tuple(str(named[place]) for place in sorted(named)) * (self.config.problem_type != "regression")
+        return Outline(self.form, known.get("summarization", {}).get("prefix", ""), labels)
 
     def was_saved_as(self, kind: str) -> bool:
         return any(kind in name for name in self.config.architectures or ())
@@ -273,6 +276,8 @@ class ModelSource:
         same_labels = known == list(labels) or head is Head.ANSWERS
         is_alike = self.was_saved_as(head.value.removeprefix("AutoModel")) and problem_type != "regression"
         shared = set(known) & set(labels) - {"O"} if is_alike and config.problem_type in (None, problem_type) else ()
+        if is_alike and not same_labels and (shared or (self.folder / "snugfit.json").is_file()):
+            self._warn_of_lost([label for label in known if label not in labels], head)
         if shared and not same_labels:
             model, missing = self._load(head, config, precision)
             _relabel(model, known, labels, problem_type)
@@ -293,6 +298,14 @@ class ModelSource:
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
         return model, missing, same_labels and not is_new
+
+    def _warn_of_lost(self, lost: Sequence[str], head: Head) -> None:
+        if lost and self.config.problem_type != "regression":
+            log.warning(
+                f"The new model loses {len(lost):,} of the labels of {self.name}, which the data lacks: "
+                f"{listing(lost, _MOST_LISTED)}. To keep them, add rows with those labels"
+                f"{', or give --keep-labels' * (head is Head.LABELS)}."
+            )
 
     def _warn_of(self, missing: set[str]) -> None:
         if missing:
@@ -324,6 +337,9 @@ class ModelSource:
 def _download_own_files(name: str) -> None:
     """Those that snugfit adds to a model, and an export's weights."""
     hub.download(name, ["snugfit.json", EXPORT], if_there=True)
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if SCOPE in files.read_json(hub.folder_of(name) / "snugfit.json")["files"]:
+            hub.download(name, [SCOPE])
     with suppress(OSError, ValueError, KeyError, TypeError):
         hub.download(name, [Path(file).name for file in files.read_json(hub.folder_of(name) / EXPORT)["files"]])
 

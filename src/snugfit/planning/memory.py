@@ -163,7 +163,8 @@ class ModelMemory:
     def kept(self, cost: float) -> float:
         """Bytes that a forward pass keeps for the backward one."""
         trimmed = self.family is not None and self.family.reads_first_token and self.shape.pools
-        return cost * self._layer * (self.shape.layers - self.shape.frozen_layers - (0.7 if trimmed else 0))
+        share = self.family.kept_by_cpu_kernels if self.family and self.kernels and self.device.is_cpu else 1
+        return share * cost * self._layer * (self.shape.layers - self.shape.frozen_layers - (0.7 if trimmed else 0))
 
     def writing(self, prompts: Rows, most: int, beams: int) -> Rows:
         """The cost of generation for each row: its cache, a few copies of its logits, and a decoder's first pass."""

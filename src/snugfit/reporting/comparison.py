@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from snugfit import metrics
 from snugfit.errors import plural
+from snugfit.metrics.slices import by_slice
 from snugfit.reporting import verdict
 from snugfit.reporting.stored import SPLIT_NAMES, StoredRun, show_score
 from snugfit.tasks.registry import direction_of
@@ -45,6 +46,14 @@ def shared_metrics(runs: list[StoredRun], split: str) -> list[str]:
     """The first run's own metric leads."""
     names = [n for n in metrics.names_in(runs[0].metrics[split]) if all(n in run.metrics[split] for run in runs)]
     return sorted(names, key=lambda name: name != runs[0].metric)
+
+
+def sliced(runs: list[StoredRun], split: str | None, metric: str) -> dict[str, list[dict[str, float]]]:
+    """For each slice, every run's scores. The first run's worst slice is first."""
+    found = [by_slice(run.metrics.get(split or "", {})) for run in runs]
+    shared = [name for name in found[0] if all(metric in own.get(name, ()) for own in found)]
+    shared.sort(key=lambda name: direction_of(metric) * found[0][name][metric])
+    return {name: [own[name] for own in found] for name in shared}
 
 
 def statements(runs: list[StoredRun]) -> list[str]:

@@ -60,6 +60,7 @@ def _of_run(run: StoredRun) -> dict[str, Any]:
         "summary": summary_of(run),
         "warnings": verdict.warnings_of(run),
         "names": {split: metrics.names_in(found) for split, found in run.metrics.items()},
+        "slices": comparison.sliced([run], run.split, run.metric),
         "curves": [*filter(None, _curves(run))],
         "plots": [*filter(None, _plots(drawn))],
         "errors": verdict.calibration_errors(run),
@@ -126,6 +127,8 @@ def _of_several(runs: list[StoredRun]) -> dict[str, Any]:
     return {
         "runs": runs,
         "split": split,
+        "metric": metric,
+        "slices": comparison.sliced(runs, split, metric),
         "statements": comparison.statements(runs),
         "about": [(run, comparison.data_of(run), verdict.warnings_of(run)) for run in runs],
         "differences": {

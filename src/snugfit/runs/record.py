@@ -13,7 +13,7 @@ from snugfit.config import Execution, Recipe
 from snugfit.errors import FolderError
 from snugfit.utils import rng as keys
 
-FORMAT = 7
+FORMAT = 8
 LEVELS = ("identical", "equivalent", "statistical")
 
 

@@ -102,6 +102,14 @@ class TaskSpec(ABC):
     def match(self, table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
         """A trained model's schema, with another table's names for the columns."""
 
+    def keeping_labels(self, schema: Schema, known: Sequence[str]) -> Schema:
+        """For a task that takes --keep-labels: with the `known` labels of the model that the run starts from."""
+        return schema
+
+    def with_unknown_labels(self, table: Table, schema: Schema) -> Schema:
+        """With the table's labels that the model lacks, after its own."""
+        raise SettingsError(f"--unknown-labels is for classification and multi-label, not {self.name}. Leave it out.")
+
     def check_inputs(self, table: Table, schema: Schema, text: Columns, outline: Outline) -> None:  # noqa: B027
         """Raise what the predictor would, for a table that lacks the columns to predict from."""
 

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -128,6 +129,9 @@ class Task(ABC):
     def read_model(self) -> tuple[Model, set[str]]:
         """The model, and the names of the weights that its checkpoint lacks."""
 
+    def use_loss(self, own: object) -> None:  # noqa: B027
+        """For a task that takes --loss. `own` is any function of the user's, or says where it is."""
+
     def take_over(self, model: Model, trained: bool) -> None:  # noqa: B027
         """Ready the model for training. `trained` says that it has an adapter for this very task."""
 
@@ -175,6 +179,12 @@ class Task(ABC):
     @property
     def writes(self) -> bool:
         return False
+
+    def examine(self, step_runner: StepRunner) -> None:  # noqa: B027
+        """In every process, with the weights that are kept: measure what `save_beside` needs."""
+
+    def save_beside(self, folder: Path) -> None:  # noqa: B027
+        """Write any further files of the model."""
 
     def hand_back(self, model: Model) -> None:  # noqa: B027
         """Ready the model for use without snugfit, before any adapter is saved or merged."""

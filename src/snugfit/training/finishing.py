@@ -67,9 +67,11 @@ def _save_weights(run_spec: RunSpec, model: Model, adapter: Adapter | None, stag
         adapter.merge()
     usage = task.finish(model) | {"schema": asdict(run_spec.splits.schema), "precision": run_spec.recipe.precision}
     save(model, run_spec.source.tokenizer, staged / "model", largest_file(run_spec))
+    task.save_beside(staged / "model")
     manifest.write(staged / "model", **usage)
     if adapter:
         save_beside_adapter(model, run_spec.source.tokenizer, staged / "adapter")
+        task.save_beside(staged / "adapter")
         manifest.write(staged / "adapter", **usage)
 
 

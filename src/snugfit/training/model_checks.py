@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.config import Execution, Recipe
+from snugfit.config.given import UserSettings
 from snugfit.data.checks.describe import spread_of
 from snugfit.data.checks.findings import Finding
 from snugfit.data.load import LoadedData
@@ -20,11 +21,9 @@ from snugfit.utils.messages import handled_by
 _LOGGERS = ("snugfit.data", "snugfit.models", "snugfit.tasks", "snugfit.training")
 
 
-def check_with_model(
-    found: LoadedData, recipe: Recipe, own_metric: object
-) -> tuple[list[Finding], dict[str, int], dict[str, Any]]:
+def check_with_model(found: LoadedData, given: UserSettings) -> tuple[list[Finding], dict[str, int], dict[str, Any]]:
     """The findings; and, unless one stops the encoding, the spread of the tokens and the other fields of `Check`."""
-    scan = found.training
+    scan, recipe = found.training, Recipe(**given.recipe)
     check_recipe(recipe, scan.schema.task)
     if found.evaluation and not found.evaluation.size:
         found = replace(found, evaluation=None)
@@ -32,7 +31,7 @@ def check_with_model(
         try:
             splits = split_data(replace(found, test=None), RunStart(recipe, Execution()))
             check_labels(splits)
-            task = checked_task(recipe, splits, own_metric)
+            task = checked_task(given, splits)
         except DataError as error:
             return [*findings, Finding("setup", "error", str(error), scan.origin.name)], {}, {}
         example = task.preview().example(scan)

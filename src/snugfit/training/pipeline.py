@@ -2,7 +2,9 @@
 
 import logging
 import math
+import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from os import PathLike
@@ -30,6 +32,7 @@ from snugfit.training.runner import Runner, new_record
 from snugfit.training.start import RunStart
 from snugfit.training.time_limit import seconds_to_measure
 from snugfit.training.tracking import Tracking
+from snugfit.utils import launchers
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +79,7 @@ def lead_run(
         # The others need the leader's choices, and to know of the user's metric without being able to call it.
         settled = replace(run_spec.start.execution, shard=run_spec.shard or "none")
         told = replace(start, execution=settled, own_metric=start.own_metric and float)
+        _require_portable(start.own_loss, process_group)
         with process_group.summoned(_follow, folder.path, told, sharing.bare(splits), model):
             sharing.send(process_group, splits)
             process_group.each(lambda: run_spec)
@@ -85,6 +89,19 @@ def lead_run(
         finishing.score_test(folder, run_spec, process_group, watchers.warnings)
         watchers.trackers.log_scores(folder.metrics())
         refresh_report(folder.path)
+
+
+def _require_portable(loss: object, process_group: ProcessGroup) -> None:
+    """The other processes import a function by its name. Only a launcher's run the script that defines it."""
+    if process_group.size == 1 or not callable(loss):
+        return
+    with suppress(pickle.PicklingError, AttributeError, TypeError):
+        if b"__main__" not in pickle.dumps(loss) or launchers.place():
+            return
+    raise SettingsError(
+        "The other processes cannot import this loss function. Define it at the top of a file of its own, and give "
+        "--loss FILE.py:FUNCTION."
+    )
 
 
 def _follow(process_group: ProcessGroup, path: Path, start: RunStart, splits: DatasetSplits, model: str | None) -> None:
@@ -111,7 +128,8 @@ def _train(process_group: ProcessGroup, folder: RunFolder, run_spec: RunSpec, wa
         model_bytes = 4 * loaded_model.memory.shape.weights * (1 + bool(run_spec.shard))
         finished = runner.run(watchers.callbacks, watchers.quiet, model_bytes, watchers.trackers, before)
         if finished:
-            runner.finish(partial(finishing.save_model, run_spec, loaded_model, runner), watchers.warnings)
+            save = partial(finishing.save_model, run_spec, loaded_model, runner)
+            runner.finish(save, watchers.warnings, run_spec.task.examine)
     return finished
 
 

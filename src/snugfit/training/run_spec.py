@@ -1,5 +1,6 @@
 """All that can be settled about a run before its weights are read."""
 
+import heapq
 import logging
 import math
 import time
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 
 from snugfit import sharding
-from snugfit.batching import BatchSampler, Rows, Shapes, buckets
+from snugfit.batching import BatchSampler, Rows, Shapes, buckets, share
 from snugfit.config import Execution, Recipe
+from snugfit.config.given import UserSettings
 from snugfit.config.model_parallel import model_parallel
 from snugfit.data.checks.findings import report
 from snugfit.data.splits import DatasetSplits
@@ -44,6 +46,7 @@ from snugfit.training.validation import check_device
 log = logging.getLogger(__name__)
 # Each is compiled twice: to train and to evaluate.
 _BUCKETS = 3
+_STEPS_SHARED = 8
 _DISK_BYTES_A_SECOND = 400e6
 # In tokens times width squared. Past this, a layer's arithmetic outlasts its launches, and graphs only take memory.
 _LAUNCH_BOUND = 1e10
@@ -124,9 +127,8 @@ class RunSpec:
         most = np.max([block.max(0) for block in blocks(lengths, sampler.rows)], axis=0)
         most[0] = min(most[0], self.recipe.max_length or 0)
         longest = cost.of(most[None])
-        step_cost = max(
-            cost.of(np.minimum(lengths[sampler.at(n)], most)) for n in range(min(sampler.steps_per_epoch, 200))
-        )
+        steps = (np.minimum(lengths[sampler.at(n)], most) for n in range(min(sampler.steps_per_epoch, 200)))
+        heaviest = heapq.nlargest(_STEPS_SHARED, steps, key=cost.of)
         written = self.task.writing_cost(self.memory)
 
         def footprint(microbatch: MicrobatchConfig) -> MemoryFootprint:
@@ -136,10 +138,14 @@ class RunSpec:
                 return whole
             return sharded(whole, self.memory, self.shard, self.processes, bool(self.start.execution.offload))
 
-        # A share is at most one row over the mean.
-        share = min(step_cost, step_cost / self.sharers + longest)
+        # A share is at most one row over the mean. A sharded run, where memory is short, looks at real shares.
+        largest = min(step_cost := cost.of(heaviest[0]), step_cost / self.sharers + longest)
+        if self.shard:
+            largest = max(
+                cost.of(step[own]) for step in heaviest for own in share(step, cost, self.sharers) if len(own)
+            )
         gains, graphs = self.memory.gains_from_size, self._graphs_up_to
-        return Planner(footprint, share, self.device, self.budget, gains_from_size=gains, graphs_up_to=graphs)
+        return Planner(footprint, largest, self.device, self.budget, gains_from_size=gains, graphs_up_to=graphs)
 
     def memory_plan(self) -> MemoryPlan:
         return self.start.choose_memory_plan(self.planner())
@@ -258,9 +264,9 @@ def _sharding(start: RunStart, way: str) -> RunStart:
     return replace(start, execution=replace(start.execution, shard=way))
 
 
-def checked_task(recipe: Recipe, splits: DatasetSplits, own_metric: object) -> Task:
+def checked_task(given: UserSettings, splits: DatasetSplits) -> Task:
     """After every check of `set_up` that does not depend on the machine."""
-    start = RunStart(recipe, Execution(speedups=False), own_metric=own_metric)
+    start = replace(RunStart.fresh(given), execution=Execution(speedups=False))
     return _set_up(start, splits, Device("cpu"), None, ProcessGroup()).task
 
 
@@ -297,6 +303,7 @@ def _set_up(
         precision=recipe.precision if start.previous else defaults.precision(recipe, source, device),
     )
     task = spec.task_class()(splits, source, recipe)
+    task.use_loss(start.own_loss)
     recipe = replace(
         defaults.with_length(task.recipe, len(task.train_rows), spec.batch_size, spec.has_new_head),
         metric=_metric(recipe, task, extra),

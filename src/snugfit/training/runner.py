@@ -189,10 +189,10 @@ class Runner:
                 raise
         return True
 
-    def finish(self, save: Save, warnings: list[str]) -> None:
+    def finish(self, save: Save, warnings: list[str], examine: Callable[[StepRunner], None] | None = None) -> None:
         """`save` writes `model/` and any `adapter/` in a folder, and returns its metrics.
 
-        They and the record take effect together.
+        They and the record take effect together. Before that, every process may `examine` the weights that are kept.
         """
         loop = self.loop
         self.process_group.lead(lambda: loop.checkpoints.prune(1))
@@ -201,6 +201,8 @@ class Runner:
             with Stopper().listening():
                 is_extra = self._save_before_scoring()
                 result = loop.finish()
+                if examine:
+                    examine(loop.step_runner)
                 if loop.updater.is_sharded:  # `save` finds the whole weights there.
                     loop.checkpoints.save_best(loop.step_runner.objective.module, loop.updater, loop.state.step)
                 self.process_group.lead(lambda: self._store(save, result, warnings))

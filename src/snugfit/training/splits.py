@@ -11,6 +11,7 @@ from snugfit.config import Recipe
 from snugfit.data import split
 from snugfit.data.checks.describe import describe
 from snugfit.data.checks.findings import report
+from snugfit.data.checks.near_duplicates import near_duplicates
 from snugfit.data.formats.sources import Source
 from snugfit.data.load import LoadedData, load_data
 from snugfit.data.scan import Scan
@@ -158,6 +159,10 @@ def _show(splits: DatasetSplits, recipe: Recipe) -> None:
     for line in describe(training, most_labels=12):
         log.info(line)
     report(splits.data.findings)
+    if not splits.data.evaluation:
+        report(
+            near_duplicates((training, splits.train_rows), (training, splits.eval_rows), "training", "validation row")
+        )
 
 
 def check_labels(splits: DatasetSplits) -> None:

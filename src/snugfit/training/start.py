@@ -39,11 +39,13 @@ class RunStart:
     checkpoint: Found | None = None
     keeps_microbatch: bool = False
     own_metric: object = None
+    own_loss: object = None
     began: float = field(default_factory=time.monotonic)
 
     @classmethod
     def fresh(cls, given: UserSettings) -> RunStart:
-        return cls(Recipe(**given.recipe), Execution(**given.execution), own_metric=given.own_metric)
+        recipe, execution = Recipe(**given.recipe), Execution(**given.execution)
+        return cls(recipe, execution, own_metric=given.own_metric, own_loss=given.own_loss)
 
     @property
     def first_step(self) -> int:
@@ -81,6 +83,8 @@ class RunStart:
             if data[split] != before:
                 then, now = (plural(known["rows"], "row") if known else "no file" for known in (before, data[split]))
                 change = f"{then} then, {now} now" if then != now else f"still {now}, with other texts or labels"
+                if before and data[split] and before["sha256"] == data[split]["sha256"] and "weights" in before:
+                    change = "other weights"
                 name = "validation" if split == "evaluation" else split
                 raise FolderError(
                     f"Cannot resume: the {name} data has changed ({change}). Give the same data. {_AFRESH}"
@@ -174,7 +178,8 @@ def _going_on(given: UserSettings, previous: Record, checkpoint: Found | None) -
         for name in ("device", "memory", "speedups", "processes", "shard", "fixed_shapes")
     )
     same &= all(given.execution.get(name, before[name]) == before[name] for name in _MICROBATCH)
-    return RunStart(Recipe(**stored | asked), Execution(**execution), previous, checkpoint, same, given.own_metric)
+    functions = given.own_metric, given.own_loss
+    return RunStart(Recipe(**stored | asked), Execution(**execution), previous, checkpoint, same, *functions)
 
 
 def _may_be_same_model(name: str | None, previous: Record, checkpoint: Found | None) -> bool:

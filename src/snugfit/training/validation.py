@@ -12,6 +12,10 @@ from snugfit.utils.deferred import torch
 _TASK_SETTINGS = {
     "class_weights": "a classification or multi-label task, not {task}",
     "label_names": "a task with labels, not {task}",
+    "keep_labels": "a classification or multi-label task, not {task}",
+    "weight": "a classification, multi-label or regression task, not {task}",
+    "loss": "a classification, multi-label or regression task, not {task}",
+    "out_of_scope": "the classification task, not {task}",
     "head_factor": "a task with labels or spans, not {task}",
     "stride": "a task that splits long texts into windows (tagging or extractive-qa), not {task}",
     "keep": "a task with labels or seq2seq, not {task}",
@@ -43,6 +47,8 @@ def check_recipe(recipe: Recipe, task: str) -> None:
             name = flag(setting.name)
             raise SettingsError(f"{name} needs {need}. Leave out {name}, or {fix}.")
     spec.check_recipe(recipe)
+    if recipe.keep == "all" and not spec.has_array_targets:
+        raise SettingsError(f"--keep all needs a task with labels, not {task}. Give --keep head-tail.")
     if recipe.lora and recipe.optimizer == "galore":
         raise SettingsError(
             "GaLore trains whole weight matrices, and LoRA freezes them. Give --lora or --optimizer galore, not both."

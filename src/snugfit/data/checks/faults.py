@@ -21,8 +21,8 @@ def faults_within(scan: Scan) -> Iterator[Finding]:
         release(*scan.arrays.values())
 
 
-def faults_of_labels(scan: Scan) -> Iterator[Finding]:
-    """For the training data."""
+def faults_of_labels(scan: Scan, keeps_labels: bool) -> Iterator[Finding]:
+    """For the training data. If it `keeps_labels`, those with no rows are an earlier model's."""
     counts, name = scan.counts, scan.origin.name
     if not (scan.size and scan.schema.labels and counts):
         return
@@ -34,7 +34,7 @@ def faults_of_labels(scan: Scan) -> Iterator[Finding]:
         rarer = sorted(alike, key=counts.__getitem__, reverse=True)
         usual = {label_cells.bare(label): label for label in reversed(rarer)}
         yield finding_at(scan, "similar-labels", "warning", text, _rows_with(scan, [*set(alike) - set(usual.values())]))
-    if len(counts) > max(20, scan.size / 2):
+    if sum(map(bool, counts.values()) if keeps_labels else [len(counts)]) > max(20, scan.size / 2):
         text = (
             f"{name} has {len(counts):,} labels in {scan.size:,} rows. If the label column is wrong, name the right "
             "one with --label."
@@ -48,7 +48,9 @@ def faults_of_labels(scan: Scan) -> Iterator[Finding]:
         )
         yield finding_at(scan, "rare-labels", "warning", text, _rows_with(scan, rare))
     if absent := [label for label, count in counts.items() if not count]:
-        text = f"{name} has no row labelled {listing(absent)}. The model cannot learn a label that has no rows."
+        kept = "The model keeps such a label, but may forget it, and validation does not score it. Add some old rows."
+        text = f"{name} has no row labelled {listing(absent)}. "
+        text += kept if keeps_labels else "The model cannot learn a label that has no rows."
         yield Finding("absent-labels", "warning", text, name)
 
 

@@ -23,10 +23,11 @@ _MOST_OTHERS = 3
 def infer_task(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> Schema:
     """The fields inside objects are looked at only if the columns themselves will not do."""
     named = [*map(table.column, (*prompted_columns(recipe.prompt, recipe.text), *(recipe.label or ())))]
-    split_by = table.require(recipe.split_by, "--split-by") if recipe.split_by else None
+    options = {"--split-by": recipe.split_by, "--weight": recipe.weight}
+    used = [table.require(column, option) for option, column in options.items() if column]
     unsupported.refuse_preferences(table, sample.cells, recipe)
     media = unsupported.media_columns({name: sample.cells[name] for name in table.columns if name not in named})
-    left_out = {*media, *(field for field in table.fields if field.partition(".")[0] in media), split_by} - {*named}
+    left_out = {*media, *(field for field in table.fields if field.partition(".")[0] in media), *used} - {*named}
     cells = informative(table, {name: sample.cells[name] for name in sample.cells if name not in left_out}, named)
 
     def infer(cells: Cells) -> Schema:

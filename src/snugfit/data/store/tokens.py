@@ -184,7 +184,7 @@ def report_truncated(truncated: int, rows: int, max_length: int) -> None:
             truncated,
             f"{truncated:,} of {plural(rows, 'row')} {is_or_are(truncated)} longer than {max_length} tokens and "
             f"{is_or_are(truncated)} truncated. To keep more, train with a higher --max-length or a long-context "
-            "model. --keep head-tail keeps both ends of a text.",
+            "model. --keep head-tail keeps both ends of a text, and --keep all reads all of it.",
         )
 
 

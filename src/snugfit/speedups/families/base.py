@@ -32,6 +32,8 @@ class Family(Copies, ABC):
 
     # `pair_copies` under the attention kernel, which keeps only what a bias needs.
     fused_pair_copies = 0
+    # The share of those copies that a layer keeps under the CPU kernels.
+    kept_by_cpu_kernels = 1.0
     # Whether it generates faster on a CPU with larger micro-batches. Llama does not, and takes twice the memory.
     gains_from_size = False
     # Whether `layer` spares most of its projections where only the first token is read, and takes `fused_shared`.

@@ -14,6 +14,7 @@ class Llama(Decoder):
     width_copies = 8
     inner_copies = 4
     pair_copies = 0
+    kept_by_cpu_kernels = 0.8
 
     @property
     def layers(self) -> Any:

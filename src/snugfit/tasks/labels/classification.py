@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from snugfit.config import Recipe
 from snugfit.errors import SettingsError
 from snugfit.metrics import Array, Scorer, calibration, confusions
 from snugfit.metrics.assessment import Answers, Case
-from snugfit.tasks.labels.problem import LabelProblem, by_label, constant, rescale
+from snugfit.tasks.labels.problem import FOCAL, LabelProblem, by_label, constant, rescale
 from snugfit.tasks.labels.spec import ClassificationSpec
 from snugfit.utils.deferred import functional
 
@@ -32,11 +32,13 @@ class Classification(LabelProblem):
     problem_type = "single_label_classification"
     metric_names = tuple(ClassificationSpec.metrics)
     _weights: Array | None = None
+    named_losses = (FOCAL,)
     _smoothing = 0.0
+    _is_focal = False
     _calibrates = _needs_gain = True
 
     def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
-        self._smoothing = recipe.label_smoothing
+        self._smoothing, self._is_focal = recipe.label_smoothing, recipe.loss == FOCAL
         self._calibrates, self._needs_gain = recipe.calibrate, recipe.data_version > 2
         if isinstance(recipe.class_weights, dict):
             self._weights = self.given_weights(recipe.class_weights)
@@ -49,7 +51,14 @@ class Classification(LabelProblem):
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         weights = None if self._weights is None else constant(self._weights, logits)
-        return functional.cross_entropy(logits, targets, weights, reduction="none", label_smoothing=self._smoothing)
+        losses = functional.cross_entropy(logits, targets, weights, reduction="none", label_smoothing=self._smoothing)
+        if self._is_focal:
+            losses = losses * (1 - logits.softmax(1).gather(1, targets[:, None])[:, 0]).square()
+        return losses
+
+    def losses_by(self, function: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> Tensor:
+        losses = function(logits, targets)
+        return losses if self._weights is None else losses * constant(self._weights, logits)[targets]
 
     def reduce(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         outputs = np.empty(len(logits), _OUTPUT)
@@ -121,8 +130,16 @@ class Classification(LabelProblem):
                 f"rows kept their label, and {found:.1%} of those were correct."
             )
         else:
-            log.info(f"Every row gets a label: validation precision is already {found:.1%}.")
-        return Classification(self.labels, self.fitted | {"threshold": threshold})
+            log.warning(
+                f"--min-precision {precision:g} withholds nothing, since validation precision is already {found:.1%}. "
+                "So every row gets a label, even one that is unlike all the training rows. To withhold such rows, "
+                "give --min-score, or train with --out-of-scope."
+            )
+        return self.with_threshold(threshold)
+
+    def with_threshold(self, score: float) -> Classification:
+        """The same task, giving no label under this score, or under a higher threshold that it has."""
+        return Classification(self.labels, self.fitted | {"threshold": max(score, self.fitted.get("threshold", 0))})
 
     def decode(self, logits: Array) -> list[dict[str, Any]]:
         rows, threshold = np.exp(metrics.log_softmax(logits)).tolist(), self.fitted.get("threshold", 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from snugfit import metrics
 from snugfit.config import Recipe
 from snugfit.metrics import Array, Scorer, calibration, sparse
 from snugfit.metrics.assessment import Answers, Case
-from snugfit.tasks.labels.problem import LabelProblem, by_label, constant
+from snugfit.tasks.labels.problem import FOCAL, LabelProblem, by_label, constant
 from snugfit.tasks.labels.spec import MultiLabelSpec
 from snugfit.utils.deferred import functional, torch
 
@@ -31,12 +31,14 @@ class MultiLabel(LabelProblem):
     problem_type = "multi_label_classification"
     metric_names = tuple(MultiLabelSpec.metrics)
     _weights: Array | None = None
+    named_losses = (FOCAL,)
     _smoothing = 0.0
+    _is_focal = False
     _shares: Array
     _most_for_each_true = math.inf
 
     def prepare(self, parts: Iterable[Array], recipe: Recipe) -> None:
-        self._smoothing = recipe.label_smoothing
+        self._smoothing, self._is_focal = recipe.label_smoothing, recipe.loss == FOCAL
         if len(self.labels) > _MANY_LABELS and recipe.data_version > 1:
             self._most_for_each_true = _MOST_FOR_EACH_TRUE
         counts, sizes = zip(*((part.sum(0), len(part)) for part in parts), strict=True)
@@ -59,9 +61,17 @@ class MultiLabel(LabelProblem):
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         smoothed = targets * (1 - self._smoothing) + self._smoothing / 2
         weights = None if self._weights is None else constant(self._weights, logits)
-        return functional.binary_cross_entropy_with_logits(logits, smoothed, reduction="none", pos_weight=weights).mean(
-            1
-        )
+        losses = functional.binary_cross_entropy_with_logits(logits, smoothed, reduction="none", pos_weight=weights)
+        return (losses * (logits.sigmoid() - targets).square() if self._is_focal else losses).mean(1)
+
+    def losses_by(self, function: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> Tensor:
+        if self._weights is not None:
+            raise ValueError("--class-weights cannot weigh the labels within a row's loss, so leave that out")
+        return function(logits, targets)
+
+    def with_labels(self, labels: Sequence[str]) -> LabelProblem:
+        thresholds = self.fitted.get("thresholds", [])
+        return MultiLabel(labels, self.fitted | {"thresholds": thresholds + [0.5] * (len(labels) - len(thresholds))})
 
     def tuning_stride(self, rows: int, recipe: Recipe) -> int:
         """A run of the first version tuned on all."""

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class LabelObjective(Objective):
-    """Without targets it only predicts, and every loss is zero."""
+    """Without targets it only predicts, and every loss is zero. `factors` multiply the rows' losses and weights."""
 
     uses_every_weight = True
     shaped: Bucketed | Fixed | None = None
@@ -39,6 +39,7 @@ class LabelObjective(Objective):
         problem: LabelProblem,
         tokens: Tokens,
         targets: Array | None = None,
+        factors: Array | None = None,
     ) -> None:
         self.module = module
         self.network = network
@@ -48,6 +49,9 @@ class LabelObjective(Objective):
         self.targets = targets
         self.lengths = tokens.lengths[:, None]
         self.weights = np.ones(len(self.lengths)) if targets is None else problem.row_weights(targets)
+        self.factors = factors
+        if factors is not None:
+            self.weights = self.weights * factors
 
     def forward(
         self, rows: Rows, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
@@ -57,21 +61,37 @@ class LabelObjective(Objective):
         if rng_key and isinstance(self.network, Fixed):
             return self.network.results(self.program(rows, rng_key, options), rng_key)
         if isinstance(self.network, Fixed):
-            given = np.zeros(len(rows)) if self.targets is None else gather(self.targets, rows)
+            given = np.zeros(len(rows)) if self.targets is None else self._given(rows)
             return self.network.results(self.network.by_row(self.tokens.take(rows), given, self._reduce, None, options))
         logits = self.network(self.tokens.take(rows), rng_key, options.recompute).float()
-        return self._reduce(logits, logits if self.targets is None else torch.from_numpy(gather(self.targets, rows)))
+        return self._reduce(logits, logits if self.targets is None else torch.from_numpy(self._given(rows)))
 
     def program(self, rows: Rows, rng_key: RngKey, options: ForwardOptions) -> Program | None:
         assert self.shaped
-        assert self.targets is not None
-        return self.shaped.by_row(self.tokens.take(rows), gather(self.targets, rows), self._reduce, rng_key, options)
+        return self.shaped.by_row(self.tokens.take(rows), self._given(rows), self._reduce, rng_key, options)
 
     def use(self, network: Fixed) -> None:
         self.network = self.shaped = network
 
-    def _reduce(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _given(self, rows: Rows) -> Array:
+        """Their targets. A fixed shape takes one array for the loss, so any factors are its last column."""
+        assert self.targets is not None
+        targets = gather(self.targets, rows)
+        return targets if self.factors is None else np.column_stack([targets, self.factors[rows]]).astype(np.float32)
+
+    def _reduce(self, logits: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
         if self.targets is None:
             return logits.new_zeros(len(logits)), logits
-        targets = upload(targets.to(torch.long if targets.dim() == 1 else torch.float), logits.device)
-        return self.problem.losses(logits, targets), logits
+        if self.factors is None:
+            return self._losses(logits, given), logits
+        given = upload(given, logits.device)
+        return self._losses(logits, given[:, 0] if self.targets.ndim == 1 else given[:, :-1]) * given[:, -1], logits
+
+    def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        targets, own = upload(as_targets(targets), logits.device), self.problem.own_loss
+        return self.problem.losses_by(own, logits, targets) if own else self.problem.losses(logits, targets)
+
+
+def as_targets(given: Tensor) -> Tensor:
+    """A class for each row, or a row of numbers."""
+    return given.to(torch.long if given.dim() == 1 else torch.float)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -27,16 +28,21 @@ from snugfit.inference.predictor import Predictor
 from snugfit.inference.runtimes import OnnxModel
 from snugfit.metrics import Array
 from snugfit.metrics.assessment import Answers, Assessment
-from snugfit.models.source import Head, Model, ModelSource
+from snugfit.models.source import SCOPE, Head, Model, ModelSource
 from snugfit.tasks.labels.classification import Classification
 from snugfit.tasks.labels.objective import LabelObjective
 from snugfit.tasks.labels.problem import LabelProblem
+from snugfit.tasks.labels.scope import Scope, with_embeddings
 from snugfit.tasks.labels.spec import ClassificationSpec, MultiLabelSpec, RegressionSpec, problem_of
 from snugfit.tasks.labels.validation import row_blocks
+from snugfit.tasks.labels.windows import ALL, TextWindows, in_windows
 from snugfit.utils.messages import Counting
 
 if TYPE_CHECKING:
     from snugfit.speedups.networks import Network
+
+# The logit of a label that the model lacks.
+_NEVER = -1e4
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class LabelPredictor(Predictor):
     model: Model
     network: Network
     room: InferenceBudget
+    scope: Scope | None = None
 
     @classmethod
     def load(
@@ -67,12 +74,18 @@ class LabelPredictor(Predictor):
         network, room = tuned_network(source, model, Head.LABELS, room, max_length)
         problem = problem_of(schema, stored.get("fitted"))
         keep, literals = stored.get("keep", "head"), literals_for(source, rules)
-        return cls(source, schema, max_length, keep, literals, problem, model, network, room)
+        scope = Scope.read(source.folder) if SCOPE in stored.get("files", ()) else None
+        return cls(source, schema, max_length, keep, literals, problem, model, network, room, scope)
 
     def abstaining(self, min_precision: float) -> Predictor:
         if not isinstance(self.problem, Classification):
             return super().abstaining(min_precision)
         return replace(self, problem=self.problem.abstaining(parsed("min_precision", share, min_precision)))
+
+    def with_threshold(self, min_score: float) -> Predictor:
+        if not isinstance(self.problem, Classification):
+            return super().with_threshold(min_score)
+        return replace(self, problem=self.problem.with_threshold(parsed("min_score", share, min_score)))
 
     def predict_texts(
         self, inputs: Sequence[Any], how: Generation | None, watch: Any = None
@@ -82,7 +95,7 @@ class LabelPredictor(Predictor):
 
     def count_truncated(self, inputs: Sequence[Any]) -> int:
         escaped = self.literals.escape_rows(plain_texts(inputs, self.schema))
-        return tokenize(self.source.tokenizer, escaped, self.max_length)[1]
+        return 0 if self.keep == ALL else tokenize(self.source.tokenizer, escaped, self.max_length)[1]
 
     def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
         """A table's rows, for `predict_examples`."""
@@ -97,7 +110,7 @@ class LabelPredictor(Predictor):
     def assess(
         self, schema: Schema, parts: Iterable[Examples], what: str, how: Generation | None, *, keeps: bool = False
     ) -> tuple[Assessment, Answers | None]:
-        """With `keeps`, the answers come too."""
+        """With `keeps`, the answers come too. The `schema` may have further labels, which the model never gives."""
         refuse_writing(self.schema.task, how)
         seen: deque[Array] = deque()
 
@@ -107,38 +120,53 @@ class LabelPredictor(Predictor):
                     seen.append(examples.targets[rows])
                 yield examples.texts
 
-        def reduced(logits: Array) -> tuple[Array, ...]:
-            targets = seen.popleft()
-            return *self.problem.reduce(logits, targets), *((logits, targets) if keeps else ())
+        unknown = len(schema.labels) - len(self.problem.labels)
+        problem = self.problem.with_labels(schema.labels) if unknown else self.problem
 
-        outputs, targets, *kept = map(np.concatenate, zip(*map(reduced, self._logits(texts())), strict=True))
-        return self.problem.assess(outputs, targets, what), self.problem.spelt(*kept) if keeps else None
+        def reduced(outputs: Sequence[Array]) -> tuple[Array, ...]:
+            targets, logits = seen.popleft(), np.pad(outputs[0], ((0, 0), (0, unknown)), constant_values=_NEVER)
+            return *problem.reduce(logits, targets), *((logits, targets) if keeps else ())
+
+        found = map(reduced, replace(self, scope=None)._outputs(texts()))
+        outputs, targets, *kept = map(np.concatenate, zip(*found, strict=True))
+        return problem.assess(outputs, targets, what), problem.spelt(*kept) if keeps else None
 
     def _predict(self, parts: Iterable[Texts], how: Generation | None) -> Iterator[dict[str, Any]]:
         refuse_writing(self.schema.task, how)
-        return chain.from_iterable(map(self.problem.decode, self._logits(parts)))
+        return chain.from_iterable(map(self._decode, self._outputs(parts)))
 
-    def _logits(self, parts: Iterable[Texts]) -> Iterator[Array]:
+    def _decode(self, outputs: Sequence[Array]) -> list[dict[str, Any]]:
+        predictions = self.problem.decode(outputs[0])
+        if self.scope:
+            for prediction, score in zip(predictions, self.scope.scores(outputs[1]).tolist(), strict=True):
+                prediction["out_of_scope"] = score
+        return predictions
+
+    def _outputs(self, parts: Iterable[Texts]) -> Iterator[Sequence[Array]]:
+        """Blocks of logits, with their embeddings if there is a scope."""
         counting, truncated = Counting("Read"), 0
         for texts in parts:
-            escaped = self.literals.escape_rows(texts)
-            tokens, cut_short = tokenize(self.source.tokenizer, escaped, self.max_length, self.keep)
-            truncated += cut_short
+            escaped, owners = self.literals.escape_rows(texts), None
+            if self.keep == ALL:
+                tokens, owners = in_windows(self.source.tokenizer, escaped, self.max_length)
+            else:
+                tokens, cut_short = tokenize(self.source.tokenizer, escaped, self.max_length, self.keep)
+                truncated += cut_short
             objective = LabelObjective(self.model, self.network, self.room.memory.cost, self.problem, tokens)
+            windows = TextWindows(owners)
             for rows in row_blocks(np.arange(len(texts)), len(self.problem.labels)):
                 with self.room.running(objective, objective.cost.of_longest(objective.lengths)) as step_runner:
-                    logits = self._run(step_runner, objective, rows)
-                yield logits
+                    outputs = windows.means(partial(self._run, step_runner, objective), rows)
+                yield outputs
             counting.add(len(texts))
         report_truncated(truncated, counting.rows, self.max_length)
 
-    def _run(self, step_runner: StepRunner, objective: LabelObjective, rows: Rows) -> Array:
+    def _run(self, step_runner: StepRunner, objective: LabelObjective, rows: Rows) -> Sequence[Array]:
         if not isinstance(self.model, OnnxModel):
-            return step_runner.outputs(rows)[1]
+            return with_embeddings(step_runner, rows) if self.scope else step_runner.outputs(rows)[1:]
         tokens, lengths = objective.tokens, objective.lengths[rows]
-        return np.array(
-            step_runner.each(lengths, objective.cost, lambda part, _: self.model.logits(tokens.take(rows[part])))
-        )
+        found = step_runner.each(lengths, objective.cost, lambda part, _: self.model.logits(tokens.take(rows[part])))
+        return [np.array(found)]
 
 
 def literals_for(source: ModelSource, rules: TokenRules) -> Literals:

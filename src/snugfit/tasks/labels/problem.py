@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 log = logging.getLogger(__name__)
+FOCAL = "focal"
+"""Cross-entropy times the squared probability of being wrong (Lin et al., 2017)."""
 
 
 class LabelProblem(ABC):
@@ -29,6 +31,9 @@ class LabelProblem(ABC):
 
     problem_type: ClassVar[str]
     metric_names: ClassVar[tuple[str, ...]]
+    named_losses: ClassVar[tuple[str, ...]] = ()
+    """Those that --loss may name."""
+    own_loss: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def __init__(self, labels: Sequence[str], fitted: dict[str, Any] | None = None) -> None:
         self.labels = labels
@@ -49,6 +54,14 @@ class LabelProblem(ABC):
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """One for each row."""
+
+    def losses_by(self, function: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> Tensor:
+        """By the user's function."""
+        return function(logits, targets)
+
+    def with_labels(self, labels: Sequence[str]) -> LabelProblem:
+        """For scoring, with further labels after its own."""
+        return type(self)(labels, self.fitted)
 
     def tuning_stride(self, rows: int, recipe: Recipe) -> int:
         """`tune` gets one in so many validation rows, since it needs all their logits at once."""

@@ -6,7 +6,7 @@ is then folded into the output layer, and the saved model predicts in the user's
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +56,10 @@ class Regression(LabelProblem):
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         scaled = (targets - constant(self._mean, logits)) / constant(self._deviation, logits)
         return (logits - scaled).square().mean(1)
+
+    def losses_by(self, function: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> Tensor:
+        """The function works in the data's own units."""
+        return function(logits * constant(self._deviation, logits) + constant(self._mean, logits), targets)
 
     def answers(self, logits: Array) -> Array:
         return logits * self._deviation + self._mean

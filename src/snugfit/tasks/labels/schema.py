@@ -15,8 +15,8 @@ from snugfit.data.schema.matching import Columns, counted, first_cells, present
 from snugfit.data.schema.names import CLASS_NAMES
 from snugfit.data.schema.reading import Evidence, Reading
 from snugfit.data.schema.sample import Sample
-from snugfit.data.table import Cell, Table, as_number, as_text
-from snugfit.errors import DataError, listing, plural
+from snugfit.data.table import Cell, Table, Unlabelled, as_number, as_text
+from snugfit.errors import DataError, SettingsError, listing, plural
 from snugfit.tasks.registry import spec_of
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,8 @@ def infer_schema(table: Table, recipe: Recipe, sample: Sample | None = None) -> 
         found.update(label_cells.split(cell, separator) if form == "classes" else [label_cells.clean(as_text(cell))])
         label_cells.require_few(len(found), table.name, columns[0])
     labels = label_cells.in_order(found - {""})
-    _require_two(table, columns[0], labels)
+    if not (recipe.keep_labels and labels):
+        _require_two(table, columns[0], labels)
     if recipe.label_names:
         return Schema(task, texts, columns, recipe.label_names, _aliases(labels, recipe.label_names), separator)
     return Schema(task, texts, columns, tuple(labels), separator=separator)
@@ -158,6 +159,32 @@ def match_schema(table: Table, schema: Schema, text: Columns = None, label: Colu
     if form == "classes" and not separator and not any(set(name) & set("|;,") for name in schema.labels):
         separator = label_cells.any_separator(cells[columns[0]])
     return replace(schema, text_columns=counted(table, schema, texts), label_columns=columns, separator=separator)
+
+
+def with_known_labels(schema: Schema, known: Sequence[str]) -> Schema:
+    """The model's labels keep their places."""
+    if len(known) < 2:
+        raise SettingsError(
+            "--keep-labels needs a --model that is a trained classifier, such as an earlier run. Give one, or leave "
+            "out --keep-labels."
+        )
+    if len(schema.label_columns) > 1:
+        raise SettingsError(
+            "--keep-labels cannot add labels to a table with a column for each. Add a column of zeros for each label."
+        )
+    return replace(schema, labels=tuple(dict.fromkeys([*known, *schema.labels])))
+
+
+def with_unknown_labels(table: Table, schema: Schema) -> Schema:
+    found, (column, *others) = set[str](), map(table.column, schema.label_columns)
+    for _, cells in table.scan() if column and not others else ():
+        if not isinstance(cell := cells[str(column)], Unlabelled):
+            is_one = schema.spec.label_form == "class"
+            found.update([clean(as_text(cell))] if is_one else label_cells.split(cell, schema.separator))
+            label_cells.require_few(len(found), table.name, str(column))
+    if unknown := label_cells.in_order(found - {"", *schema.labels, *schema.aliases}):
+        log.warning(f"{table.name} has labels that the model lacks, which count as errors: {listing(unknown, 30)}.")
+    return replace(schema, labels=(*schema.labels, *unknown))
 
 
 def _has_decimal_commas(cells: Sequence[Cell]) -> bool:

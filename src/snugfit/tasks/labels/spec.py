@@ -19,7 +19,7 @@ from snugfit.data.schema.sample import Sample
 from snugfit.data.store import blocks
 from snugfit.data.table import Table
 from snugfit.tasks.labels.reader import LabelReader
-from snugfit.tasks.labels.schema import label_readings, match_schema
+from snugfit.tasks.labels.schema import label_readings, match_schema, with_known_labels, with_unknown_labels
 from snugfit.tasks.registry import MAXIMISE, MINIMISE
 from snugfit.tasks.spec import Reader, TaskSpec
 
@@ -38,7 +38,7 @@ class LabelSpec(TaskSpec):
 
     auto_class = "AutoModelForSequenceClassification"
     pipeline = "text-classification"
-    settings = frozenset(["class_weights", "label_names", "head_factor", "keep"])
+    settings = frozenset(["class_weights", "label_names", "head_factor", "keep", "weight", "loss"])
     problem: ClassVar[str]
     """Where its `LabelProblem` is, as MODULE:CLASS."""
 
@@ -65,6 +65,14 @@ class LabelSpec(TaskSpec):
     def match(self, table: Table, schema: Schema, text: Columns, label: Columns, outline: Outline) -> Schema:
         return match_schema(table, schema, text, label)
 
+    def keeping_labels(self, schema: Schema, known: Sequence[str]) -> Schema:
+        return with_known_labels(schema, known) if "keep_labels" in self.settings else schema
+
+    def with_unknown_labels(self, table: Table, schema: Schema) -> Schema:
+        if self.label_form == "numbers":
+            return super().with_unknown_labels(table, schema)
+        return with_unknown_labels(table, schema)
+
     def class_names(self, schema: Schema) -> Sequence[str]:
         return () if self.label_form == "numbers" else schema.labels
 
@@ -88,6 +96,7 @@ class ClassificationSpec(LabelSpec):
     name = "classification"
     view = _VIEW
     label_form = "class"
+    settings = LabelSpec.settings | {"keep_labels", "out_of_scope"}
     problem = "snugfit.tasks.labels.classification:Classification"
     metrics = dict.fromkeys(["macro_f1", "accuracy", "mcc"], MAXIMISE)
     extra_metrics = ("auc", "kappa")
@@ -108,13 +117,15 @@ class ClassificationSpec(LabelSpec):
         return [schema.labels[target]]
 
     def response(self, prediction: dict[str, Any], schema: Schema, top_k: int | None) -> Any:
-        return _ranked(prediction, top_k)
+        further = {name: value for name, value in prediction.items() if name == "out_of_scope"}
+        return [one | further for one in _ranked(prediction, top_k)]
 
 
 class MultiLabelSpec(LabelSpec):
     name = "multi-label"
     view = _VIEW
     label_form = "classes"
+    settings = LabelSpec.settings | {"keep_labels"}
     problem = "snugfit.tasks.labels.multi_label:MultiLabel"
     metrics = dict.fromkeys(["micro_f1", "macro_f1"], MAXIMISE)
     extra_metrics = ("auc",)

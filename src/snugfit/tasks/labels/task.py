@@ -1,34 +1,50 @@
 """A run that learns labels."""
 
+import logging
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.splits import DatasetSplits
-from snugfit.data.store import Arrays, blocks
+from snugfit.data.store import Array, Arrays, blocks, gather
 from snugfit.data.store.lexicon import Lexicon
 from snugfit.data.store.tokens import Tokens, report_truncated, tokenize_by_words
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
+from snugfit.errors import DataError, SettingsError, plural
 from snugfit.metrics.assessment import Answers, Assessment
+from snugfit.metrics.extra import imported
 from snugfit.models.source import Model, ModelSource, output_layer
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
 from snugfit.speedups.networks import Packed
-from snugfit.tasks.labels.objective import LabelObjective
+from snugfit.tasks.labels.objective import LabelObjective, as_targets
+from snugfit.tasks.labels.own_loss import try_loss
 from snugfit.tasks.labels.predictor import literals_for
 from snugfit.tasks.labels.preview import LabelPreview
+from snugfit.tasks.labels.scope import Scope, with_embeddings
 from snugfit.tasks.labels.spec import problem_of
 from snugfit.tasks.labels.validation import Reduced, scoring_bytes, validate
+from snugfit.tasks.labels.windows import ALL, TextWindows, in_windows
 from snugfit.tasks.preview import Preview
 from snugfit.tasks.task import Task
+
+log = logging.getLogger(__name__)
+_TRIED, _MOST_EMBEDDED, _ROWS_A_BLOCK = 8, 10_000, 1024
 
 
 class LabelTask(Task):
     _knows_labels = False
+    _scope: Scope | None = None
 
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
         super().__init__(splits, source, recipe)
@@ -39,20 +55,71 @@ class LabelTask(Task):
         lexicon = self._lexicon()
 
         def encode(examples: Examples) -> tuple[Arrays, dict[str, int]]:
+            if recipe.keep == ALL:
+                tokens, owners = in_windows(source.tokenizer, self.literals.escape_rows(examples.texts), max_length)
+                return tokens.to_arrays() | {"targets": examples.targets[owners], "owners": owners}, {"truncated": 0}
             tokens, truncated = self._tokenize(examples, lexicon)
             return tokens.to_arrays() | {"targets": examples.targets}, {"truncated": truncated}
 
         stored = self._stored([max_length, recipe.keep], encode)
         self.tokens, self.targets = Tokens.from_arrays(stored.arrays), stored.arrays["targets"]
-        self.lengths, self.train_rows = self.tokens.lengths[:, None], splits.train_rows
-        self.problem.prepare(blocks(self.targets, self.train_rows), recipe)
+        self.lengths, self.owners = self.tokens.lengths[:, None], stored.arrays.get("owners")
+        self.windows, self._trained = TextWindows(self.owners), self._with_weight(splits.train_rows)
+        self.train_rows = self.windows.of(self._trained)
+        self.problem.prepare(blocks(self.targets, self.windows.firsts(self._trained)), recipe)
         report_truncated(stored.facts["truncated"], len(self.lengths), max_length)
+        if len(self.lengths) > splits.size:
+            log.info(f"Windows: long texts are split, giving {len(self.lengths):,} windows in all")
+
+    def _with_weight(self, rows: Rows) -> Rows:
+        if (weights := self.splits.data.training.arrays.get("weights")) is None:
+            return rows
+        if not len(kept := rows[weights[rows] > 0]):
+            raise DataError(
+                f"Every training row has the weight 0 in {self.recipe.weight!r}. Give --weight another column."
+            )
+        left_out = f"; {plural(len(rows) - len(kept), 'row')} of weight 0 left out" * (len(kept) < len(rows))
+        log.info(f"Weights: {self.recipe.weight!r}, from {weights[kept].min():g} to {weights[kept].max():g}{left_out}")
+        return kept
+
+    def _factors(self) -> Array | None:
+        """A training row's weight, shared among its windows. Validation rows count alike."""
+        weights = self.splits.data.training.arrays.get("weights")
+        if weights is None and self.owners is None:
+            return None
+        factors, rows = np.ones(self.splits.size), self._trained
+        if weights is not None:
+            factors[rows] = weights[rows] / weights[rows].mean()
+        if self.owners is None:
+            return factors
+        factors[rows] /= self.windows.counts[rows]
+        return factors[self.owners]
+
+    def use_loss(self, own: object) -> None:
+        name, problem = self.recipe.loss, self.problem
+        if not own:
+            if name and name not in problem.named_losses:
+                raise SettingsError(
+                    f"{self.splits.schema.task} has no loss {name!r}. Give "
+                    f"{''.join(f'{known}, or ' for known in problem.named_losses)}your own function as FILE.py:NAME. "
+                    "A function must be given again on each resume."
+                )
+            return
+        if name in problem.named_losses:
+            raise SettingsError(f"snugfit has a built-in loss named {name!r}. Give your function another name.")
+        if self.recipe.label_smoothing:
+            raise SettingsError("--label-smoothing does not apply to your own --loss. Smooth the labels in it.")
+        problem.own_loss = own if callable(own) else imported(str(own), "loss")
+        targets = as_targets(torch.from_numpy(gather(self.targets, np.resize(self.train_rows[:_TRIED], _TRIED))))
+        try_loss(str(name), partial(problem.losses_by, problem.own_loss), targets, len(problem.labels))
 
     def preview(self) -> Preview:
         return LabelPreview(self.splits.schema, self.source.tokenizer, self._tokenize)
 
     def _tokenize(self, examples: Examples, lexicon: Lexicon | None = None) -> tuple[Tokens, int]:
         texts = self.literals.escape_rows(examples.texts)
+        if self.recipe.keep == ALL:
+            return in_windows(self.source.tokenizer, texts, self._max_length)[0], 0
         return tokenize_by_words(lexicon, self.source.tokenizer, texts, self._max_length, self.recipe.keep)
 
     def read_model(self) -> tuple[Model, set[str]]:
@@ -65,7 +132,9 @@ class LabelTask(Task):
 
     def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
         network = self._network(model, memory)
-        objective = LabelObjective(model, network, memory.cost, self.problem, self.tokens, self.targets)
+        objective = LabelObjective(
+            model, network, memory.cost, self.problem, self.tokens, self.targets, self._factors()
+        )
         return objective, ["packing"] * isinstance(network, Packed)
 
     def trial(self, objective: LabelObjective, rows: Rows, limits: Rows) -> Objective:
@@ -89,7 +158,9 @@ class LabelTask(Task):
     def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:
         def evaluate(step_runner: StepRunner) -> Result:
             keeps = self._keeps_answers
-            loss, found = validate(step_runner, self.problem, rows, self.targets, self.recipe, keeps=keeps)
+            loss, found = validate(
+                step_runner, self.problem, rows, self.targets, self.windows, self.recipe, keeps=keeps
+            )
             scores = self.problem.quick_scores(found.outputs, found.targets) if found else {}
             return Result({**scores, "loss": loss}, found)
 
@@ -103,6 +174,29 @@ class LabelTask(Task):
 
     def answers(self, result: Result, rows: Rows) -> Answers:
         return result.outputs.answers
+
+    def examine(self, step_runner: StepRunner) -> None:
+        """Validation rows show how far from the training rows a new text usually lies."""
+        if not self.recipe.out_of_scope:
+            return
+        log.info("Measuring the training rows' embeddings ...")
+
+        def embedded(rows: Rows, most: int) -> Iterator[tuple[Array, Array]]:
+            targets = gather(self.targets, self.windows.firsts(rows))
+            # Each class keeps a row, however rare it is.
+            kept = np.union1d(np.arange(0, len(rows), -(-len(rows) // most)), np.unique(targets, True)[1])
+            for block in np.array_split(kept, -(-len(kept) // _ROWS_A_BLOCK)):
+                yield self.windows.means(partial(with_embeddings, step_runner), rows[block])[1], targets[block]
+
+        scope = Scope.of(embedded(self._trained, _MOST_EMBEDDED), len(self.problem.labels))
+        if not len(self.eval_rows):
+            log.warning("With no validation rows, out_of_scope is too high for new texts. Raise --eval-size.")
+        usual = embedded(self.eval_rows if len(self.eval_rows) else self._trained, _MOST_EMBEDDED // 5)
+        self._scope = scope.beside(np.concatenate([scope.distances(embeddings) for embeddings, _ in usual]))
+
+    def save_beside(self, folder: Path) -> None:
+        if self._scope:
+            self._scope.write(folder)
 
     def hand_back(self, model: Model) -> None:
         self.problem.hand_back(output_layer(model))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from snugfit.engine.step_runner import StepRunner
 from snugfit.metrics import Array
 from snugfit.metrics.assessment import Answers
 from snugfit.tasks.labels.problem import LabelProblem
+from snugfit.tasks.labels.windows import TextWindows
 
 _LOGITS_A_BLOCK = 2**18
 # While it is reduced or tuned on.
@@ -42,14 +44,16 @@ def scoring_bytes(problem: LabelProblem, rows: int, recipe: Recipe, *, keeps: bo
 
 
 def validate(
-    step_runner: StepRunner, problem: LabelProblem, rows: Rows, targets: Array, recipe: Recipe, *, keeps: bool
-) -> tuple[float, Reduced | None]:
+    step_runner: StepRunner, problem: LabelProblem, rows: Rows, targets: Array, windows: TextWindows, recipe: Recipe,
+    *, keeps: bool,
+) -> tuple[float, Reduced | None]:  # fmt: skip
     """The mean loss and, if that is finite, the rows reduced. Those that the problem is tuned on go first."""
     places, stride = np.arange(len(rows)), problem.tuning_stride(len(rows), recipe)
     blocks = [places[::stride], *row_blocks(places[places % stride > 0], len(problem.labels))]
     total, parts = 0.0, []
     for block in blocks:
-        (losses, logits), wanted = _outputs(step_runner, rows[block], len(problem.labels)), gather(targets, rows[block])
+        losses, logits = windows.means(partial(_outputs, step_runner, len(problem.labels)), rows[block])
+        wanted = gather(targets, windows.firsts(rows[block]))
         if not np.isfinite(total := total + losses.sum()):
             return float(total), None
         if block is blocks[0]:
@@ -58,10 +62,10 @@ def validate(
         parts.append((*problem.reduce(logits, wanted), *((logits, wanted) if keeps else ())))
     order = np.concatenate(blocks).argsort()
     outputs, reduced, *kept = (np.concatenate(column)[order] for column in zip(*parts, strict=True))
-    loss = float(total / step_runner.objective.weights[rows].sum())
+    loss = float(total / step_runner.objective.weights[windows.firsts(rows)].sum())
     return loss, Reduced(outputs, reduced, dict(problem.fitted), problem.spelt(*kept) if keeps else None)
 
 
-def _outputs(step_runner: StepRunner, rows: Rows, labels: int) -> tuple[Array, Array]:
+def _outputs(step_runner: StepRunner, labels: int, rows: Rows) -> tuple[Array, Array]:
     losses, logits = zip(*map(step_runner.outputs, row_blocks(rows, labels)), strict=True)
     return np.concatenate(losses), np.concatenate(logits)
