@@ -7,8 +7,8 @@ from pathlib import Path
 from sklearn.metrics import roc_auc_score
 
 import snugfit
-from benchmarks import jobs, markdown
-from benchmarks.data.rows import records
+from benchmarks import data, jobs, markdown
+from benchmarks.data.rows import read_csv
 
 HELD_OUT, SEEDS = 20, (0, 1, 2)
 # The out-of-scope score from which a row is set aside.
@@ -16,7 +16,7 @@ CUT = 0.95
 
 
 def draw(folder: Path, seed: int) -> dict:
-    train, test = (records(f"banking77/{name}.csv") for name in ("train", "test"))
+    train, test = (read_csv(data.path(f"banking77/{name}.csv")) for name in ("train", "test"))
     text, label = train[0]
     unseen = set(random.Random(seed).sample(sorted({row[label] for row in train}), HELD_OUT))
     known = [row for row in train if row[label] not in unseen]
