@@ -29,7 +29,7 @@ def sharded(whole: MemoryFootprint, memory: ModelMemory, way: str, processes: in
             optimizer=(whole.optimizer + whole.gradients) * own,
             # An update flattens the gradients and gathers the weights, once the activations are gone.
             activations=max(whole.activations, 2 * whole.gradients * (1 / processes if stage == 3 else 1)),
-            other=whole.other + _ZERO_BUCKET + 2 * max(layer, table) * (stage == 3) + _DEEPSPEED_BYTES * is_cpu,
+            other=whole.other + _ZERO_BUCKET + 2 * max(layer, table) + _DEEPSPEED_BYTES * is_cpu,
         )
     else:
         gradients = max(0, whole.gradients - trained * (1 - own))
