@@ -85,9 +85,9 @@ def _children_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def timed_scores(*arguments) -> dict:
+def timed_scores(*arguments, python: str | None = None) -> dict:
     before = _children_seconds()
-    printed = run_python("-m", *arguments).stdout
+    printed = run_python("-m", *arguments, python=python).stdout
     scores = json.loads(printed.splitlines()[-1])["test"]
     overall = {name: score for name, score in scores.items() if "/" not in name}
     return {"scores": overall, "minutes": (_children_seconds() - before) / 60}

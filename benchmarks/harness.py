@@ -35,18 +35,18 @@ class Outcome:
     seconds: float
 
 
-def watch(*arguments, seconds: float = 0) -> Outcome:
+def watch(*arguments, seconds: float = 0, python: str | None = None) -> Outcome:
     """Run Python with these arguments; return its output, wall time and peak resident memory."""
     start = time.perf_counter()
-    command = [sys.executable, "-c", WATCHER, str(seconds), sys.executable, *map(str, arguments)]
+    command = [python or sys.executable, "-c", WATCHER, str(seconds), sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
     stdout, _, peak = done.stdout.rstrip().rpartition("\n")
     return Outcome(done.returncode, stdout, done.stderr, int(peak), time.perf_counter() - start)
 
 
-def run_python(*arguments) -> Outcome:
+def run_python(*arguments, python: str | None = None) -> Outcome:
     """As `watch`, but a failure ends the benchmark."""
-    outcome = watch(*arguments)
+    outcome = watch(*arguments, python=python)
     if outcome.code:
         raise SystemExit(outcome.stderr.strip() or f"The command ended with exit code {outcome.code}.")
     return outcome

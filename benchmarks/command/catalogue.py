@@ -63,7 +63,11 @@ BENCHMARKS = {
     "real-data": Benchmark("benchmarks.real_data", "Scores for question answering and NER", ("squad", "wnut17")),
     "scale": Benchmark("benchmarks.scale", "Time and memory to prepare up to 2,000,000 rows"),
     "label-errors": Benchmark("benchmarks.label_errors", "Flipped labels found, and calibration error", (TWEETS,)),
-    "scope": Benchmark("benchmarks.scope", "Finding texts of unseen intents, by AUROC", ("banking77",)),
+    "few-shot": Benchmark("benchmarks.few_shot", "8 rows a class, beside SetFit", ("banking77",), one_thread=True),
+    "distillation": Benchmark(
+        "benchmarks.distillation", "A student beside its teacher", ("banking77",), one_thread=True
+    ),
+    "scope": Benchmark("benchmarks.scope", "Finding texts of unseen intents, by AUROC", ("banking77",), one_thread=True),
     "export": Benchmark("benchmarks.export", "Exports' speed, size and agreement", (TWEETS, "dialogsum", "chat")),
     "start": Benchmark("benchmarks.start", "Time to a first prediction, or to a refusal", one_thread=True),
     "serving": Benchmark("benchmarks.serving", "The server's throughput and memory", (TWEETS,)),

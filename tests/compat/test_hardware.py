@@ -99,6 +99,9 @@ def test_fixed_shapes_give_the_usual_losses_and_predictions(kind, family, monkey
     assert numbers(fixed.state.log_history) == pytest.approx(numbers(usual.state.log_history), rel=1e-4)
     found, expected = (one.predict(rows_for(kind, 5)).predictions for one in (fixed, usual))
     found, expected = (one[0] if isinstance(one, tuple) else one for one in (found, expected))
+    if kind == "QuestionAnswering":
+        # A shift of all positions' logits changes no loss, so Adam moves the bias by its gradient's rounding errors.
+        found, expected = (one - one.mean(1, keepdims=True) for one in (found, expected))
     assert found == pytest.approx(expected, abs=1e-3)
 
 

@@ -12,10 +12,7 @@ import snugfit
 from snugfit.batching import BatchSampler, Cost, cut
 from snugfit.engine.step_runner import LossScale
 from snugfit.optim.optimizers import parameter_groups
-from snugfit.runtime.device import Device
 from snugfit.tasks.labels.classification import Classification
-from snugfit.tasks.registry import spec_of
-from snugfit.training.defaults import model_for
 from tests import tiny
 
 
@@ -142,8 +139,6 @@ def test_presets_fill_only_what_is_left_open(model, tmp_path):
         snugfit.plan(tiny.rows(7000), model=model, preset=name, estimate=True) for name in ("fast", "balanced", "best")
     ]
     assert [plan.steps / plans[0].steps for plan in plans] == [1, 3, 5]
-    chosen = [model_for(spec_of(task), Device("cpu"), "fast") for task in ("classification", "masked-lm")]
-    assert ["MiniLM" in name for name in chosen] == [True, False]
 
 
 @pytest.mark.parametrize("settings", [{}, {"offload": True}, {"lora": True}, {"optimizer": "adamw"}])

@@ -230,7 +230,7 @@ def _checked(ledger: Ledger, given: UserSettings, sources: dict[str, Source]) ->
     models = ledger.search.get("model", {}).get("choices", [ledger.recipe.get("model")])
     with showing_messages(quiet=True):
         for model in models:
-            recipe: dict[str, Any] = ledger.recipe | first | folds | {"model": model}
+            recipe: dict[str, Any] = {"few_shot": False} | ledger.recipe | first | folds | {"model": model}
             start = replace(RunStart.fresh(given), recipe=Recipe(**recipe))
             splits = read_splits(sources["data"], sources["eval"], sources["test"], start)
             from snugfit.training.run_spec import set_up

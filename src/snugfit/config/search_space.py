@@ -14,7 +14,7 @@ Space = dict[str, dict[str, Any]]
 """For each setting, its `choices`, or its `low` and `high`."""
 # These decide the rows that are scored, or the score, so trials that differed in them could not be compared.
 _FIXED = {"task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "shuffle_buffer"}
-_FIXED |= {"eval_size", "split_by", "fold", "split_seed", "metric", "eval_cap"}
+_FIXED |= {"eval_size", "split_by", "fold", "split_seed", "metric", "eval_cap", "few_shot"}
 USUAL = ("lr", "batch_size", "epochs", "warmup")
 
 

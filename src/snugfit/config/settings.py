@@ -120,8 +120,17 @@ class Recipe(_Settings):
         "N",
         "Size in rows of the shuffle buffer for a streaming dataset or other endless iterable.",
     )
-    eval_size: float = _setting(
-        0.25, values.number(0, 1), "SHARE", "Fraction of rows held out for validation when there is no --eval."
+    eval_size: float | None = _setting(
+        None,
+        values.number(0, 1),
+        "SHARE",
+        "Fraction of rows held out for validation when there is no --eval. Default: a quarter, up to 300 rows; a tenth "
+        "from 3,000 rows on.",
+    )
+    few_shot: bool | None = _switch(
+        None,
+        "Few-shot classification: train on every row, score by cross-validation, and fine-tune only if that helps. "
+        "Default: on for a sentence embedding model and up to 40 rows a class.",
     )
     split_by: str | None = _setting(
         None,
@@ -172,7 +181,12 @@ class Recipe(_Settings):
         values.number(0, above=True),
         "X",
         "Learning rate of the output layer, as a multiple of --lr. Default: 1; 10 if there are 10 labels or more, "
-        "with adamw and neither --lr nor --lora.",
+        "with adamw and none of --lr, --lora and a fitted head.",
+    )
+    fit_head: bool | None = _switch(
+        None,
+        "Linear probing before fine-tuning: start a classifier from an output layer fitted on frozen embeddings. "
+        "Default: on for a sentence embedding model and one text column, with neither --lr nor --lora.",
     )
     max_length: int | None = _setting(
         None,
@@ -279,6 +293,15 @@ class Recipe(_Settings):
         "Training loss of a classifier or regressor: focal, or FILE.py:FUNCTION that gives each row's loss. Default: "
         "cross-entropy, or squared error.",
     )
+    teacher: str | None = _setting(
+        None,
+        values.name,
+        "RUN",
+        "Knowledge distillation: a trained classifier or regressor whose outputs the model learns beside the labels.",
+    )
+    unlabelled: str | None = _setting(
+        None, values.name, "FILE", "A file of further texts, with no labels, on which to learn from the --teacher."
+    )
     class_weights: str | dict[str, float] | None = _setting(
         None,
         values.class_weights,
@@ -314,8 +337,8 @@ class Recipe(_Settings):
         None, values.whole(1), "N", "Early stopping: stop after this many evaluations with no improvement."
     )
     # No flag sets this. A run stored before format 6 has 1, and resumes with the rows and tokens that it started with.
-    # One of format 6 has 2. Both calibrate without cross-validation.
-    data_version: int = _setting(3, values.whole(1), "N", "")
+    # One of format 6 has 2. Both calibrate without cross-validation. One of format 7 has 3, and the defaults of then.
+    data_version: int = _setting(4, values.whole(1), "N", "")
 
     @property
     def data_seed(self) -> int:

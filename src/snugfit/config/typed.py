@@ -57,11 +57,15 @@ class SweepSettings(FitSettings, total=False):
     skip_bad_rows: bool | None
     sample: int | None
     eval_size: float | None
+    few_shot: bool | None
     split_by: str | int | None
     fold: str | None
     split_seed: int | None
     preset: Literal["fast", "balanced", "best"] | None
     head_factor: float | None
+    fit_head: bool | None
+    teacher: str | PathLike[str] | None
+    unlabelled: str | PathLike[str] | None
     max_length: int | None
     keep: Literal["head", "tail", "head-tail", "all"] | None
     stride: int | None

@@ -27,6 +27,7 @@ from snugfit.data.schema.sample import Sample
 from snugfit.data.store import StoreWriter
 from snugfit.data.store.cache import cached
 from snugfit.data.table import Row, Table, Unlabelled, as_text
+from snugfit.data.unlabelled import unlabelled_table
 from snugfit.data.version import reading_as
 from snugfit.errors import SettingsError
 from snugfit.tasks.registry import spec_of
@@ -47,6 +48,7 @@ class LoadedData:
     test_table: Table | None
     findings: list[Finding]
     drawn: int | None
+    unlabelled: Scan | None = None
 
 
 def load_data(
@@ -79,7 +81,11 @@ def _load(
                     findings += near_duplicates((earlier, np.arange(earlier.size)), (scan, np.arange(scan.size)), use)
         scans.append(scan)
     drawn = most if isinstance(data, Spool) and not data.ended else None
-    return LoadedData(training, scans[0], scans[1], table, findings, drawn)
+    unlabelled = None
+    if recipe.unlabelled and recipe.teacher and training.size and "teacher" in training.schema.spec.settings:
+        unlabelled = scanned(*unlabelled_table(recipe, training.schema))
+        findings += unlabelled.findings
+    return LoadedData(training, scans[0], scans[1], table, findings, drawn, unlabelled)
 
 
 def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> Scan:

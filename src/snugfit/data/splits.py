@@ -1,8 +1,10 @@
 """A run's data, and which rows of it train and which validate."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from snugfit.config import Recipe
 from snugfit.data.examples import Examples
@@ -18,6 +20,7 @@ class DatasetSplits:
     """Rows are numbered through the training file, then through the validation file if there is one.
 
     `scored` has a key for each split. The test's changes with its content, since a resume may bring another.
+    A few-shot run has no `eval_rows`. `unlabelled_rows` are numbered in their own file.
     """
 
     data: LoadedData
@@ -25,6 +28,8 @@ class DatasetSplits:
     eval_rows: Array
     fingerprints: dict[str, Any]
     scored: dict[str, str]
+    is_few_shot: bool = False
+    unlabelled_rows: Array = field(default_factory=lambda: np.empty(0, np.int64))
 
     @property
     def schema(self) -> Schema:
@@ -51,6 +56,10 @@ class DatasetSplits:
         if evaluation:
             yield from evaluation.examples(None if rows is None else rows[border:] - training.size)
 
+    def unlabelled_examples(self) -> Iterator[Examples]:
+        if self.data.unlabelled:
+            yield from self.data.unlabelled.examples(self.unlabelled_rows)
+
     def watched_rows(self, recipe: Recipe) -> Array:
         """Those that are evaluated during training."""
         if not 0 < recipe.eval_cap < len(self.eval_rows):
@@ -58,8 +67,9 @@ class DatasetSplits:
         return self.eval_rows[keys.sample(len(self.eval_rows), recipe.eval_cap, recipe.data_seed, keys.WATCHED)]
 
     def in_file(self, rows: Array) -> Array:
-        """The places of training rows before any --sample."""
-        return self.data.training.arrays["picked"][rows] if "picked" in self.data.training.arrays else rows
+        """The places of training rows before any --sample. An unlabelled row has -1."""
+        is_labelled, picked = rows < self.data.training.size, self.data.training.arrays.get("picked")
+        return np.where(is_labelled, rows if picked is None else picked[rows * is_labelled], -1)
 
 
 def file_name(origin: Origin) -> str:

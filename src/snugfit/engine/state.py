@@ -43,7 +43,7 @@ class Step:
         grad_norm: The gradient norm, before clipping.
         rows: The number of rows in the batch.
         seconds: The time that the step took.
-        row_ids: The batch's rows, as positions in the training data from 0.
+        row_ids: The batch's rows, as positions in the training data from 0. An unlabelled row has -1.
         row_losses: The loss of each of those rows.
         eval: The validation scores, if there was an evaluation after this step.
         retries: How often the step was retried after running out of memory.

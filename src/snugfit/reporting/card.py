@@ -42,7 +42,8 @@ def card(
     }
     lines += [f"- {name}: {_text(fact)}" for name, fact in facts.items() if fact]
     for split in (name for name in _SPLITS if name in scores):
-        lines += ["", f"## {_SPLITS[split]} scores", "", *_score_table(scores[split])]
+        title = "Cross-validation" if split == "eval" and recipe.few_shot else _SPLITS[split]
+        lines += ["", f"## {title} scores", "", *_score_table(scores[split])]
     if record.warnings:
         lines += ["", "## Warnings", "", *(f"- {_text(without_folders(warning))}" for warning in record.warnings)]
     lines += ["", "## Training settings", "", *_table(["Setting", "Value"], [*map(list, settings.items())])]

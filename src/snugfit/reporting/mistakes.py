@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugfit.metrics import confusions
+from snugfit.metrics import confusions, slices
 from snugfit.metrics.assessment import Case
 from snugfit.reporting import spans
 from snugfit.reporting.stored import StoredRun
@@ -55,7 +55,7 @@ class Mistakes:
 def _scores_by_label(run: StoredRun) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {}
     for name, value in run.scores.items():
-        if "/" in name:
+        if "/" in name and not slices.is_slice(name):
             found.setdefault(name.partition("/")[2], {})[name.partition("/")[0]] = value
     for label, more in run.scored.get("charts", {}).get("by_label", {}).items():
         found.get(label, {}).update(more)

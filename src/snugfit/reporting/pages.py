@@ -19,6 +19,7 @@ from snugfit.metrics import calibration
 from snugfit.metrics.assessment import SUSPECT_LOSS
 from snugfit.reporting import charts, comparison, spans, verdict
 from snugfit.reporting.charts import Series, chart
+from snugfit.reporting.distillation import against_teacher
 from snugfit.reporting.mistakes import Mistakes
 from snugfit.reporting.stored import SPLIT_NAMES, StoredRun, show_score
 from snugfit.reporting.summary import summary_of
@@ -52,13 +53,14 @@ def write_page(runs: Sequence[StoredRun], path: Path) -> None:
 
 def _of_run(run: StoredRun) -> dict[str, Any]:
     drawn = run.scored.get("charts", {})
-    suspects = run.details.get("label_errors", ())
+    suspects, taught = run.details.get("label_errors", ()), run.details.get("distillation", {})
     return {
         "run": run,
         "scores": run.scores,
         "details": run.scored,
         "summary": summary_of(run),
         "warnings": verdict.warnings_of(run),
+        "distillation": "student" in taught and against_teacher(taught, run.metrics, run.metric),
         "names": {split: metrics.names_in(found) for split, found in run.metrics.items()},
         "slices": comparison.sliced([run], run.split, run.metric),
         "curves": [*filter(None, _curves(run))],
@@ -108,10 +110,11 @@ def _plots(drawn: dict[str, Any]) -> list[dict[str, Any] | None]:
 
 
 def settings_of(record: Record) -> dict[str, str]:
-    """A model's folder goes by its last name, since reports and cards are for passing on."""
+    """A file or folder goes by its last name, since reports and cards are for passing on."""
     chosen = {name: value for name, value in asdict(record.recipe).items() if value is not None}
-    if Path(model := str(chosen.get("model", ""))).is_absolute():
-        chosen["model"] = Path(model).name
+    for name in ("model", "teacher", "unlabelled"):
+        if (path := Path(str(chosen.get(name, "")))).is_absolute():
+            chosen[name] = path.name
     return {flag(name): ", ".join(value) if isinstance(value, tuple) else str(value) for name, value in chosen.items()}
 
 

@@ -65,6 +65,9 @@ def _quality(run: StoredRun) -> str:
 
 
 def _overfitting(run: StoredRun) -> str:
+    if run.record.recipe.few_shot:
+        did = "helped, so it was kept" if run.record.steps else "did not help, so only the output layer was fitted"
+        return f"In cross-validation, fine-tuning {did}."
     if (step := verdict.overfitted_after(run)) is not None:
         return f"It began to overfit after step {step:,}."
     if len(run.evaluations("loss")[0]) > 1:

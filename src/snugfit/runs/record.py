@@ -59,12 +59,14 @@ class Record:
     before: dict[str, dict[str, float]] = field(default_factory=dict)
     replaced: dict[str, Any] = field(default_factory=dict)
     tracked_as: dict[str, str] = field(default_factory=dict)
+    teacher_checksum: str | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], name: object) -> "Record":
         """Older formats only lack fields, whose defaults are what they meant; but for those given here."""
         check_format(stored, name)
         earlier = {"eval_cap": 0, "calibrate": False, "base_precision": "fp32", "data_version": 1}
+        earlier |= {"few_shot": False, "fit_head": False}
         recipe = Recipe(**earlier | stored["recipe"])
         return cls(
             **{**stored, "format_version": FORMAT, "recipe": recipe, "execution": Execution(**stored["execution"])}

@@ -53,7 +53,8 @@ class SweepRunner:
     def run(self, name: str, settings: dict[str, Any], *, tested: bool, callbacks: Sequence[Callback] = ()) -> Run:
         """Start the run of that name, or go on with it."""
         limit = {"stop_after": max(self.seconds_left, 1e-3)} if self.seconds_left < float("inf") else {}
-        settings = self.ledger.recipe | {"split_seed": self.recipe.data_seed} | self.shared | settings | limit
+        fixed = {"few_shot": False} | self.ledger.recipe | {"split_seed": self.recipe.data_seed}
+        settings = fixed | self.shared | settings | limit
         sources: dict[str, Any] = self.sources | ({} if tested else {"test": None})
         run = self.train(
             **sources, out=self.path / name, resume=True, callbacks=[*self.callbacks, *callbacks], **settings

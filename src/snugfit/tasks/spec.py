@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from snugfit.tasks.task import Task
 
 QUESTION_KINDS = ("unanswerable", "answerable")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 Reader = Callable[[Row], tuple[tuple[str, ...], Any]]
 """From a row to its texts and its target. It raises `DataError` for a bad one."""
 
@@ -51,7 +53,11 @@ class TaskSpec(ABC):
 
     models: ClassVar[tuple[str, str]] = ("distilbert/distilbert-base-uncased", "FacebookAI/roberta-base")
     """The defaults for a CPU, and for an accelerator."""
-    fast_model: ClassVar[str | None] = "sentence-transformers/all-MiniLM-L6-v2"
+    multilingual_models: ClassVar[tuple[str, ...]] = (MULTILINGUAL_MINILM, "FacebookAI/xlm-roberta-base")
+    """The same for text that is not English. Without them, the language is not looked at."""
+    earlier_models: ClassVar[tuple[str, str] | None] = None
+    """Where `models` were others before format 8, for a stored sweep that goes on."""
+    fast_model: ClassVar[str | None] = MINILM
     batch_size: ClassVar[int] = 32
     has_new_head: ClassVar[bool] = True
 

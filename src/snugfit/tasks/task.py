@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ from snugfit.utils.messages import Counting
 
 log = logging.getLogger(__name__)
 Scores = dict[str, float]
+MOST_HEAD_ROWS = 1000
+"""That an output layer is fitted on, where fine-tuning follows in any case."""
 _BYTES_A_SCORED_ROW = 160
 # In fewer rows, too few words repeat.
 _ROWS_FOR_A_LEXICON = 10_000
@@ -93,7 +96,7 @@ class Task(ABC):
 
         def make(writer: StoreWriter) -> dict[str, Any]:
             counting, totals = Counting("Tokenized", self.splits.size), Counter[str]()
-            for examples in self.splits.examples():
+            for examples in chain(self.splits.examples(), self._further_examples()):
                 arrays, counts = encode(examples)
                 writer.append(arrays | ({"owners": arrays["owners"] + counting.rows} if "owners" in arrays else {}))
                 totals.update({name: int(count) for name, count in counts.items()})
@@ -106,6 +109,10 @@ class Task(ABC):
         if found:
             log.info("Tokens:  loaded from the cache")
         return stored
+
+    def _further_examples(self) -> Iterator[Examples]:
+        """Rows to tokenize after the labelled ones."""
+        yield from ()
 
     def _lexicon(self) -> Lexicon | None:
         return Lexicon.of(self.source.tokenizer) if self.splits.size >= _ROWS_FOR_A_LEXICON else None
@@ -131,6 +138,9 @@ class Task(ABC):
 
     def use_loss(self, own: object) -> None:  # noqa: B027
         """For a task that takes --loss. `own` is any function of the user's, or says where it is."""
+
+    def check_teacher(self) -> None:  # noqa: B027
+        """For a task that takes --teacher: refuse one that does not suit the data."""
 
     def take_over(self, model: Model, trained: bool) -> None:  # noqa: B027
         """Ready the model for training. `trained` says that it has an adapter for this very task."""
@@ -158,7 +168,8 @@ class Task(ABC):
 
     def read_tokens(self, evaluations: int) -> float:
         """The work of all the run's scoring, in tokens of a forward pass."""
-        return float(self.scored_rows(evaluations) * self.lengths.sum() / self.splits.size)
+        rows = self.splits.size + len(self.splits.unlabelled_rows)
+        return float(self.scored_rows(evaluations) * self.lengths.sum() / rows)
 
     @abstractmethod
     def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:

@@ -6,6 +6,9 @@ from dataclasses import replace
 
 from snugfit.batching import BatchSampler
 from snugfit.config import Recipe
+from snugfit.data.language import foreign_language, is_english
+from snugfit.data.splits import DatasetSplits
+from snugfit.models.pooling import is_mean_pooled
 from snugfit.models.shape import Shape
 from snugfit.models.source import ModelSource
 from snugfit.optim import galore
@@ -15,18 +18,45 @@ from snugfit.tasks.spec import TaskSpec
 log = logging.getLogger(__name__)
 # A new head and its warm-up need about this many steps, however few the rows.
 _ENOUGH_STEPS = 150
-_MANY_LABELS = 10
+_MANY_LABELS, _MOST_FITTED_LABELS = 10, 500
+# Of the usual learning rate, which would undo what the embeddings know.
+_FEW_SHOT_RATE = 0.25
 _EPOCHS = {"fast": 1, "balanced": 3, "best": 5}
 # Under these, a batch of 32 leaves too few steps.
 _FEW_ROWS, _FEW_ROWS_FAST = 1000, 5000
 
 
-def model_for(spec: TaskSpec, device: Device, preset: str = "balanced") -> str:
+def model_for(splits: DatasetSplits, device: Device, recipe: Recipe) -> str:
     """By the kind of device and never by its memory, which must not change the result."""
+    spec, preset, is_earlier = splits.schema.spec, recipe.preset, recipe.data_version < 4
+    is_larger = preset == "best" or (preset == "balanced" and not device.is_cpu)
+    # Few rows need a sentence embedding model, which the larger defaults are not.
+    is_larger &= not splits.is_few_shot
+    if spec.multilingual_models and not is_earlier and (language := foreign_language(splits.data.training)):
+        log.info(f"Note: the text is not English (detected: {language}), so the default model is a multilingual one.")
+        return spec.multilingual_models[is_larger]
     if preset == "fast" and spec.fast_model:
         return spec.fast_model
-    is_larger = preset == "best" or (preset == "balanced" and not device.is_cpu)
-    return spec.models[is_larger]
+    return (spec.earlier_models or spec.models if is_earlier else spec.models)[is_larger]
+
+
+def check_language(splits: DatasetSplits, source: ModelSource) -> None:
+    models = splits.schema.spec.multilingual_models
+    if models and is_english(source.tokenizer) and (language := foreign_language(splits.data.training)):
+        log.warning(
+            f"The text is not English (detected: {language}), and {source.name} is an English model, so it will "
+            f"learn less. Leave out --model, or give a multilingual one such as {models[1]}."
+        )
+
+
+def fit_head(recipe: Recipe, splits: DatasetSplits, source: ModelSource) -> bool:
+    """Only a sentence embedding model's frozen output says much about a text, and none's about a pair."""
+    schema = splits.schema
+    if splits.is_few_shot or recipe.fit_head is not None or "fit_head" not in schema.spec.settings:
+        return splits.is_few_shot or bool(recipe.fit_head)
+    is_open = recipe.data_version > 3 and not (recipe.lr or recipe.lora)
+    suits = len(schema.text_columns) == 1 and len(schema.labels) <= _MOST_FITTED_LABELS
+    return is_open and suits and not source.adapter and is_mean_pooled(source.pinned)
 
 
 def frozen_layers(recipe: Recipe, spec: TaskSpec, layers: int) -> int | None:
@@ -42,13 +72,14 @@ def learning_rate(recipe: Recipe, shape: Shape, source: ModelSource) -> float:
     body = shape.weights - shape.table
     lr = next(lr for most, lr in ((25e6, 2e-4), (60e6, 5e-5), (150e6, 3e-5), (math.inf, 1e-5)) if body < most)
     lr = (3e-4 if body < 150e6 else 1e-4) if source.is_t5 and shape.has_source else lr
-    lr *= 2 if recipe.preset == "fast" else 1
+    lr *= _FEW_SHOT_RATE if recipe.few_shot else 2 if recipe.preset == "fast" else 1
     return lr / galore.SCALE if recipe.optimizer == "galore" else lr
 
 
 def head_factor(recipe: Recipe, spec: TaskSpec, labels: int) -> float | None:
     """To tell many labels apart, the output layer needs large weights, which the body's rate is slow to grow."""
-    is_open = not (recipe.lr or recipe.lora) and recipe.optimizer == "adamw" and "head_factor" in spec.settings
+    is_open = not (recipe.lr or recipe.lora or recipe.fit_head) and "head_factor" in spec.settings
+    is_open &= recipe.optimizer == "adamw"
     return recipe.head_factor or (10.0 if is_open and labels >= _MANY_LABELS else None)
 
 
@@ -76,7 +107,7 @@ def with_length(recipe: Recipe, rows: int, usual_batch: int = 32, has_new_head: 
     """Settle the batch size and the length of training."""
     is_small = rows < (_FEW_ROWS_FAST if recipe.preset == "fast" else _FEW_ROWS)
     batch_size = recipe.batch_size or (min(16, usual_batch) if is_small else usual_batch)
-    enough = math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size)) if has_new_head else 0
+    enough = math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size)) if has_new_head and not recipe.few_shot else 0
     epochs = recipe.epochs or (None if recipe.max_steps else min(20, max(_EPOCHS[recipe.preset], enough)))
     return replace(recipe, batch_size=batch_size, epochs=epochs)
 

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 def save_model(
     run_spec: RunSpec, loaded_model: LoadedModel, runner: Runner, staged: Path, result: Result | None
 ) -> dict[str, Any]:
-    task = run_spec.task
+    task, result = run_spec.task, result or run_spec.cross_validated
     assessment = task.assess(result) if result else None
     if result and assessment and run_spec.extra_metric:
         run_spec.extra_metric.add_to(assessment, task.answers(result, task.eval_rows))

@@ -13,17 +13,19 @@ from pathlib import Path
 from snugfit.batching import Rows
 from snugfit.data.splits import DatasetSplits
 from snugfit.distributed.process_group import ProcessGroup
-from snugfit.engine.loop import Evaluation, Result
+from snugfit.engine.loop import Evaluation, Loop, Result
 from snugfit.engine.state import Callback
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import SettingsError, plural
 from snugfit.kernels import cpu
 from snugfit.kernels.verdicts import start_trials
+from snugfit.models.pooling import PooledSource
 from snugfit.planning.plan import Plan
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import pack_rows
 from snugfit.runtime.devices import choose_device
-from snugfit.training import finishing, sharing
+from snugfit.training import distillation, finishing, sharing
+from snugfit.training.head_fitting import with_fitted_head
 from snugfit.training.loading import loaded, planned
 from snugfit.training.reading import LoadedModel
 from snugfit.training.reporting import refresh_report
@@ -87,6 +89,7 @@ def lead_run(
     run_spec.device.release()
     if finished:
         finishing.score_test(folder, run_spec, process_group, watchers.warnings)
+        distillation.compare(folder, run_spec)
         watchers.trackers.log_scores(folder.metrics())
         refresh_report(folder.path)
 
@@ -116,6 +119,10 @@ def _follow(process_group: ProcessGroup, path: Path, start: RunStart, splits: Da
 
 
 def _train(process_group: ProcessGroup, folder: RunFolder, run_spec: RunSpec, watchers: Watchers) -> bool:
+    def loop_of(on_fold: RunSpec, loaded_model: LoadedModel) -> Loop:
+        return _session(folder, on_fold, loaded_model, planned(on_fold, loaded_model)[1]).loop
+
+    run_spec = with_fitted_head(distillation.taught(run_spec, process_group), folder.path, process_group, loop_of)
     with loaded(run_spec, folder.path, seconds_to_measure(run_spec), process_group) as loaded_model:
         run_spec, plan = process_group.each(lambda: planned(run_spec, loaded_model))
         _show(run_spec, loaded_model, plan)
@@ -139,11 +146,15 @@ def _show(run_spec: RunSpec, loaded_model: LoadedModel, plan: Plan) -> None:
     path += ", compiled CPU kernels" * (cpu.NAME in loaded_model.speedups)
     rate = f"{recipe.lr:g}" + (f" ({recipe.head_factor:g}x for the output layer)" if recipe.head_factor else "")
     log.info(f"Model:   {recipe.model}{f', LoRA of rank {recipe.lora_rank}' * recipe.lora}; {path}")
+    if isinstance(run_spec.source, PooledSource):
+        log.info("Added:   a last layer that starts as mean pooling, which the model's embeddings were trained for")
     if added := run_spec.added_tokens:
         log.info(
             f"Added:   trainable embeddings for {plural(len(added), 'token')} that the tokenizer has and the model "
             "lacks"
         )
+    if not run_spec.steps:
+        return
     epochs = f"{run_spec.steps / run_spec.sampler.steps_per_epoch:.3g}"
     log.info(
         f"Setup:   batch size {recipe.batch_size}, {epochs} epoch{'s' * (epochs != '1')}, {recipe.optimizer}, "
@@ -169,6 +180,7 @@ def _session(folder: RunFolder, run_spec: RunSpec, loaded_model: LoadedModel, pl
         base_checksum=loaded_model.base_checksum,
         base_commit=run_spec.source.commit or (run_spec.start.previous and run_spec.start.previous.base_commit),
         plan=asdict(plan),
+        teacher_checksum=run_spec.teacher and run_spec.teacher["checksum"],
     )
     rows, watched = run_spec.task.eval_rows, splits.watched_rows(run_spec.recipe)
     on = partial(_evaluation, run_spec, loaded_model)

@@ -38,11 +38,15 @@ def write(
 ) -> None:
     data, rows = run_spec.splits.data, run_spec.splits.eval_rows
     details: dict[str, Any] = {}
-    if assessment:
+    if assessment and run_spec.cross_validated:
+        details = {"eval": split_details(assessment, data.training, None)}
+    elif assessment:
         scan, held = (data.evaluation, None) if data.evaluation else (data.training, rows)
         details = {"eval": split_details(assessment, scan, held), "held_out": held_out.to_json(scan, held)}
     _remove_own_list(folder)
-    if not run_spec.task.head.has_vocabulary:
+    if run_spec.teacher:
+        details["distillation"] = {"teacher": run_spec.teacher}
+    if run_spec.steps and not run_spec.task.head.has_vocabulary:
         cases = _likely_label_errors(run_spec, objective, StepFile(folder.path))
         details["label_errors"] = cases[:MOST_CASES]
         names = chain([LABEL_ERRORS], (f"label-errors-{number}.csv" for number in count(2)))
@@ -96,7 +100,8 @@ def _likely_label_errors(run_spec: RunSpec, objective: Objective, steps: StepFil
             shares[rows] += 1
     losses, scan = np.divide(sums, shares, out=sums, where=shares > 0), run_spec.splits.data.training
     if (owners := run_spec.task.owners) is not None:
-        losses = _highest_by_row(losses, owners, run_spec.splits.size)
+        losses = _highest_by_row(losses, owners, owners[-1] + 1)
+    losses = losses[: scan.size]
     listed = min(_MOST_LISTED, max(MOST_CASES, int(_LISTED_SHARE * scan.size)))
     rows = np.array(worst_rows(losses * (losses >= SUSPECT_LOSS), listed), np.int64)
     return [

@@ -6,6 +6,7 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,14 +21,16 @@ from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import blocks
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.fallback import MicrobatchConfig
+from snugfit.engine.loop import Result
 from snugfit.errors import BudgetError, ModelError, SettingsError, listing
 from snugfit.kernels import cpu
 from snugfit.kernels.verdicts import proven
 from snugfit.metrics.extra import ExtraMetric, extra_metric
 from snugfit.models.adapters import adapt
 from snugfit.models.layers import stacks
+from snugfit.models.pooling import PooledSource, is_mean_pooled
 from snugfit.models.shape import Shape
-from snugfit.models.source import Head, Model, ModelSource
+from snugfit.models.source import Head, Model, ModelSource, output_layer
 from snugfit.optim.optimizers import KINDS
 from snugfit.planning.memory import MemoryFootprint, ModelMemory
 from snugfit.planning.plan import Plan
@@ -38,8 +41,9 @@ from snugfit.runtime.device import Device
 from snugfit.speedups.families import family_of
 from snugfit.speedups.slicing import can_slice
 from snugfit.tasks.registry import MINIMISE, metric_directions
-from snugfit.tasks.task import Task
+from snugfit.tasks.task import MOST_HEAD_ROWS, Task
 from snugfit.training import defaults
+from snugfit.training.few_shot import FOLDS
 from snugfit.training.start import RunStart
 from snugfit.training.validation import check_device
 
@@ -56,7 +60,7 @@ _PEFT_BYTES, _BITSANDBYTES_BYTES = 20 * 2**20, 60 * 2**20
 
 @dataclass(frozen=True)
 class RunSpec:
-    """`recipe` has no choice left open."""
+    """`recipe` has no choice left open. Once it `is_prepared`, any output layer has been fitted."""
 
     start: RunStart
     task: Task
@@ -67,6 +71,15 @@ class RunSpec:
     budget: int
     extra_metric: ExtraMetric | None
     processes: int = 1
+    is_prepared: bool = False
+    cross_validated: Result | None = None
+    teacher: dict[str, Any] | None = None
+
+    @property
+    def fits_head(self) -> bool:
+        """Whether that is still to do. Stored weights have it, but not a few-shot run's scores."""
+        has_weights = self.start.checkpoint or self.start.first_step
+        return not self.is_prepared and bool(self.recipe.few_shot or (self.recipe.fit_head and not has_weights))
 
     @property
     def shard(self) -> str | None:
@@ -218,14 +231,15 @@ class RunSpec:
             self.step_tokens, memory_plan.microbatches[0].tokens
         )
         forward = 1 / (1 / FORWARD_SHARE + memory_plan.microbatches[0].recompute - 0.6 * self.recipe.lora)
+        read = self.task.read_tokens(evaluations)
+        if self.fits_head:
+            epoch = self.step_tokens * self.sampler.steps_per_epoch
+            read += epoch * min(1, MOST_HEAD_ROWS / len(self.sampler.rows)) + epoch * bool(self.recipe.few_shot)
+            trained *= FOLDS if self.recipe.few_shot else 1  # Together the folds train for one run fewer.
+        updates = steps * (FOLDS if self.fits_head and self.recipe.few_shot else 1)
         written = 4 * shape.weights + max(0, evaluations - 1) * memory_plan.footprint.gradients
-        passes = per_token * (
-            trained
-            + forward
-            * self.task.read_tokens(evaluations)
-            / (1 if self.shard in ("tensor", "zero3") else self.processes)
-        )
-        seconds = spent + passes + steps * per_update + written / _DISK_BYTES_A_SECOND
+        passes = per_token * (trained + forward * read / (1 if self.shard in ("tensor", "zero3") else self.processes))
+        seconds = spent + passes + updates * per_update + written / _DISK_BYTES_A_SECOND
         return Plan.of(memory_plan, shape, steps, float(seconds), measured, self.processes, self.shard)
 
     def estimated_pace(self, memory_plan: MemoryPlan) -> tuple[float, float]:
@@ -280,10 +294,14 @@ def _set_up(
             "place of --time."
         )
     extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
-    name = recipe.model or defaults.model_for(spec, device, recipe.preset)
+    name = recipe.model or defaults.model_for(splits, device, recipe)
     source = ModelSource.open(model or start.pinned(name)).under(recipe.data_version)
     head = Head(spec.auto_class)
     source.require(head, schema.task)
+    if recipe.model and not start.previous:
+        defaults.check_language(splits, source)
+    recipe = replace(recipe, few_shot=splits.is_few_shot, fit_head=defaults.fit_head(recipe, splits, source))
+    source = _for_fitted_head(source, head, recipe, len(schema.labels)) if recipe.fit_head else source
     skeleton = source.skeleton(head, len(schema.labels))
     layers = max(map(len, stacks(skeleton)), default=0)
     recipe = replace(recipe, freeze=defaults.frozen_layers(recipe, spec, layers))
@@ -304,6 +322,8 @@ def _set_up(
     )
     task = spec.task_class()(splits, source, recipe)
     task.use_loss(start.own_loss)
+    if recipe.teacher and process_group.leads:
+        task.check_teacher()
     recipe = replace(
         defaults.with_length(task.recipe, len(task.train_rows), spec.batch_size, spec.has_new_head),
         metric=_metric(recipe, task, extra),
@@ -363,6 +383,15 @@ def _set_up(
     )
 
 
+def _for_fitted_head(source: ModelSource, head: Head, recipe: Recipe, labels: int) -> ModelSource:
+    """An adapter must fit the base model as it is published, so LoRA gets no pooling layer."""
+    if output_layer(source.skeleton(head, labels)).bias is None:
+        option = "--few-shot" if recipe.few_shot else "--fit-head"
+        raise SettingsError(f"{option} needs an encoder, and {source.name} is not one. Leave out {option}.")
+    pools = not (recipe.lora or source.adapter) and is_mean_pooled(source.pinned)
+    return PooledSource.of(source) if pools else source
+
+
 def _cpu_kernels(start: RunStart, shape: Shape) -> cpu.CpuKernels | None:
     """A run that began without them goes on without them, to the same bits."""
     if start.previous and cpu.NAME not in start.previous.speedups:
@@ -411,7 +440,7 @@ def _metric(recipe: Recipe, task: Task, extra: ExtraMetric | None) -> str:
     if not len(task.eval_rows):
         if recipe.patience or recipe.eval_every:
             raise SettingsError("--patience and --eval-every need validation rows. Give --eval, or raise --eval-size.")
-        if recipe.eval_size:
+        if recipe.eval_size != 0 and not recipe.few_shot:
             log.warning("There are too few rows for a validation split, so the model is not evaluated.")
     return recipe.metric or known[0]
 

@@ -10,7 +10,7 @@ from snugfit.data.store import Arrays, StoreWriter, blocks
 from snugfit.data.store.cache import cached
 from snugfit.distributed.process_group import ProcessGroup
 
-_SPLITS = ("training", "evaluation", "test")
+_SPLITS = ("training", "evaluation", "test", "unlabelled")
 
 
 def bare(splits: DatasetSplits) -> DatasetSplits:

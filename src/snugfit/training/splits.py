@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -19,15 +20,17 @@ from snugfit.data.schema import Schema
 from snugfit.data.schema.outline import Outline
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import blocks, release
+from snugfit.data.unlabelled import unseen_rows
 from snugfit.errors import DataError, FolderError, SettingsError, listing, plural
 from snugfit.models.saved_source import saved_outline
 from snugfit.models.source import ModelSource
 from snugfit.runs.record import unpack_rows
+from snugfit.training.few_shot import FOLDS, is_few_shot
 from snugfit.training.start import RunStart
 from snugfit.training.validation import check_recipe
 
 log = logging.getLogger(__name__)
-_LARGEST_USUAL_BATCH = 32
+_LARGEST_USUAL_BATCH, _ENOUGH_TO_VALIDATE = 32, 300
 
 
 def read_splits(
@@ -58,21 +61,34 @@ def split_data(found: LoadedData, start: RunStart) -> DatasetSplits:
         "training": training.fingerprint | ({"drawn": found.drawn} if found.drawn else {}),
         "evaluation": held.fingerprint if held else None,
     }
+    fingerprints |= {"unlabelled": found.unlabelled.fingerprint} if found.unlabelled else {}
     start.require_same_data(fingerprints)
-    if held:
+    few_shot = bool(start.previous.recipe.few_shot) if start.previous else is_few_shot(found, recipe)
+    if few_shot:
+        eval_rows = np.empty(0, np.int64)
+    elif held:
         eval_rows = np.arange(training.size, training.size + held.size)
     elif start.previous:
         eval_rows = unpack_rows(start.previous.held_out)
     elif recipe.fold:
         eval_rows = _fold(training, recipe)
     else:
-        eval_rows = _held_out(training, recipe, spare / found.drawn if found.drawn else recipe.eval_size)
+        eval_rows = _held_out(training, recipe, spare / found.drawn if found.drawn else _share(recipe, training.size))
     is_trained = np.ones(training.size, bool)
     is_trained[eval_rows[eval_rows < training.size]] = False
     parts = [part.fingerprint(found.test.schema)["sha256"][:8] for part in found.test.examples()] if found.test else []
-    return DatasetSplits(
-        found, np.flatnonzero(is_trained), eval_rows, fingerprints, {"eval": "eval", "test": "test " + "".join(parts)}
-    )
+    scored = {"eval": "eval", "test": "test " + "".join(parts)}
+    splits = DatasetSplits(found, np.flatnonzero(is_trained), eval_rows, fingerprints, scored, few_shot)
+    if found.unlabelled:
+        splits = replace(splits, unlabelled_rows=unseen_rows(found.unlabelled, [*filter(None, (training, held))]))
+    return splits
+
+
+def _share(recipe: Recipe, rows: int = 0) -> float:
+    """Of the rows, to hold out. Past a few hundred, a row is worth more in training."""
+    if recipe.eval_size is not None:
+        return recipe.eval_size
+    return min(0.25, max(0.1, _ENOUGH_TO_VALIDATE / rows)) if rows and recipe.data_version > 3 else 0.25
 
 
 def _outline(model: str) -> Outline:
@@ -84,7 +100,7 @@ def _rows_to_draw(recipe: Recipe, holds_out: bool) -> tuple[int | None, int]:
     if not recipe.max_steps:
         return None, 0
     trained = recipe.max_steps * (recipe.batch_size or _LARGEST_USUAL_BATCH) + recipe.shuffle_buffer
-    held = holds_out * min(math.ceil(trained * recipe.eval_size / (1 - recipe.eval_size)), recipe.eval_cap or trained)
+    held = holds_out * min(math.ceil(trained * _share(recipe) / (1 - _share(recipe))), recipe.eval_cap or trained)
     return trained + held, held
 
 
@@ -147,6 +163,12 @@ def _show(splits: DatasetSplits, recipe: Recipe) -> None:
     sizes = {"training": len(splits.train_rows), "validation": len(splits.eval_rows), "testing": splits.test_size}
     uses = ", ".join(f"{plural(size, 'row')} for {use}" for use, size in sizes.items() if size)
     log.info(f"Data:    {training.origin.name}; {uses}")
+    if splits.is_few_shot:
+        log.info(f"Split:   few-shot, so none; the validation scores are from {FOLDS}-fold cross-validation")
+    if other := splits.data.unlabelled:
+        repeats = other.size - len(splits.unlabelled_rows)
+        left_out = f"; {repeats:,} that repeat a training or validation text are left out" * bool(repeats)
+        log.info(f"Texts:   {other.origin.name}; {plural(len(splits.unlabelled_rows), 'unlabelled row')}{left_out}")
     if splits.data.drawn:
         log.info(f"Stream:  reading the first {splits.data.drawn:,} rows, enough for --max-steps and --shuffle-buffer")
     if recipe.split_by and len(splits.eval_rows):

@@ -49,8 +49,8 @@ class RunStart:
 
     @property
     def first_step(self) -> int:
-        """Where the present stage's schedule starts."""
-        if self.previous is None:
+        """Where the present stage's schedule starts. A few-shot run starts over, since its folds must."""
+        if self.previous is None or self.previous.recipe.few_shot:
             return 0
         return self.previous.steps if self.previous.status == "finished" else self.previous.first_step
 
@@ -72,6 +72,9 @@ class RunStart:
         if same_length or steps == self.first_step:
             log.info("The run is already finished. To train it further, raise --epochs.")
             return True
+        if self.recipe.few_shot:
+            log.info("A few-shot run cannot be continued, so it is trained again for the new length.")
+            return False
         log.info(
             f"Training the saved model further: steps {self.first_step + 1} to {steps}, with a new learning rate "
             "schedule."

@@ -16,6 +16,9 @@ _TASK_SETTINGS = {
     "weight": "a classification, multi-label or regression task, not {task}",
     "loss": "a classification, multi-label or regression task, not {task}",
     "out_of_scope": "the classification task, not {task}",
+    "few_shot": "the classification task, not {task}",
+    "fit_head": "the classification task, not {task}",
+    "teacher": "a classification, multi-label or regression task, not {task}",
     "head_factor": "a task with labels or spans, not {task}",
     "stride": "a task that splits long texts into windows (tagging or extractive-qa), not {task}",
     "keep": "a task with labels or seq2seq, not {task}",
@@ -35,7 +38,13 @@ def check_recipe(recipe: Recipe, task: str) -> None:
         **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets"], (recipe.lora, *lora)),
         "base_precision": (recipe.lora or recipe.base_precision == "fp32", *lora),
         **dict.fromkeys(["galore_rank", "galore_every"], (recipe.optimizer == "galore", *galore)),
-        "eval_size": (not recipe.fold, "a run with no cross-validation folds", "do not use folds"),
+        "unlabelled": (recipe.teacher, "a teacher to label its texts", "add --teacher"),
+        # Before format 8, a run recorded this share beside its fold.
+        "eval_size": (
+            not recipe.fold or recipe.eval_size == 0.25,
+            "a run with no cross-validation folds",
+            "do not use folds",
+        ),
         **{
             name: (name in spec.settings, need.format(task=task), "choose another --task")
             for name, need in _TASK_SETTINGS.items()
@@ -43,7 +52,8 @@ def check_recipe(recipe: Recipe, task: str) -> None:
     }
     for setting in fields(recipe):
         applies, need, fix = needs.get(setting.name, (True, "", ""))
-        if not applies and getattr(recipe, setting.name) != setting.default:
+        is_off = setting.name in ("few_shot", "fit_head") and not getattr(recipe, setting.name)
+        if not (applies or is_off) and getattr(recipe, setting.name) != setting.default:
             name = flag(setting.name)
             raise SettingsError(f"{name} needs {need}. Leave out {name}, or {fix}.")
     spec.check_recipe(recipe)

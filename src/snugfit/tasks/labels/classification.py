@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 log = logging.getLogger(__name__)
+_TEMPERATURE = 2.0
 # The last two are the confidence in the answer, named after their charts.
 _OUTPUT = np.dtype([("answer", "i8"), ("gap", "f4"), ("calibration", "f8"), ("uncalibrated", "f8")])
 
@@ -59,6 +60,11 @@ class Classification(LabelProblem):
     def losses_by(self, function: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> Tensor:
         losses = function(logits, targets)
         return losses if self._weights is None else losses * constant(self._weights, logits)[targets]
+
+    def imitation(self, logits: Tensor, taught: Tensor) -> Tensor:
+        """The KL divergence at a temperature, whose square keeps the gradient's size (Hinton et al., 2015)."""
+        own, wanted = ((one / _TEMPERATURE).log_softmax(1) for one in (logits, taught))
+        return (wanted.exp() * (wanted - own)).sum(1) * _TEMPERATURE**2
 
     def reduce(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         outputs = np.empty(len(logits), _OUTPUT)

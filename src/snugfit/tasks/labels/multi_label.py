@@ -69,6 +69,9 @@ class MultiLabel(LabelProblem):
             raise ValueError("--class-weights cannot weigh the labels within a row's loss, so leave that out")
         return function(logits, targets)
 
+    def imitation(self, logits: Tensor, taught: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(logits, taught.sigmoid(), reduction="none").mean(1)
+
     def with_labels(self, labels: Sequence[str]) -> LabelProblem:
         thresholds = self.fitted.get("thresholds", [])
         return MultiLabel(labels, self.fitted | {"thresholds": thresholds + [0.5] * (len(labels) - len(thresholds))})

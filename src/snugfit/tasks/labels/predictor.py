@@ -68,7 +68,7 @@ class LabelPredictor(Predictor):
         base: int | None,
         process_group: ProcessGroup,
     ) -> LabelPredictor:
-        schema = Schema.from_json(stored["schema"]) if stored else _schema_of(source.config)
+        schema = Schema.from_json(stored["schema"]) if stored else schema_of(source.config)
         max_length = stored.get("max_length") or source.max_length(None)
         model, room = load(source, Head.LABELS, stored, execution, base, process_group)
         network, room = tuned_network(source, model, Head.LABELS, room, max_length)
@@ -131,6 +131,9 @@ class LabelPredictor(Predictor):
         outputs, targets, *kept = map(np.concatenate, zip(*found, strict=True))
         return problem.assess(outputs, targets, what), problem.spelt(*kept) if keeps else None
 
+    def logits(self, parts: Iterable[Texts]) -> Iterator[Array]:
+        return (outputs[0] for outputs in replace(self, scope=None)._outputs(parts))
+
     def _predict(self, parts: Iterable[Texts], how: Generation | None) -> Iterator[dict[str, Any]]:
         refuse_writing(self.schema.task, how)
         return chain.from_iterable(map(self._decode, self._outputs(parts)))
@@ -176,7 +179,7 @@ def literals_for(source: ModelSource, rules: TokenRules) -> Literals:
     return rules.literals(source.tokenizer)
 
 
-def _schema_of(config: Any) -> Schema:
+def schema_of(config: Any) -> Schema:
     """For a model that snugfit did not train. Files may give its labels by number, or in another case."""
     labels = tuple(str(config.id2label[place]) for place in range(config.num_labels))
     kinds = {

@@ -59,6 +59,10 @@ class LabelProblem(ABC):
         """By the user's function."""
         return function(logits, targets)
 
+    def imitation(self, logits: Tensor, taught: Tensor) -> Tensor:
+        """Each row's loss against the outputs of a teacher."""
+        return self.losses(logits, taught)
+
     def with_labels(self, labels: Sequence[str]) -> LabelProblem:
         """For scoring, with further labels after its own."""
         return type(self)(labels, self.fitted)

@@ -21,7 +21,7 @@ from snugfit.data.table import Table
 from snugfit.tasks.labels.reader import LabelReader
 from snugfit.tasks.labels.schema import label_readings, match_schema, with_known_labels, with_unknown_labels
 from snugfit.tasks.registry import MAXIMISE, MINIMISE
-from snugfit.tasks.spec import Reader, TaskSpec
+from snugfit.tasks.spec import MINILM, Reader, TaskSpec
 
 if TYPE_CHECKING:
     from snugfit.inference.predictor import Predictor
@@ -38,7 +38,8 @@ class LabelSpec(TaskSpec):
 
     auto_class = "AutoModelForSequenceClassification"
     pipeline = "text-classification"
-    settings = frozenset(["class_weights", "label_names", "head_factor", "keep", "weight", "loss"])
+    settings = frozenset(["class_weights", "label_names", "head_factor", "keep", "weight", "loss", "teacher"])
+    models, earlier_models = (MINILM, TaskSpec.models[1]), TaskSpec.models
     problem: ClassVar[str]
     """Where its `LabelProblem` is, as MODULE:CLASS."""
 
@@ -96,7 +97,7 @@ class ClassificationSpec(LabelSpec):
     name = "classification"
     view = _VIEW
     label_form = "class"
-    settings = LabelSpec.settings | {"keep_labels", "out_of_scope"}
+    settings = LabelSpec.settings | {"keep_labels", "out_of_scope", "few_shot", "fit_head"}
     problem = "snugfit.tasks.labels.classification:Classification"
     metrics = dict.fromkeys(["macro_f1", "accuracy", "mcc"], MAXIMISE)
     extra_metrics = ("auc", "kappa")

@@ -1,6 +1,7 @@
 """A run that learns labels."""
 
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from snugfit.batching import Rows
-from snugfit.config import Recipe
+from snugfit.config import Execution, Recipe
 from snugfit.data.examples import Examples
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Array, Arrays, blocks, gather
@@ -24,6 +25,7 @@ from snugfit.errors import DataError, SettingsError, plural
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.metrics.extra import imported
 from snugfit.models.source import Model, ModelSource, output_layer
+from snugfit.optim.logistic import LinearHead
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
 from snugfit.speedups.networks import Packed
@@ -33,10 +35,12 @@ from snugfit.tasks.labels.predictor import literals_for
 from snugfit.tasks.labels.preview import LabelPreview
 from snugfit.tasks.labels.scope import Scope, with_embeddings
 from snugfit.tasks.labels.spec import problem_of
+from snugfit.tasks.labels.teacher import DistilledObjective, Lesson, ask_teacher, measure, teachers_places
 from snugfit.tasks.labels.validation import Reduced, scoring_bytes, validate
 from snugfit.tasks.labels.windows import ALL, TextWindows, in_windows
 from snugfit.tasks.preview import Preview
-from snugfit.tasks.task import Task
+from snugfit.tasks.task import MOST_HEAD_ROWS, Task
+from snugfit.utils import rng as keys
 
 log = logging.getLogger(__name__)
 _TRIED, _MOST_EMBEDDED, _ROWS_A_BLOCK = 8, 10_000, 1024
@@ -45,6 +49,8 @@ _TRIED, _MOST_EMBEDDED, _ROWS_A_BLOCK = 8, 10_000, 1024
 class LabelTask(Task):
     _knows_labels = False
     _scope: Scope | None = None
+    _lesson: Lesson | None = None
+    first_head: LinearHead | None = None
 
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
         super().__init__(splits, source, recipe)
@@ -61,15 +67,31 @@ class LabelTask(Task):
             tokens, truncated = self._tokenize(examples, lexicon)
             return tokens.to_arrays() | {"targets": examples.targets}, {"truncated": truncated}
 
-        stored = self._stored([max_length, recipe.keep], encode)
+        stored = self._stored([max_length, recipe.keep, *self._names()], encode)
         self.tokens, self.targets = Tokens.from_arrays(stored.arrays), stored.arrays["targets"]
         self.lengths, self.owners = self.tokens.lengths[:, None], stored.arrays.get("owners")
         self.windows, self._trained = TextWindows(self.owners), self._with_weight(splits.train_rows)
-        self.train_rows = self.windows.of(self._trained)
+        self._rows = splits.size + len(splits.unlabelled_rows)
+        self.train_rows = self.windows.of(np.append(self._trained, np.arange(splits.size, self._rows)))
+        self.name_rows = self._rows + np.arange(len(self._names()))
         self.problem.prepare(blocks(self.targets, self.windows.firsts(self._trained)), recipe)
         report_truncated(stored.facts["truncated"], len(self.lengths), max_length)
-        if len(self.lengths) > splits.size:
+        if len(self.lengths) > self._rows + len(self.name_rows):
             log.info(f"Windows: long texts are split, giving {len(self.lengths):,} windows in all")
+
+    def _names(self) -> list[str]:
+        """The labels as words, which a few-shot run may take as a row each."""
+        schema = self.splits.schema
+        if not (self.recipe.few_shot and len(schema.text_columns) == 1):
+            return []
+        return [re.sub(r"[_-]+|(?<=[a-z])(?=[A-Z])", " ", label) for label in schema.labels]
+
+    def _further_examples(self) -> Iterator[Examples]:
+        like = self.splits.data.training.arrays["classes"]
+        for part in self.splits.unlabelled_examples():
+            yield Examples(part.texts, np.zeros((len(part.texts), *like.shape[1:]), like.dtype))
+        if names := self._names():
+            yield Examples([(name,) for name in names], np.arange(len(names), dtype=like.dtype))
 
     def _with_weight(self, rows: Rows) -> Rows:
         if (weights := self.splits.data.training.arrays.get("weights")) is None:
@@ -87,11 +109,12 @@ class LabelTask(Task):
         weights = self.splits.data.training.arrays.get("weights")
         if weights is None and self.owners is None:
             return None
-        factors, rows = np.ones(self.splits.size), self._trained
+        factors, rows = np.ones(self._rows), self._trained
         if weights is not None:
             factors[rows] = weights[rows] / weights[rows].mean()
         if self.owners is None:
             return factors
+        rows = np.append(rows, np.arange(self.splits.size, self._rows))
         factors[rows] /= self.windows.counts[rows]
         return factors[self.owners]
 
@@ -113,6 +136,42 @@ class LabelTask(Task):
         targets = as_targets(torch.from_numpy(gather(self.targets, np.resize(self.train_rows[:_TRIED], _TRIED))))
         try_loss(str(name), partial(problem.losses_by, problem.own_loss), targets, len(problem.labels))
 
+    def check_teacher(self) -> None:
+        teachers_places(str(self.recipe.teacher), self.splits.schema)
+
+    def ask_teacher(self, execution: Execution, base: int) -> tuple[Array, dict[str, Any]]:
+        return ask_teacher(str(self.recipe.teacher), self.splits, execution, base)
+
+    def learn_from(self, logits: Array) -> None:
+        self._lesson = Lesson.of(logits, self.splits, self.owners)
+
+    def measure(self, predictor: Any) -> dict[str, Any]:
+        return measure(predictor, self.splits)
+
+    def head_rows(self) -> Rows:
+        """All of a few-shot run's. Otherwise a sample, with a row of each class however rare it is."""
+        rows = self.windows.of(self._trained)
+        if self.recipe.few_shot:
+            return rows
+        drawn = keys.sample(len(rows), MOST_HEAD_ROWS, self.recipe.seed, keys.SAMPLE)
+        return rows[np.union1d(drawn, np.unique(self.classes_of(rows), True)[1])]
+
+    def classes_of(self, rows: Rows) -> Array:
+        return gather(self.targets, rows).astype(np.int64)
+
+    def embeddings(self, step_runner: StepRunner, rows: Rows) -> Array:
+        return with_embeddings(step_runner, rows)[1]
+
+    def result_of(self, logits: Array, rows: Rows) -> Result:
+        """As `evaluation` gives it, for logits from cross-validation."""
+        problem, targets = self.problem, self.classes_of(rows)
+        losses = problem.losses(torch.from_numpy(logits), torch.from_numpy(targets))
+        loss = float(losses.sum() / problem.row_weights(targets).sum())
+        problem.tune(logits, targets, calibrates=self.recipe.calibrate)
+        logits = problem.calibrated(logits)
+        found = Reduced(*problem.reduce(logits, targets), dict(problem.fitted), problem.spelt(logits, targets))
+        return Result(problem.quick_scores(found.outputs, found.targets) | {"loss": loss}, found)
+
     def preview(self) -> Preview:
         return LabelPreview(self.splits.schema, self.source.tokenizer, self._tokenize)
 
@@ -128,13 +187,17 @@ class LabelTask(Task):
         return model, new
 
     def take_over(self, model: Model, trained: bool) -> None:
-        self.problem.take_over(output_layer(model), trained or self._knows_labels)
+        self.problem.take_over(output := output_layer(model), trained or self._knows_labels)
+        if self.first_head:
+            output.weight.data.copy_(torch.from_numpy(self.first_head.weight))
+            output.bias.data.copy_(torch.from_numpy(self.first_head.bias))
 
     def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
         network = self._network(model, memory)
         objective = LabelObjective(
             model, network, memory.cost, self.problem, self.tokens, self.targets, self._factors()
         )
+        objective = DistilledObjective(objective, self._lesson) if self._lesson else objective
         return objective, ["packing"] * isinstance(network, Packed)
 
     def trial(self, objective: LabelObjective, rows: Rows, limits: Rows) -> Objective:

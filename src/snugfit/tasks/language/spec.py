@@ -42,6 +42,7 @@ class LanguageSpec(TaskSpec):
     metrics = {"perplexity": MINIMISE} | dict.fromkeys(["token_accuracy", *text_metrics.NAMES["free"]], MAXIMISE)
     settings = frozenset(["prompt"])
     fast_model = None
+    multilingual_models: ClassVar[tuple[str, ...]] = ()
     batch_size = 16
     has_new_head = False
     generates = True
@@ -156,6 +157,7 @@ class MaskedLmSpec(LanguageSpec):
     problem = "snugfit.tasks.language.masked_lm:MaskedLm"
     auto_class = "AutoModelForMaskedLM"
     pipeline = "fill-mask"
+    multilingual_models = ("FacebookAI/xlm-roberta-base",) * 2
     settings = LanguageSpec.settings | {"mask_share"}
     reads_plain_text = True
     generates = False
