@@ -38,7 +38,7 @@ class Outcome:
 def watch(*arguments, seconds: float = 0, python: str | None = None) -> Outcome:
     """Run Python with these arguments; return its output, wall time and peak resident memory."""
     start = time.perf_counter()
-    command = [python or sys.executable, "-c", WATCHER, str(seconds), sys.executable, *map(str, arguments)]
+    command = [sys.executable, "-c", WATCHER, str(seconds), python or sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
     stdout, _, peak = done.stdout.rstrip().rpartition("\n")
     return Outcome(done.returncode, stdout, done.stderr, int(peak), time.perf_counter() - start)
