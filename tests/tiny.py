@@ -97,6 +97,13 @@ def save_model(folder, family="bert", **changes):
     return str(folder)
 
 
+def save_embedder(folder, family="bert"):
+    """As sentence-transformers saves a model with mean pooling."""
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    return save_model(folder, family)
+
+
 def tokens(lengths, pairs=False):
     lengths = np.array(lengths)
     generator = np.random.default_rng(0)

@@ -67,7 +67,9 @@ BENCHMARKS = {
     "distillation": Benchmark(
         "benchmarks.distillation", "A student beside its teacher", ("banking77",), one_thread=True
     ),
-    "scope": Benchmark("benchmarks.scope", "Finding texts of unseen intents, by AUROC", ("banking77",), one_thread=True),
+    "scope": Benchmark(
+        "benchmarks.scope", "Finding texts of unseen intents, by AUROC", ("banking77",), one_thread=True
+    ),
     "export": Benchmark("benchmarks.export", "Exports' speed, size and agreement", (TWEETS, "dialogsum", "chat")),
     "start": Benchmark("benchmarks.start", "Time to a first prediction, or to a refusal", one_thread=True),
     "serving": Benchmark("benchmarks.serving", "The server's throughput and memory", (TWEETS,)),
