@@ -1,7 +1,6 @@
 """snugfit's defaults beside transformers.Trainer's.
 
 Each run has one thread. Its time is the processor's, from the command to the test score, so two can run side by side.
-The target is to score at most one point under Trainer on every dataset.
 """
 
 import json
@@ -93,36 +92,44 @@ def timed_scores(*arguments, python: str | None = None) -> dict:
     return {"scores": overall, "minutes": (_children_seconds() - before) / 60}
 
 
-def compare(name: str, folder: Path) -> dict:
+def ours(name: str, folder: Path) -> dict:
     options = [data.path(f"{name}/{SETS[name].train}"), "--model", jobs.MINILM, "--out", folder / "run", "--json"]
     for flag, file in SETS[name].files.items():
         options += [f"--{flag}", data.path(f"{name}/{file}")]
-    return {
-        "snugfit": timed_scores("snugfit", "train", *options),
-        "trainer": timed_scores("benchmarks.defaults_peer", jobs.MINILM, name),
-    }
+    return timed_scores("snugfit", "train", *options)
 
 
-def _cells(own_score: float, peer_score: float, own_minutes: float, peer_minutes: float) -> list[str]:
-    return [f"{100 * own_score:.1f}", f"{100 * peer_score:.1f}", f"{own_minutes:.0f}, {peer_minutes:.0f}"]
+def peer(name: str, folder: Path) -> dict:
+    return timed_scores("benchmarks.defaults_peer", jobs.MINILM, name)
+
+
+def seeds(folder: Path) -> dict:
+    """The seed also chooses the validation rows."""
+    options = [data.path("tweeteval-emotion/train.csv"), "--test", data.path(jobs.TEST_TWEETS), "--preset", "fast"]
+    options += ["--out", folder / "run", "--overwrite", "--json"]
+    runs = {seed: timed_scores("snugfit", "train", *options, "--seed", seed) for seed in (42, 1, 2, 3, 4)}
+    return {str(seed): run["scores"]["macro_f1"] for seed, run in runs.items()}
 
 
 def table(figures: dict) -> str:
     rows, numbers = [], []
     for name, dataset in SETS.items():
-        own, peer = figures[name]["snugfit"], figures[name]["trainer"]
-        numbers.append([own["scores"][dataset.metric], peer["scores"][dataset.metric], own["minutes"], peer["minutes"]])
-        published = dataset.published.format_map({key: 100 * score for key, score in own["scores"].items()})
-        rows.append([dataset.title, METRIC_NAMES[dataset.metric], *_cells(*numbers[-1]), published])
-    means = [statistics.mean(column) for column in zip(*numbers, strict=True)]
-    rows.append(["Mean", "", *_cells(*means), ""])
-    header = ["Dataset", "Test metric", "snugfit", "Trainer", "Minutes: snugfit, Trainer", "Published, other models"]
-    return markdown.table(header, rows)
+        own, other = ({k: 100 * v for k, v in figures[part]["scores"].items()} for part in (name, f"{name}-trainer"))
+        numbers.append([own[dataset.metric], other[dataset.metric]])
+        cells = [f"{score:.1f}" for score in numbers[-1]]
+        rows.append([dataset.title, METRIC_NAMES[dataset.metric], *cells, dataset.published.format_map(own)])
+    rows.append(["Mean", "", *(f"{statistics.mean(column):.1f}" for column in zip(*numbers, strict=True)), ""])
+    return markdown.table(["Dataset", "Test metric", "snugfit", "Trainer", "Published, other models"], rows)
+
+
+def seeds_table(figures: dict) -> str:
+    found = figures["seeds"] | {"Mean": statistics.mean(figures["seeds"].values())}
+    return markdown.table(["Seed", *found], [["Test macro-F1", *(f"{100 * score:.1f}" for score in found.values())]])
 
 
 def intervals(figures: dict) -> str:
     def interval(name: str) -> str:
-        scores, metric = figures[name]["snugfit"]["scores"], SETS[name].metric
+        scores, metric = figures[name]["scores"], SETS[name].metric
         return f"{100 * scores[metric + '_low']:.1f} to {100 * scores[metric + '_high']:.1f}"
 
     return markdown.paragraph(
@@ -131,5 +138,6 @@ def intervals(figures: dict) -> str:
     )
 
 
-PARTS = {name: partial(compare, name) for name in SETS}
-BLOCKS = {"table": table, "intervals": intervals}
+PARTS = {name: partial(ours, name) for name in SETS} | {f"{name}-trainer": partial(peer, name) for name in SETS}
+PARTS["seeds"] = seeds
+BLOCKS = {"table": table, "seeds": seeds_table, "intervals": intervals}

@@ -27,7 +27,7 @@ TRIALS = {
     "batch": {"lr": 2e-4, "batch_size": 16},
     "no-warmup": {"lr": 2e-4, "warmup": 0},
 }
-TAGGING_TRIALS = {"defaults": {}, "2e-4": {"lr": 2e-4}, "1e-4": {"lr": 1e-4}}
+TAGGING_TRIALS = {"defaults": {"lr": 2e-4, "head_factor": 10}, "2e-4": {"lr": 2e-4}, "1e-4": {"lr": 1e-4}}
 # The trials that the docs show, which are those behind the default learning rates.
 SHOWN = {
     "1e-4": "1e-4",
@@ -44,7 +44,13 @@ def trial(folder: Path, decay: float = 1, **settings) -> dict:
         scores = figures[name] = {}
         with rates_by_depth(decay), scoring_other_weights(metric, scores):
             run = snugfit.train(
-                data.path(file), model=jobs.MINILM, sample=SAMPLE, out=folder / name, quiet=True, **settings
+                data.path(file),
+                model=jobs.MINILM,
+                sample=SAMPLE,
+                eval_size=0.25,
+                out=folder / name,
+                quiet=True,
+                **settings,
             )
         scores["best"] = run.metrics["eval"][metric]
     return figures

@@ -14,16 +14,14 @@ from benchmarks.jobs import Job
 TITLES = {
     "peer": "Trainer, DistilBERT",
     "same": "snugfit, DistilBERT, the same hyperparameters",
-    "balanced": "snugfit's defaults (DistilBERT)",
-    "minilm": f"`--model {jobs.MINILM}`",
-    "fast": "`--preset fast`",
+    "balanced": "snugfit, DistilBERT, its default hyperparameters",
+    "minilm": "snugfit, all-MiniLM-L6-v2, `--lr 2e-4`",
 }
 CHART_LABELS = {
     "peer": "Trainer",
     "same": "same hyperparameters",
     "balanced": "defaults",
     "minilm": "MiniLM",
-    "fast": "fast preset",
 }
 
 
@@ -78,9 +76,8 @@ def picture(figures: dict) -> str:
 PARTS = {
     "peer": partial(founding_recipe, "peer"),
     "same": partial(founding_recipe, "ours"),
-    "balanced": partial(command, []),
-    "minilm": partial(command, ["--model", jobs.MINILM]),
-    "fast": partial(command, ["--preset", "fast"]),
+    "balanced": partial(command, ["--model", jobs.DISTILBERT, "--eval-size", 0.25]),
+    "minilm": partial(command, ["--model", jobs.MINILM, "--lr", 2e-4, "--eval-size", 0.25]),
 }
 BLOCKS = {"table": table, "stages": stages}
 FILES = {"wait.svg": picture}

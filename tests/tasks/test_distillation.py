@@ -50,7 +50,9 @@ def test_the_loss_and_gradient_are_those_of_stock_models(train, teacher, tmp_pat
     hard = functional.cross_entropy(own[:12], torch.tensor([labels.index(r["label"]) for r in FEW]), reduction="none")
     (loss := torch.cat([(soft[:12] + hard) / 2, soft[12:]]).mean()).backward()
     step = tiny.log_of(run.path)[0]
-    assert (step["loss"], step["grad_norm"]) == pytest.approx((loss.item(), tiny.gradient(student).norm()), rel=1e-4)
+    assert (step["loss"], step["grad_norm"]) == pytest.approx(
+        (loss.item(), tiny.gradient(student).norm().item()), rel=1e-4
+    )
 
 
 def test_a_student_learns_from_unlabelled_texts(train, teacher, texts, capsys):

@@ -120,7 +120,7 @@ def test_several_processes_give_the_result_of_one(few, shard):
 
 def test_with_more_rows_training_starts_from_the_fitted_head_and_can_go_on(few, capsys):
     fitted, plain = few(tiny.rows(150), epochs=1), few(tiny.rows(150), "plain", epochs=1, fit_head=False)
-    assert tiny.losses_of(fitted.path)[0] < 0.8 * tiny.losses_of(plain.path)[0]
+    assert plain.metrics["eval"]["accuracy"] < 0.6 < 0.8 < fitted.metrics["eval"]["accuracy"]
     capsys.readouterr()
     longer = few(tiny.rows(150), resume=True, epochs=2)
     assert "Fitting the output layer" not in capsys.readouterr().err

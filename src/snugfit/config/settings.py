@@ -180,13 +180,13 @@ class Recipe(_Settings):
         None,
         values.number(0, above=True),
         "X",
-        "Learning rate of the output layer, as a multiple of --lr. Default: 1; 10 if there are 10 labels or more, "
-        "with adamw and none of --lr, --lora and a fitted head.",
+        "Learning rate of the output layer, as a multiple of --lr. Default: 1; 10 for 10 labels or more and for "
+        "a small classifier or tagger, with adamw and none of --lr, --lora and a fitted head.",
     )
     fit_head: bool | None = _switch(
         None,
         "Linear probing before fine-tuning: start a classifier from an output layer fitted on frozen embeddings. "
-        "Default: on for a sentence embedding model and one text column, with neither --lr nor --lora.",
+        "Default: on for a sentence embedding model and up to 100 rows a class, with neither --lr nor --lora.",
     )
     max_length: int | None = _setting(
         None,

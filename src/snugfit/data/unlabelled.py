@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from snugfit.batching import Rows
 from snugfit.config import Recipe
 from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import match_texts, open_table
+from snugfit.data.store import Array
 from snugfit.data.table import Row, Table, as_text
 from snugfit.errors import DataError
 
@@ -32,6 +32,6 @@ def unlabelled_table(recipe: Recipe, schema: Schema) -> tuple[Table, Schema]:
     return filled, Schema("regression", texts, (_PLACEHOLDER,), (_PLACEHOLDER,))
 
 
-def unseen_rows(unlabelled: Scan, labelled: Sequence[Scan]) -> Rows:
+def unseen_rows(unlabelled: Scan, labelled: Sequence[Scan]) -> Array:
     """Those whose text is in none of the others. So no validation text is trained on."""
     return np.flatnonzero(~np.isin(unlabelled.arrays["texts"], np.concatenate([s.arrays["texts"] for s in labelled])))

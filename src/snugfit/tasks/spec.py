@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from snugfit.tasks.task import Task
 
 QUESTION_KINDS = ("unanswerable", "answerable")
+MANY_LABELS = 10
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 Reader = Callable[[Row], tuple[tuple[str, ...], Any]]
@@ -86,6 +87,10 @@ class TaskSpec(ABC):
     @abstractmethod
     def predictor_class(self) -> "type[Predictor]":
         """What loads a saved model of this task. Its module must not import torch, which an export does without."""
+
+    def overfits_early(self, schema: Schema) -> bool:
+        """If so, a small model's layers learn at a lower rate, and its output layer at a higher one."""
+        return False
 
     def check_recipe(self, recipe: Recipe) -> None:  # noqa: B027
         """Raise `SettingsError` for what else the task cannot take."""

@@ -35,7 +35,7 @@ from snugfit.utils.messages import Counting
 
 log = logging.getLogger(__name__)
 Scores = dict[str, float]
-MOST_HEAD_ROWS = 1000
+MOST_HEAD_ROWS = 4000
 """That an output layer is fitted on, where fine-tuning follows in any case."""
 _BYTES_A_SCORED_ROW = 160
 # In fewer rows, too few words repeat.

@@ -7,20 +7,23 @@ from dataclasses import replace
 from snugfit.batching import BatchSampler
 from snugfit.config import Recipe
 from snugfit.data.language import foreign_language, is_english
+from snugfit.data.schema import Schema
 from snugfit.data.splits import DatasetSplits
 from snugfit.models.pooling import is_mean_pooled
 from snugfit.models.shape import Shape
 from snugfit.models.source import ModelSource
 from snugfit.optim import galore
 from snugfit.runtime.device import Device
-from snugfit.tasks.spec import TaskSpec
+from snugfit.tasks.spec import MANY_LABELS, TaskSpec
 
 log = logging.getLogger(__name__)
 # A new head and its warm-up need about this many steps, however few the rows.
 _ENOUGH_STEPS = 150
-_MANY_LABELS, _MOST_FITTED_LABELS = 10, 500
-# Of the usual learning rate, which would undo what the embeddings know.
-_FEW_SHOT_RATE = 0.25
+_SMALL_BODY = 25e6
+# With more rows, a random output layer learns as well.
+_MOST_FITTED_LABELS, _FITTED_ROWS_A_CLASS = 500, 100
+# A higher rate undoes what the embeddings know, which few rows cannot teach again.
+_AFTER_A_FITTED_HEAD = 5e-5
 _EPOCHS = {"fast": 1, "balanced": 3, "best": 5}
 # Under these, a batch of 32 leaves too few steps.
 _FEW_ROWS, _FEW_ROWS_FAST = 1000, 5000
@@ -56,6 +59,7 @@ def fit_head(recipe: Recipe, splits: DatasetSplits, source: ModelSource) -> bool
         return splits.is_few_shot or bool(recipe.fit_head)
     is_open = recipe.data_version > 3 and not (recipe.lr or recipe.lora)
     suits = len(schema.text_columns) == 1 and len(schema.labels) <= _MOST_FITTED_LABELS
+    suits &= len(splits.train_rows) <= _FITTED_ROWS_A_CLASS * len(schema.labels)
     return is_open and suits and not source.adapter and is_mean_pooled(source.pinned)
 
 
@@ -65,22 +69,29 @@ def frozen_layers(recipe: Recipe, spec: TaskSpec, layers: int) -> int | None:
     return layers // 3 if freezes else recipe.freeze
 
 
-def learning_rate(recipe: Recipe, shape: Shape, source: ModelSource) -> float:
+def learning_rate(recipe: Recipe, shape: Shape, source: ModelSource, schema: Schema) -> float:
     """Larger models diverge at lower rates. T5 and adapters take higher ones."""
     if recipe.lora:
         return 5e-4 if source.is_t5 else 3e-4
     body = shape.weights - shape.table
-    lr = next(lr for most, lr in ((25e6, 2e-4), (60e6, 5e-5), (150e6, 3e-5), (math.inf, 1e-5)) if body < most)
+    lr = next(lr for most, lr in ((_SMALL_BODY, 2e-4), (60e6, 5e-5), (150e6, 3e-5), (math.inf, 1e-5)) if body < most)
     lr = (3e-4 if body < 150e6 else 1e-4) if source.is_t5 and shape.has_source else lr
-    lr *= _FEW_SHOT_RATE if recipe.few_shot else 2 if recipe.preset == "fast" else 1
+    lr *= (2 if recipe.preset == "fast" else 1) * (0.5 if _overfits_early(recipe, shape, schema) else 1)
+    lr = min(lr, _AFTER_A_FITTED_HEAD) if recipe.fit_head and not recipe.unlabelled else lr
     return lr / galore.SCALE if recipe.optimizer == "galore" else lr
 
 
-def head_factor(recipe: Recipe, spec: TaskSpec, labels: int) -> float | None:
+def _overfits_early(recipe: Recipe, shape: Shape, schema: Schema) -> bool:
+    is_small = shape.weights - shape.table < _SMALL_BODY
+    return is_small and recipe.data_version > 3 and recipe.optimizer == "adamw" and schema.spec.overfits_early(schema)
+
+
+def head_factor(recipe: Recipe, shape: Shape, schema: Schema) -> float | None:
     """To tell many labels apart, the output layer needs large weights, which the body's rate is slow to grow."""
-    is_open = not (recipe.lr or recipe.lora or recipe.fit_head) and "head_factor" in spec.settings
+    is_open = not (recipe.lr or recipe.lora or recipe.fit_head) and "head_factor" in schema.spec.settings
     is_open &= recipe.optimizer == "adamw"
-    return recipe.head_factor or (10.0 if is_open and labels >= _MANY_LABELS else None)
+    gains = len(schema.labels) >= MANY_LABELS or _overfits_early(recipe, shape, schema)
+    return recipe.head_factor or (10.0 if is_open and gains else None)
 
 
 def galore_rank(recipe: Recipe, width: int) -> int | None:
@@ -107,7 +118,7 @@ def with_length(recipe: Recipe, rows: int, usual_batch: int = 32, has_new_head: 
     """Settle the batch size and the length of training."""
     is_small = rows < (_FEW_ROWS_FAST if recipe.preset == "fast" else _FEW_ROWS)
     batch_size = recipe.batch_size or (min(16, usual_batch) if is_small else usual_batch)
-    enough = math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size)) if has_new_head and not recipe.few_shot else 0
+    enough = math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size)) if has_new_head and not recipe.fit_head else 0
     epochs = recipe.epochs or (None if recipe.max_steps else min(20, max(_EPOCHS[recipe.preset], enough)))
     return replace(recipe, batch_size=batch_size, epochs=epochs)
 

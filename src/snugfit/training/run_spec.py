@@ -315,8 +315,8 @@ def _set_up(
         task=schema.task,
         text=schema.text_columns,
         label=schema.label_columns or None,
-        lr=recipe.lr or defaults.learning_rate(recipe, shape, source),
-        head_factor=defaults.head_factor(recipe, spec, len(schema.labels)),
+        lr=recipe.lr or defaults.learning_rate(recipe, shape, source, schema),
+        head_factor=defaults.head_factor(recipe, shape, schema),
         galore_rank=defaults.galore_rank(recipe, shape.width),
         precision=recipe.precision if start.previous else defaults.precision(recipe, source, device),
     )

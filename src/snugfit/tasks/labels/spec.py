@@ -21,7 +21,7 @@ from snugfit.data.table import Table
 from snugfit.tasks.labels.reader import LabelReader
 from snugfit.tasks.labels.schema import label_readings, match_schema, with_known_labels, with_unknown_labels
 from snugfit.tasks.registry import MAXIMISE, MINIMISE
-from snugfit.tasks.spec import MINILM, Reader, TaskSpec
+from snugfit.tasks.spec import MANY_LABELS, MINILM, Reader, TaskSpec
 
 if TYPE_CHECKING:
     from snugfit.inference.predictor import Predictor
@@ -101,6 +101,9 @@ class ClassificationSpec(LabelSpec):
     problem = "snugfit.tasks.labels.classification:Classification"
     metrics = dict.fromkeys(["macro_f1", "accuracy", "mcc"], MAXIMISE)
     extra_metrics = ("auc", "kappa")
+
+    def overfits_early(self, schema: Schema) -> bool:
+        return len(schema.labels) < MANY_LABELS
 
     def _other_readings(self, scan: Scan, recipe: Recipe, column: str) -> Iterator[str]:
         labels = scan.schema.labels

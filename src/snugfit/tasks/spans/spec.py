@@ -71,6 +71,9 @@ class TaggingSpec(SpanSpec):
     settings = SpanSpec.settings | {"label_names"}
     reads_words = True
 
+    def overfits_early(self, schema: Schema) -> bool:
+        return True
+
     def readings(
         self, table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]
     ) -> Iterator[Reading]:
