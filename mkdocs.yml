@@ -32,6 +32,8 @@ nav:
       - how-to/check-data.md
       - how-to/large-data.md
       - how-to/training.md
+      - how-to/few-shot.md
+      - how-to/distillation.md
       - how-to/out-of-memory.md
       - how-to/lora.md
       - how-to/gpu.md

@@ -77,9 +77,9 @@ def table(figures: dict) -> str:
 def tagging_paragraph(figures: dict) -> str:
     scores = {name: f"{100 * score:.1f}" for name, score in figures["tagging"].items()}
     return markdown.paragraph(
-        f"For NER, trained on all of WNUT17's training rows, the defaults reach an entity F1 of {scores['defaults']} "
-        f"on the dev set. With one learning rate for all layers, `--lr 2e-4` reaches {scores['2e-4']} and `--lr 1e-4` "
-        f"{scores['1e-4']}."
+        f"For NER, trained on all of WNUT17's training rows, `--lr 2e-4 --head-factor 10` reaches an entity F1 of "
+        f"{scores['defaults']} on the dev set. With one learning rate for all layers, `--lr 2e-4` reaches "
+        f"{scores['2e-4']} and `--lr 1e-4` {scores['1e-4']}."
     )
 
 
