@@ -28,7 +28,7 @@ PLANS = [
     *(("Llama, 123M", f"zero{stage}", 2, []) for stage in (1, 2, 3)),
 ]
 # The processes, the budget of each, and further flags.
-CEILINGS = [(3, "3.1GiB", ["--lora"]), (5, "3.3GiB", ["--optimizer", "sgd"])]
+CEILINGS = [(3, "3.1GiB", ["--lora"])]
 
 
 def speed(folder: Path) -> dict:

@@ -80,7 +80,7 @@ BENCHMARKS = {
         "benchmarks.sharding",
         "FSDP's speed beside Trainer's; planned and measured peaks",
         (TWEETS, "chat"),
-        memory_gib=18,
+        memory_gib=14,
         one_thread=True,
     ),
     "defaults": Benchmark(
