@@ -76,7 +76,8 @@ def test_every_flag_in_a_message_becomes_a_keyword_that_exists():
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))]
     texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     flags = {flag for text in texts for flag in re.findall(r"(?<!\S)--[a-z][a-z0-9-]*", text)}
-    others = {"--help", "--input", "--host", "--port", "--strict", "--upgrade"}  # Only a command has these.
+    # Only a command has these.
+    others = {"--help", "--input", "--host", "--port", "--strict", "--upgrade", "--nproc-per-node"}
     assert {with_keywords(flag).partition("=")[0] for flag in flags - others} <= known
 
 
