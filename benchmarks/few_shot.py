@@ -37,14 +37,18 @@ def peer(seed: int, folder: Path) -> dict:
 
 
 def table(figures: dict) -> str:
-    def numbers(seed: int) -> list[float]:
-        runs = [figures[f"{name}-{seed}"] for name in ("snugfit", "setfit")]
-        return [*(100 * run["scores"]["accuracy"] for run in runs), *(run["minutes"] for run in runs)]
+    """A draw that was not run has empty cells, and leaves no mean."""
 
-    rows = {f"Draw {seed}": numbers(seed) for seed in DRAWS}
-    rows["Mean"] = [*map(statistics.mean, zip(*rows.values(), strict=True))]
-    header = ["", "snugfit, accuracy", "SetFit, accuracy", "snugfit, minutes", "SetFit, minutes"]
-    return markdown.table(header, [[title, *(f"{number:.1f}" for number in row)] for title, row in rows.items()])
+    def cells(seeds: tuple[int, ...]) -> list[str]:
+        found = []
+        for read in (lambda run: 100 * run["scores"]["accuracy"], lambda run: run["minutes"]):
+            for name in ("snugfit", "setfit"):
+                runs = [figures.get(f"{name}-{seed}") for seed in seeds]
+                found.append(f"{statistics.mean(map(read, runs)):.1f}" if all(runs) else "")
+        return found
+
+    rows = [*([f"Draw {seed}", *cells((seed,))] for seed in DRAWS), ["Mean", *cells(DRAWS)]]
+    return markdown.table(["", "snugfit, accuracy", "SetFit, accuracy", "snugfit, minutes", "SetFit, minutes"], rows)
 
 
 PARTS = {f"{name}-{seed}": partial(run, seed) for seed in DRAWS for name, run in (("snugfit", ours), ("setfit", peer))}
