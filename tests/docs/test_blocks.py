@@ -87,6 +87,8 @@ def desk(tmp_path_factory):
     with chdir(folder / "models"):
         for name in ENCODERS:
             save_encoder(name, " ".join(path.read_text() for path in (folder / "files").iterdir()))
+        Path(MINILM, "1_Pooling").mkdir()
+        Path(MINILM, "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
         for name, template in DECODERS.items():
             tiny_language.save_model(name, "llama", template, max_position_embeddings=512)
         tiny_language.save_model("google/flan-t5-small", "t5", max_position_embeddings=512)
