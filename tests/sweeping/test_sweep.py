@@ -67,7 +67,9 @@ def test_the_time_limit_stops_a_trial_that_a_resume_finishes(cli, data, model):
     assert (code, "time limit was reached" in err) == (0, True)
     done = json.loads(cli(*command, "--resume", "--json")[1])
     first = tiny.record_of(data.parent / done["path"] / "trial-1")["recipe"]
-    assert done["trials"][0]["settings"] == {name: first[name] for name in ("lr", "batch_size", "warmup")}
+    assert done["trials"][0]["settings"] == {
+        name: first[name] for name in ("lr", "batch_size", "warmup", "head_factor")
+    }
     assert (len(done["trials"]), done["finished"]) == (3, True)
     assert "best" in cli(*command, "--resume")[1]
 

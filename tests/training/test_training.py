@@ -160,7 +160,8 @@ def test_many_labels_raise_the_output_layers_rate_unless_a_rate_is_given(model, 
         run = snugfit.train(rows, model=model, out=tmp_path / "run", overwrite=True, max_steps=1, **given)
         return tiny.record_of(run.path)["recipe"]["head_factor"]
 
-    assert (factor(many), factor(many, lr=1e-3), factor(tiny.rows())) == (10, None, None)
+    assert (factor(many), factor(many, lr=1e-3), factor(tiny.rows())) == (10, None, 10)
+    assert (factor(tiny.rows(), task="multi-label"), factor(tiny.rows(), data_version=3)) == (None, None)
     done = snugfit.sweep(many, model=model, out=tmp_path / "sweep", max_steps=1, trials=2, quiet=True)
     assert [trial["settings"]["head_factor"] for trial in done.trials] == [10, 10]
     with pytest.raises(snugfit.SettingsError, match="--head-factor needs"):

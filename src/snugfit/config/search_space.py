@@ -61,10 +61,9 @@ def around(recipe: Recipe, fixed: Mapping[str, Any]) -> Space:
         "epochs": {"choices": sorted({float(math.ceil(epochs * share)) for share in (2 / 3, 5 / 3)} | {epochs})},
         "warmup": {"choices": sorted({0.0, recipe.warmup})},
     }
-    # A trial that is given its rate would lose this default.
-    kept = (
-        {"head_factor": {"choices": [recipe.head_factor]}} if recipe.head_factor and "head_factor" not in fixed else {}
-    )
+    # A trial that is given its rate would lose these defaults.
+    defaults = {"head_factor": recipe.head_factor, "fit_head": recipe.fit_head}
+    kept = {name: {"choices": [value]} for name, value in defaults.items() if value and name not in fixed}
     return {name: space[name] for name in left_open(fixed)} | kept
 
 

@@ -12,6 +12,7 @@ from snugfit.data.schema.matching import match_texts, open_table
 from snugfit.data.store import Array
 from snugfit.data.table import Row, Table, as_text
 from snugfit.errors import DataError
+from snugfit.tasks.registry import all_specs
 
 _PLACEHOLDER = "\0target"
 
@@ -28,8 +29,9 @@ def unlabelled_table(recipe: Recipe, schema: Schema) -> tuple[Table, Schema]:
 
     if not any(True for _ in rows()):
         raise DataError(f"{table.name} has no texts. Give --unlabelled another file, or leave it out.")
+    task = next(spec.name for spec in all_specs() if spec.label_form == "numbers")
     filled = replace(table, columns=(*table.columns, _PLACEHOLDER), scan=rows)
-    return filled, Schema("regression", texts, (_PLACEHOLDER,), (_PLACEHOLDER,))
+    return filled, Schema(task, texts, (_PLACEHOLDER,), (_PLACEHOLDER,))
 
 
 def unseen_rows(unlabelled: Scan, labelled: Sequence[Scan]) -> Array:

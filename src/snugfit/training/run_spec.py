@@ -44,6 +44,7 @@ from snugfit.tasks.registry import MINIMISE, metric_directions
 from snugfit.tasks.task import MOST_HEAD_ROWS, Task
 from snugfit.training import defaults
 from snugfit.training.few_shot import FOLDS
+from snugfit.training.splits import held_out_share
 from snugfit.training.start import RunStart
 from snugfit.training.validation import check_device
 
@@ -312,6 +313,7 @@ def _set_up(
         recipe,
         model=name,
         base_precision=recipe.base_precision or defaults.base_precision(recipe, source, device, is_sharded),
+        eval_size=_eval_size(recipe, splits),
         task=schema.task,
         text=schema.text_columns,
         label=schema.label_columns or None,
@@ -381,6 +383,12 @@ def _set_up(
         extra,
         process_group.size,
     )
+
+
+def _eval_size(recipe: Recipe, splits: DatasetSplits) -> float | None:
+    if recipe.fold or recipe.few_shot:
+        return recipe.eval_size
+    return held_out_share(recipe, 0 if splits.data.drawn else splits.data.training.size)
 
 
 def _for_fitted_head(source: ModelSource, head: Head, recipe: Recipe, labels: int) -> ModelSource:

@@ -73,7 +73,9 @@ def split_data(found: LoadedData, start: RunStart) -> DatasetSplits:
     elif recipe.fold:
         eval_rows = _fold(training, recipe)
     else:
-        eval_rows = _held_out(training, recipe, spare / found.drawn if found.drawn else _share(recipe, training.size))
+        eval_rows = _held_out(
+            training, recipe, spare / found.drawn if found.drawn else held_out_share(recipe, training.size)
+        )
     is_trained = np.ones(training.size, bool)
     is_trained[eval_rows[eval_rows < training.size]] = False
     parts = [part.fingerprint(found.test.schema)["sha256"][:8] for part in found.test.examples()] if found.test else []
@@ -84,7 +86,7 @@ def split_data(found: LoadedData, start: RunStart) -> DatasetSplits:
     return splits
 
 
-def _share(recipe: Recipe, rows: int = 0) -> float:
+def held_out_share(recipe: Recipe, rows: int = 0) -> float:
     """Of the rows, to hold out. Past a few hundred, a row is worth more in training."""
     if recipe.eval_size is not None:
         return recipe.eval_size
@@ -100,7 +102,9 @@ def _rows_to_draw(recipe: Recipe, holds_out: bool) -> tuple[int | None, int]:
     if not recipe.max_steps:
         return None, 0
     trained = recipe.max_steps * (recipe.batch_size or _LARGEST_USUAL_BATCH) + recipe.shuffle_buffer
-    held = holds_out * min(math.ceil(trained * _share(recipe) / (1 - _share(recipe))), recipe.eval_cap or trained)
+    held = holds_out * min(
+        math.ceil(trained * held_out_share(recipe) / (1 - held_out_share(recipe))), recipe.eval_cap or trained
+    )
     return trained + held, held
 
 
