@@ -283,6 +283,9 @@ def fsdp_shares_evaluation():
     shares = joined().gather(set(rows))
     assert all(shares)
     assert sorted(row for share in shares for row in share) == list(range(11))
+    # Only one process has a row to score before the first step.
+    given = job("llama") | {"test": None, "max_steps": 2, "epochs": None, "eval": tiny_language.pairs(1)}
+    assert snugfit.train(out="one-row", shard="fsdp", **given).finished
 
 
 def tensor():

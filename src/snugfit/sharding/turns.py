@@ -29,3 +29,6 @@ def taking_turns(layers: Sequence[Any], process_group: ProcessGroup) -> Iterator
             for layer in layers:  # A pass that has failed leaves one gathered.
                 layer.reshard()
             wait_for(len(layers))
+            # The next backward pass would end by prefetching the last layer that ran here. That differs between the
+            # processes, and there is none in one that had no rows, so they would wait for each other forever.
+            layers[0]._get_fsdp_state()._comm_ctx.post_forward_order.clear()
