@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from functools import partial
 from pathlib import Path
 
 from sklearn.metrics import roc_auc_score
@@ -35,20 +36,14 @@ def draw(folder: Path, seed: int) -> dict:
     return figures
 
 
-def banking(folder: Path) -> dict:
-    return {"draws": [draw(folder, seed) for seed in SEEDS]}
-
-
 def table(figures: dict) -> str:
-    draws = figures["banking77"]["draws"]
-    means = {name: statistics.mean(one[name] for one in draws) for name in draws[0]}
     rows = [
         [title, *(f"{one[name]:.3f}" for name in list(one)[:2]), *(f"{one[name]:.0%}" for name in list(one)[2:])]
-        for title, one in [*((f"Seed {seed}", one) for seed, one in zip(SEEDS, draws, strict=True)), ("Mean", means)]
+        for title, one in sorted((part.replace("seed-", "Seed "), one) for part, one in figures.items())
     ]
     header = ["", "AUROC of `out_of_scope`", "AUROC of the top probability", f"Unseen rows at {CUT} or more"]
     return markdown.table([*header, "Known rows at that"], rows)
 
 
-PARTS = {"banking77": banking}
+PARTS = {f"seed-{seed}": partial(draw, seed=seed) for seed in SEEDS}
 BLOCKS = {"table": table}
