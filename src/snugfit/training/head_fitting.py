@@ -86,7 +86,8 @@ def with_fitted_head(run_spec: RunSpec, folder: Path, process_group: ProcessGrou
     strength, with_names, heads = process_group.lead(lambda: _best_heads(found, folds))
     frozen = found.out_of_fold(folds, heads)
     tuned = np.empty_like(frozen)
-    for fold, task.first_head in enumerate(heads):
+    for fold, head in enumerate(heads):
+        task.first_head = head
         log.info(f"Cross-validation: fine-tuning fold {fold + 1} of {len(heads)} ...")
         tuned[folds == fold] = _fine_tuned(run_spec, rows, folds == fold, folder, process_group, loop_of)
         run_spec.device.release()

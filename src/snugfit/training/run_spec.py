@@ -232,12 +232,12 @@ class RunSpec:
             self.step_tokens, memory_plan.microbatches[0].tokens
         )
         forward = 1 / (1 / FORWARD_SHARE + memory_plan.microbatches[0].recompute - 0.6 * self.recipe.lora)
-        read = self.task.read_tokens(evaluations)
+        read, updates = self.task.read_tokens(evaluations), steps
         if self.fits_head:
             epoch = self.step_tokens * self.sampler.steps_per_epoch
-            read += epoch * min(1, MOST_HEAD_ROWS / len(self.sampler.rows)) + epoch * bool(self.recipe.few_shot)
-            trained *= FOLDS if self.recipe.few_shot else 1  # Together the folds train for one run fewer.
-        updates = steps * (FOLDS if self.fits_head and self.recipe.few_shot else 1)
+            read += epoch * min(1, MOST_HEAD_ROWS / len(self.sampler.rows))
+            if self.recipe.few_shot:  # Together the folds score every row, and train for one run fewer than FOLDS.
+                read, trained, updates = read + epoch, FOLDS * trained, FOLDS * updates
         written = 4 * shape.weights + max(0, evaluations - 1) * memory_plan.footprint.gradients
         passes = per_token * (trained + forward * read / (1 if self.shard in ("tensor", "zero3") else self.processes))
         seconds = spent + passes + updates * per_update + written / _DISK_BYTES_A_SECOND

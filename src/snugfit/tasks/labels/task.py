@@ -24,6 +24,7 @@ from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import DataError, SettingsError, plural
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.metrics.extra import imported
+from snugfit.models.saved_source import open_source
 from snugfit.models.source import Model, ModelSource, output_layer
 from snugfit.optim.logistic import LinearHead
 from snugfit.planning.memory import ModelMemory
@@ -72,7 +73,8 @@ class LabelTask(Task):
         self.lengths, self.owners = self.tokens.lengths[:, None], stored.arrays.get("owners")
         self.windows, self._trained = TextWindows(self.owners), self._with_weight(splits.train_rows)
         self._rows = splits.size + len(splits.unlabelled_rows)
-        self.train_rows = self.windows.of(np.append(self._trained, np.arange(splits.size, self._rows)))
+        self._trained_or_unlabelled = np.append(self._trained, np.arange(splits.size, self._rows))
+        self.train_rows = self.windows.of(self._trained_or_unlabelled)
         self.name_rows = self._rows + np.arange(len(self._names()))
         self.problem.prepare(blocks(self.targets, self.windows.firsts(self._trained)), recipe)
         report_truncated(stored.facts["truncated"], len(self.lengths), max_length)
@@ -114,7 +116,7 @@ class LabelTask(Task):
             factors[rows] = weights[rows] / weights[rows].mean()
         if self.owners is None:
             return factors
-        rows = np.append(rows, np.arange(self.splits.size, self._rows))
+        rows = self._trained_or_unlabelled
         factors[rows] /= self.windows.counts[rows]
         return factors[self.owners]
 
@@ -137,7 +139,8 @@ class LabelTask(Task):
         try_loss(str(name), partial(problem.losses_by, problem.own_loss), targets, len(problem.labels))
 
     def check_teacher(self) -> None:
-        teachers_places(str(self.recipe.teacher), self.splits.schema)
+        name = str(self.recipe.teacher)
+        teachers_places(name, open_source(name), self.splits.schema)
 
     def ask_teacher(self, execution: Execution, base: int) -> tuple[Array, dict[str, Any]]:
         return ask_teacher(str(self.recipe.teacher), self.splits, execution, base)

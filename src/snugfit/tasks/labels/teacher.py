@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from snugfit.data.store.cache import cached
 from snugfit.errors import SettingsError, listing
 from snugfit.inference.running import open_predictor
 from snugfit.models.saved_source import open_source
+from snugfit.models.source import ModelSource
 from snugfit.runs import manifest
 from snugfit.runtime.device import upload
 from snugfit.tasks.labels.objective import LabelObjective
@@ -35,9 +37,8 @@ _TEACHERS_SHARE = 0.5
 _TIMED_ROWS = 128
 
 
-def teachers_places(name: str, schema: Schema) -> Rows:
+def teachers_places(name: str, source: ModelSource, schema: Schema) -> Rows:
     """Where each of the student's labels is among the teacher's outputs. This reads no weights."""
-    source = open_source(name)
     stored = manifest.read(source.folder) or {}
     if not (stored or source.was_saved_as("ForSequenceClassification")):
         raise SettingsError(f"--teacher {name} is not a trained classifier. Give a run that snugfit train wrote.")
@@ -68,14 +69,15 @@ def measure(predictor: LabelPredictor, splits: DatasetSplits) -> dict[str, Any]:
     return {"rows_a_second": len(texts) / (time.perf_counter() - started), "bytes": size}
 
 
-def _weight_files(folder: Any) -> list[Any]:
+def _weight_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin", ".onnx"))
 
 
 def ask_teacher(name: str, splits: DatasetSplits, execution: Execution, base: int) -> tuple[Array, dict[str, Any]]:
     """Its logits for the labelled and then the unlabelled rows; and its `checksum`, `scores`, size and speed."""
-    places, digest, test = teachers_places(name, splits.schema), hashlib.sha256(), splits.data.test
-    for path in _weight_files(open_source(name).folder):
+    source = open_source(name)
+    places, digest, test = teachers_places(name, source, splits.schema), hashlib.sha256(), splits.data.test
+    for path in _weight_files(source.folder):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
 
