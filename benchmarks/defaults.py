@@ -13,6 +13,8 @@ from pathlib import Path
 from benchmarks import data, jobs, markdown
 from benchmarks.harness import run_python
 
+# By the end of a part's name. 42 is both contenders' default.
+SEEDS = {"": 42, "-1": 1, "-2": 2}
 METRIC_NAMES = {
     "macro_f1": "Macro-F1",
     "micro_f1": "Micro-F1",
@@ -92,15 +94,16 @@ def timed_scores(*arguments, python: str | None = None) -> dict:
     return {"scores": overall, "minutes": (_children_seconds() - before) / 60}
 
 
-def ours(name: str, folder: Path) -> dict:
+def ours(name: str, seed: int, folder: Path) -> dict:
     options = [data.path(f"{name}/{SETS[name].train}"), "--model", jobs.MINILM, "--out", folder / "run", "--json"]
+    options += ["--seed", seed]
     for flag, file in SETS[name].files.items():
         options += [f"--{flag}", data.path(f"{name}/{file}")]
     return timed_scores("snugfit", "train", *options)
 
 
-def peer(name: str, folder: Path) -> dict:
-    return timed_scores("benchmarks.defaults_peer", jobs.MINILM, name)
+def peer(name: str, seed: int, folder: Path) -> dict:
+    return timed_scores("benchmarks.defaults_peer", jobs.MINILM, name, seed)
 
 
 def seeds(folder: Path) -> dict:
@@ -138,6 +141,11 @@ def intervals(figures: dict) -> str:
     )
 
 
-PARTS = {name: partial(ours, name) for name in SETS} | {f"{name}-trainer": partial(peer, name) for name in SETS}
+PARTS = {
+    f"{name}{contender}{suffix}": partial(run, name, seed)
+    for name in SETS
+    for contender, run in (("", ours), ("-trainer", peer))
+    for suffix, seed in SEEDS.items()
+}
 PARTS["seeds"] = seeds
 BLOCKS = {"table": table, "seeds": seeds_table, "intervals": intervals}

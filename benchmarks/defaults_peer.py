@@ -1,4 +1,4 @@
-"""transformers.Trainer with no argument but a folder: python -m benchmarks.defaults_peer MODEL SET
+"""transformers.Trainer with no argument but a folder and a seed: python -m benchmarks.defaults_peer MODEL SET SEED
 
 It trains on every training row, and prints the set's test score as JSON.
 """
@@ -36,15 +36,15 @@ def read(name: str, path: Path) -> list[tuple[list, object]]:
     return [(row[:1], row[1]) for row in rows[1:]]
 
 
-def predict(model, collator, train: list[dict], test: list[dict]):
+def predict(model, collator, seed: int, train: list[dict], test: list[dict]):
     with tempfile.TemporaryDirectory() as out:
-        trainer = transformers.Trainer(model, transformers.TrainingArguments(out), collator, train)
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(out, seed=seed), collator, train)
         trainer.train()
         trainer.save_model()
         return trainer.predict(test)
 
 
-def label(base: str, metric: str, train: list, test: list) -> float:
+def label(base: str, metric: str, seed: int, train: list, test: list) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     first = train[0][1]
     classes = sorted({label for _, label in train}) if isinstance(first, str) else None
@@ -57,7 +57,7 @@ def label(base: str, metric: str, train: list, test: list) -> float:
     ]
     outputs = len(classes) if classes else np.size(first)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=outputs, use_kernels=False)
-    logits, truth, _ = predict(model, transformers.DataCollatorWithPadding(tokenizer), *splits)
+    logits, truth, _ = predict(model, transformers.DataCollatorWithPadding(tokenizer), seed, *splits)
     if metric == "pearson":
         return pearsonr(logits.flatten(), truth).statistic
     if metric == "accuracy":
@@ -78,7 +78,7 @@ def entities_in(tags: Iterable[str]) -> list[tuple[int, int, str]]:
     return entities
 
 
-def tag(base: str, train: list, test: list) -> float:
+def tag(base: str, seed: int, train: list, test: list) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tags = sorted({tag for _, row in train for tag in row})
 
@@ -90,7 +90,7 @@ def tag(base: str, train: list, test: list) -> float:
 
     model = transformers.AutoModelForTokenClassification.from_pretrained(base, num_labels=len(tags), use_kernels=False)
     splits = [[encode(*row) for row in rows] for rows in (train, test)]
-    logits, labels, _ = predict(model, transformers.DataCollatorForTokenClassification(tokenizer), *splits)
+    logits, labels, _ = predict(model, transformers.DataCollatorForTokenClassification(tokenizer), seed, *splits)
     truth, found = (
         {(n, entity) for n, row in enumerate(grid) for entity in entities_in(tags[i] for i in row[labels[n] != -100])}
         for grid in (labels, logits.argmax(2))
@@ -99,11 +99,11 @@ def tag(base: str, train: list, test: list) -> float:
 
 
 def main() -> None:
-    base, name = sys.argv[1:]
-    transformers.set_seed(42)
+    base, name, seed = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    transformers.set_seed(seed)
     dataset = SETS[name]
     train, test = (read(name, data.path(f"{name}/{file}")) for file in (dataset.train, dataset.files["test"]))
-    score = tag(base, train, test) if name == "wnut17" else label(base, dataset.metric, train, test)
+    score = tag(base, seed, train, test) if name == "wnut17" else label(base, dataset.metric, seed, train, test)
     print(json.dumps({"rows": [len(train), len(test)], "test": {dataset.metric: float(score)}}))
 
 
