@@ -27,6 +27,7 @@ TUNED = {
     "distilbert": {"model_type": "distilbert", "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
     "roberta": {**_SIZES, "model_type": "roberta"},
     "xlm-roberta": {**_SIZES, "model_type": "xlm-roberta"},
+    "mpnet": {**_SIZES, "model_type": "mpnet"},
     "modernbert": {**_MODERN, "classifier_pooling": "cls"},
     "modernbert-mean": {**_MODERN, "classifier_pooling": "mean"},
     "deberta-v3": {
@@ -153,6 +154,33 @@ def questions(count=48, seed=0, words=9, unanswerable=0.0):
         answers = [] if colour == "w1" else [{"text": colour, "answer_start": len(before) + 1}]
         table.append({"question": "w2 w3", "context": f"{before} {colour} {after}", "answers": answers})
     return table
+
+
+def searches(count=36, negatives=0, seed=0):
+    """A query and its positive share a word that no other row has."""
+    generator = random.Random(seed)
+    table = [
+        {"query": sentence(generator, f"unused{n}", "red"), "positive": sentence(generator, f"unused{n}", "blue")}
+        for n in range(count)
+    ]
+    for row in table if negatives else ():
+        row |= {
+            f"negative_{n}": sentence(generator, "green", *generator.choices(FILLER, k=4)) for n in range(negatives)
+        }
+    return table
+
+
+def scored_pairs(count=36):
+    """The score is higher where the two name the same colour."""
+    pairs = zip(rows(count), rows(count + 9, seed=1)[9:][::-1], strict=True)
+    return [
+        {
+            "sentence1": a["text"] + " w1",
+            "sentence2": b["text"] + " w2",
+            "score": 4 * (a["label"] == b["label"]) + n % 2 / 2,
+        }
+        for n, (a, b) in enumerate(pairs)
+    ]
 
 
 def write_lines(path, table):

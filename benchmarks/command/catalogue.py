@@ -70,6 +70,13 @@ BENCHMARKS = {
     "scope": Benchmark(
         "benchmarks.scope", "Finding texts of unseen intents, by AUROC", ("banking77",), one_thread=True
     ),
+    "embedding": Benchmark(
+        "benchmarks.embedding",
+        "Embedding models' scores, speed and memory, beside sentence-transformers",
+        ("scifact", "mrpc"),
+        memory_gib=6,
+        one_thread=True,
+    ),
     "export": Benchmark("benchmarks.export", "Exports' speed, size and agreement", (TWEETS, "dialogsum", "chat")),
     "start": Benchmark("benchmarks.start", "Time to a first prediction, or to a refusal", one_thread=True),
     "serving": Benchmark("benchmarks.serving", "The server's throughput and memory", (TWEETS,)),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
+import zipfile
 from pathlib import Path
 
 from benchmarks import data
@@ -39,7 +40,7 @@ def get(name: str) -> bool:
     except (OSError, http.client.HTTPException, subprocess.CalledProcessError) as error:
         print(f"Cannot get {name}: {error}.", file=sys.stderr)
         return False
-    except (ValueError, KeyError) as error:
+    except (ValueError, KeyError, zipfile.BadZipFile) as error:
         print(f"Cannot get {name}: a download is not in its makers' format ({error!r}).", file=sys.stderr)
         return False
     for file, content in files.items():
@@ -54,6 +55,7 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         for name, content in files.items():
-            staged = Path(staging, name)
+            staged = Path(staging, Path(name).name)
+            (folder / name).parent.mkdir(exist_ok=True)
             staged.write_bytes(content)
             staged.replace(folder / name)

@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import tempfile
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ WNUT17 = f"{_GITHUB}/leondz/emerging_entities_17/e52a2d2a71ac1a051ca2d532eef2865
 SQUAD = f"{_GITHUB}/rajpurkar/SQuAD-explorer/eee5fdbf62f8613a7812b03419e6b29617b74fd1/dataset"
 DIALOGSUM = f"{_GITHUB}/cylnlp/dialogsum/848cc8c05e0a04def79326539de827f1b28786a0/DialogSum_Data"
 GSM8K = f"{_GITHUB}/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data"
+SCIFACT = "https://public.ukp.informatik.tu-darmstadt.de/thakur/BEIR/datasets/scifact.zip"
 MRPC = "https://download.microsoft.com/download/D/4/6/D46FF87A-F6B9-4252-AA8B-3604ED519838/MSRParaphraseCorpus.msi"
 MRPC_DEV_IDS = "https://dl.fbaipublicfiles.com/glue/data/mrpc_dev_ids.tsv"
 # The name that msr_paraphrase_train.txt has inside Microsoft's installer.
@@ -121,6 +123,12 @@ def gsm8k(fetch: Fetch) -> dict[str, bytes]:
     return {"gsm8k-train.jsonl": train, "gsm8k-test.jsonl": fetch(f"{GSM8K}/test.jsonl")}
 
 
+def scifact(fetch: Fetch) -> dict[str, bytes]:
+    with zipfile.ZipFile(io.BytesIO(fetch(SCIFACT))) as archive:
+        names = ("corpus.jsonl", "queries.jsonl", "qrels/train.tsv", "qrels/test.tsv")
+        return {name: archive.read(f"scifact/{name}") for name in names}
+
+
 SOURCES = {
     "tweeteval-emotion": Source(
         tweeteval,
@@ -166,6 +174,13 @@ SOURCES = {
         "DialogSum: Chen, Liu, Chen and Zhang (2021), with summaries that annotators wrote",
         "CC BY-NC-SA 4.0, which is non-commercial",
         "The training file has the first 3,000 rows.",
+    ),
+    "scifact": Source(
+        scifact,
+        "SciFact: Wadden, Lin, Lo, Wang, van Zuylen, Cohan and Hajishirzi (2020), with claims that experts wrote; in the "
+        "BEIR layout of Thakur et al. (2021)",
+        "CC BY 4.0 for the claims and labels, and ODC-By 1.0 for the abstracts",
+        "The checksums are those of third-party copies, which were not compared with BEIR's archive.",
     ),
     "chat": Source(
         gsm8k,

@@ -95,6 +95,15 @@ CLEAN = {
         ["article"],
         ["summary"],
     ),
+    "queries and passages": Clean(
+        each(lambda n, a, b: {"query": f"{a} in {b}", "passage": sentence(a, b)}), "embedding", ["query"], ["passage"]
+    ),
+    "triplets": Clean(
+        each(lambda n, a, b: {"anchor": f"{a} {b}", "positive": sentence(a, b), "negative": sentence(b, a)}),
+        "embedding",
+        ["anchor"],
+        ["positive", "negative"],
+    ),
     "translations": Clean(
         each(lambda n, a, b: {"translation": {"en": sentence(a, b), "nl": f"De {a} ging vorige week naar {b}"}}),
         "seq2seq",

@@ -145,8 +145,6 @@ def test_preference_pairs_are_named_and_the_advice_trains_on_the_chosen(name, gi
 @pytest.mark.parametrize(
     ("row", "named"),
     [
-        (lambda n, a, b: {"query": f"{a} in {b}", "passage": sentence(a, b)}, "queries and passages"),
-        (lambda n, a, b: {"anchor": f"{a} {b}", "positive": sentence(a, b), "negative": sentence(b, a)}, "passages"),
         (lambda n, a, b: {"file": f"photos/{a} {n}.JPG", "label": a}, "holds images"),
         (lambda n, a, b: {"image": f"https://example.com/{n}.png?size=2", "caption": sentence(a, b)}, "holds images"),
         (lambda n, a, b: {"path": f"clips/{n}.wav", "sentence": sentence(a, b)}, "holds audio"),

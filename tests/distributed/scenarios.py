@@ -114,6 +114,22 @@ def other_tasks():
             assert_same_scores(run, snugfit.train(out="alone", processes=1, **given))
 
 
+def search():
+    rows = tiny.searches(36)
+    given = PLAIN | {"data": rows[:25], "eval": rows[25:], "test": rows[20:], "model": "bert", "hard_negatives": 2}
+    for own in ({"query_prompt": "w7 "}, {"task": "reranking"}, {"shard": "fsdp", "micro_tokens": 60}):
+        run = snugfit.train(out="team", **given | own)
+        found = (
+            [*snugfit.Run("team", "cpu", processes=SIZE).predict_rows(rows, text="query", as_query=True)]
+            if "query_prompt" in own
+            else []
+        )
+        if not RANK:
+            assert_same_steps(run, alone := snugfit.train(out="alone", processes=1, **given | own | {"shard": None}))
+            for row, prediction in zip(rows, found, strict=False):
+                assert prediction["embedding"] == pytest.approx(alone.embed(row["query"], as_query=True), abs=1e-4)
+
+
 def stream():
     """Only the leader's is read."""
     seen = []

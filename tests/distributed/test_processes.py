@@ -85,7 +85,16 @@ def failures(launch, processes, folder, names):
 
 ON_THREE = ["data_parallel", "stream", "out_of_memory", "exact_evaluation", "mistakes", "coupled_rows", "stopped"]
 ON_THREE += ["overlapped", "out_of_memory_while_summing", "fsdp_shares_evaluation"]
-ON_TWO_NODES = ["data_parallel", "other_tasks", "fsdp", "tensor", "planned_sharding", "own_disks", "trainer_script"]
+ON_TWO_NODES = [
+    "data_parallel",
+    "other_tasks",
+    "search",
+    "fsdp",
+    "tensor",
+    "planned_sharding",
+    "own_disks",
+    "trainer_script",
+]
 ON_TWO_NODES += ["coupled_rows", "fsdp_in_half_precision", "sagemaker_job"]
 ON_TWO_NODES += ["fsdp_scripts", "scripts_too_large_for_a_device"]
 ON_TWO_NODES += ["sharded_subclasses", "sharded_sft", "sagemaker_scripts"]

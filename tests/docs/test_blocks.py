@@ -18,11 +18,17 @@ from transformers import AutoModel, BertTokenizer
 import snugfit
 from snugfit.api import serve
 from snugfit.cli import main
+from snugfit.models.sentence_model import SentenceModel
 from tests import tiny, tiny_language
 from tests.docs.pages import PAGES, ROOT, blocks_of, check_output, name_of
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-ENCODERS = [MINILM, "distilbert/distilbert-base-uncased", "FacebookAI/roberta-base"]
+ENCODERS = [
+    MINILM,
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/roberta-base",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+]
 DECODERS = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny_language.CHAT_ML, "distilbert/distilgpt2": None}
 # These start in an empty folder, and the task guides with only the example files. Other pages may use the guides' runs.
 FIRST_PAGES = ("README.md", "index.md", "install.md", "quickstart.md")
@@ -87,8 +93,7 @@ def desk(tmp_path_factory):
     with chdir(folder / "models"):
         for name in ENCODERS:
             save_encoder(name, " ".join(path.read_text() for path in (folder / "files").iterdir()))
-        Path(MINILM, "1_Pooling").mkdir()
-        Path(MINILM, "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+        SentenceModel(max_length=256).write(Path(MINILM), 32)
         for name, template in DECODERS.items():
             tiny_language.save_model(name, "llama", template, max_position_embeddings=512)
         tiny_language.save_model("google/flan-t5-small", "t5", max_position_embeddings=512)

@@ -94,6 +94,28 @@ def test_each_optimizer_follows_the_cpu(train, optimizer, twins, replays, fallba
     assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(usual.path), rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    "changes", [{}, {"micro_tokens": 40, "lora": True, "base_precision": "fp32"}], ids=["whole", "cut"]
+)
+@pytest.mark.parametrize("task", ["embedding", "reranking"])
+def test_search_tasks_give_the_updates_and_scores_of_the_cpu(train, tmp_path, task, changes, twins, fallbacks):
+    rows, model = tiny.searches(20), tiny.save_model(tmp_path / "base", "mpnet")
+    settings = PLAIN | {"model": model, "task": task, "test": rows[:4], "max_steps": 2, "epochs": None, **changes}
+    run = train(rows, hard_negatives=1, **settings)
+    assert not fallbacks
+    for split, scores in assert_same_run(train, run, rows, settings | {"hard_negatives": 1}, 2e-4).metrics.items():
+        assert run.metrics[split] == pytest.approx(scores, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("task", ["embedding", "reranking"])
+def test_search_tasks_in_half_precision_with_every_kernel_are_near(train, tmp_path, task, fallbacks):
+    rows, model = tiny.searches(2, negatives=1), tiny.save_model(tmp_path / "base", "mpnet")
+    settings = PLAIN | {"model": model, "task": task, "precision": None, "max_steps": 1, "epochs": None, "eval_size": 0}
+    run = train(rows, **settings)
+    assert not fallbacks
+    assert_same_run(train, run, rows, settings, 0.1)
+
+
 def test_the_stock_model_is_recorded_in_padded_shapes(train, tmp_path, twins, replays):
     rows, settings = job("classification", tmp_path)
     run = train(rows, fixed_shapes=True, speedups=False, **settings)

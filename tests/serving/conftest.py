@@ -22,6 +22,8 @@ def runs(tmp_path_factory, model):
         "seq2seq": tiny_language.pairs(),
         "chat": tiny_language.pairs(),
         "masked-lm": [{"text": row["text"]} for row in tiny.rows()],
+        "embedding": tiny.searches(),
+        "reranking": tiny.searches(),
     }
     for task, rows in tables.items():
         family = {"seq2seq": "t5", "chat": "llama", "masked-lm": "bert"}.get(task)

@@ -24,11 +24,13 @@ ROWS = {
     "chat": ("llama", tiny_language.pairs()),
     "causal-lm": ("gpt2", TEXTS),
     "masked-lm": ("distilbert", TEXTS),
+    "embedding": ("mpnet", tiny.searches(negatives=1)),
+    "reranking": ("bert", tiny.searches()),
 }
 
 
 def results(task, folder):
-    (family, rows), is_language = ROWS[task], list(ROWS).index(task) >= 5
+    (family, rows), is_language = ROWS[task], 5 <= list(ROWS).index(task) < 9
     model = (tiny_language if is_language else tiny).save_model(folder / "base", family)
     settings = {"task": task, "device": "cpu", "optimizer": "sgd", "lr": 0.1, "batch_size": 8, "max_steps": 6}
     run = snugfit.train(rows, test=rows[:8], model=model, out=folder / "run", quiet=True, **settings)
@@ -36,7 +38,8 @@ def results(task, folder):
     found = {name: record[name] for name in ("schema", "data", "held_out", "steps", "speedups")}
     found["recipe"] = record["recipe"] | {"model": None}
     found["manifest"] = sorted(json.loads((run.path / "model" / "snugfit.json").read_text()))
-    predictions = run.predict(["w1 <mask> w2"] if task == "masked-lm" else rows[:3])
+    inputs = {"masked-lm": ["w1 <mask> w2"], "embedding": ["w1 red"]}
+    predictions = run.predict(inputs.get(task, rows[:3]))
     return found | {"losses": tiny.losses_of(run.path), "metrics": run.metrics, "predictions": predictions}
 
 

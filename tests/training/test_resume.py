@@ -287,6 +287,16 @@ def test_stored_runs_that_mark_spans_still_open(data, tmp_path, monkeypatch):
     assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4)
 
 
+@pytest.mark.parametrize("task", ["embedding", "reranking"])
+@pytest.mark.parametrize("version", sorted(path.parent.name for path in FIXTURES.glob("format-*/searches.csv")))
+def test_stored_search_runs_still_open(version, task, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / version, tmp_path / version))
+    finished = snugfit.load(f"{task}-finished", device="cpu")
+    assert finished.evaluate("searches.csv")["ndcg@10"] == pytest.approx(finished.metrics["test"]["ndcg@10"])
+    resumed = snugfit.train("searches.csv", out=f"{task}-stopped", resume=True)
+    assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4)
+
+
 def test_a_later_format_is_refused(train, stopped):
     record = stopped / "run.json"
     record.write_text(record.read_text().replace(f'"format_version": {FORMAT}', '"format_version": 99'))

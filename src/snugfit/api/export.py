@@ -131,11 +131,13 @@ def export(
             log.warning("An export gives only logits, so its predictions have no out_of_scope score.")
         schema, examples = rows or _stand_ins(original)
         before = HeldOutResult.of(original, schema, examples, labelled=bool(rows))
+        save_beside = original.files_beside()
         del original, opened
         runtime, writer = ("ctranslate2", to_ctranslate) if runtimes.writes(head) else ("onnx", to_onnx)
         log.info(f"Converting to {runtime} ...")
         with _staged(folder) as staged:
             writer.write(source, head, staged, int8)
+            save_beside(staged)
             _add_the_rest(source, staged)
             after = HeldOutResult.of(open_predictor(str(staged), Execution()), schema, examples, labelled=bool(rows))
             sizes = source.weight_bytes, runtimes.export_bytes(staged)

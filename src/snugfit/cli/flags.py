@@ -12,15 +12,15 @@ from snugfit.config.settings import Execution, Generation, Recipe, flag, help_te
 from snugfit.errors import SettingsError, did_you_mean
 
 _DATA = (
-    "Data files (CSV, JSON, JSON Lines, Parquet, Excel and more), a folder with a subfolder per class, a Hugging "
-    "Face dataset, or - for standard input."
+    "Data files (CSV, JSON, JSON Lines, Parquet, Excel and more), a folder with a subfolder per class, a BEIR "
+    "folder, a Hugging Face dataset, or - for standard input."
 )
 _DATA_OR_CONFIG = f"{_DATA} Default: the config file's data."
 _RUN = "A run folder, an exported model, a Hugging Face model folder or a Hub name."
 _FOR_DATA = (
     *("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by", "seed"),
     *("max_length", "max_target_length", "keep", "stride", "skip_bad_rows", "keep_labels", "weight"),
-    *("source_language", "target_language", "special_tokens"),
+    *("source_language", "target_language", "special_tokens", "query_prompt", "document_prompt"),
 )
 
 
@@ -199,7 +199,9 @@ def _predict(parser: argparse.ArgumentParser) -> None:
         help="A text to predict for. Repeat it for several texts, or for the two texts of a pair.",
     )
     parser.add_argument(
-        "--out", metavar="FILE", help="Write to a .csv, .tsv or .jsonl file. Default: print JSON Lines."
+        "--out",
+        metavar="FILE",
+        help="Write to a .csv, .tsv, .jsonl or .parquet file, or embeddings to a .npy file. Default: print JSON Lines.",
     )
     parser.add_argument(
         "--min-precision",
@@ -208,6 +210,8 @@ def _predict(parser: argparse.ArgumentParser) -> None:
         "data), such as 0.95.",
     )
     parser.add_argument("--min-score", metavar="SHARE", help="Abstain where the top probability is lower than this.")
+    parser.add_argument("--as-query", action="store_true", help="Embed the texts as queries, not as documents.")
+    parser.add_argument("--dimensions", metavar="N", help="Keep only the first N dimensions of each embedding.")
     _add_settings(parser, Recipe, ["text", "header", "encoding", "prompt", "special_tokens"])
     _add_settings(parser.add_argument_group("generation"), Generation)
     _add_settings(parser, Execution, ["device", "memory", "processes"])

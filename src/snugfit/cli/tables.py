@@ -20,14 +20,14 @@ def score_table(splits: dict[str, dict[str, float]]) -> str:
         shown = by_label if len(by_label) <= _MOST_LABEL_SCORES else _worst(by_label, scores)
         names = [*metrics.names_in(scores), *shown]
         width = max(len(one_line(name)) for name in [*names, split])
-        other = next((kind for kind in ("baseline", "before") if any(f"{name}_{kind}" in scores for name in names)), "")
-        lines = [f"{split:<{width}}  {'':>8}  {'95% interval':<20}  {other}".rstrip()]
+        others = metrics.references_in(scores)
+        lines = [f"{split:<{width}}  {'':>8}  {'95% interval':<20}  {'  '.join(others)}".rstrip()]
         for name in names:
             line = f"{one_line(name):<{width}}  {scores[name]:>8.4f}"
             if "/" not in name:
-                low, high, beside = (scores.get(f"{name}_{kind}") for kind in ("low", "high", other))
+                low, high, *beside = (scores.get(f"{name}_{kind}") for kind in ("low", "high", *others))
                 interval = "" if low is None else f"{low:.4f} to {high:.4f}"
-                line += f"  {interval:<20}  {'' if beside is None else f'{beside:.4f}'}"
+                line += f"  {interval:<20}" + "".join(f"  {'' if one is None else f'{one:.4f}':<8}" for one in beside)
             lines.append(line.rstrip())
         if len(shown) < len(by_label):
             lines.append(

@@ -125,7 +125,7 @@ class Recipe(_Settings):
         values.number(0, 1),
         "SHARE",
         "Fraction of rows held out for validation when there is no --eval. Default: a quarter, up to 300 rows; a tenth "
-        "from 3,000 rows on.",
+        "from 3,000 rows on, and in embedding and reranking.",
     )
     few_shot: bool | None = _switch(
         None,
@@ -168,7 +168,7 @@ class Recipe(_Settings):
         values.whole(1),
         "N",
         "Effective batch size: rows per optimizer step, across all devices. Gradient accumulation is automatic. "
-        "Default: 16; 32 for classification, multi-label and regression on 1,000 rows or more.",
+        "Default: 16; 32 for classification, multi-label, regression and embedding on 1,000 rows or more.",
     )
     lr: float | None = _setting(
         None,
@@ -290,8 +290,31 @@ class Recipe(_Settings):
         None,
         values.name,
         "NAME",
-        "Training loss of a classifier or regressor: focal, or FILE.py:FUNCTION that gives each row's loss. Default: "
-        "cross-entropy, or squared error.",
+        "Training loss. For a classifier or regressor: focal, or FILE.py:FUNCTION that gives each row's loss. For a "
+        "reranker: pointwise or listwise. Default: cross-entropy; squared error for a regressor; listwise for a "
+        "reranker.",
+    )
+    hard_negatives: int | None = _setting(
+        None,
+        values.whole(0),
+        "N",
+        "Hard negative mining: add to each query the N wrong documents that rank highest. Default: 0; for a reranker, "
+        "4 where a query has no negatives.",
+    )
+    matryoshka: tuple[int, ...] | None = _setting(
+        None,
+        values.sizes,
+        "SIZES",
+        "Matryoshka embeddings: also train the first so many dimensions to work alone, such as 256,128,64.",
+    )
+    query_prompt: str | None = _setting(
+        None, values.prefix, "TEXT", "Text that an embedding model reads before each query. Default: the model's own."
+    )
+    document_prompt: str | None = _setting(
+        None,
+        values.prefix,
+        "TEXT",
+        "Text that an embedding model reads before each document. Default: the model's own.",
     )
     teacher: str | None = _setting(
         None,
@@ -338,7 +361,8 @@ class Recipe(_Settings):
     )
     # No flag sets this. A run stored before format 6 has 1, and resumes with the rows and tokens that it started with.
     # One of format 6 has 2. Both calibrate without cross-validation. One of format 7 has 3, and the defaults of then.
-    data_version: int = _setting(4, values.whole(1), "N", "")
+    # One of format 8 has 4, with which no table is inferred to be for an embedding model.
+    data_version: int = _setting(5, values.whole(1), "N", "")
 
     @property
     def data_seed(self) -> int:

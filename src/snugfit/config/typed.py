@@ -82,6 +82,10 @@ class SweepSettings(FitSettings, total=False):
     freeze: int | None
     label_smoothing: float | None
     loss: str | Callable[..., Any] | None
+    hard_negatives: int | None
+    matryoshka: str | int | list[int] | tuple[int, ...] | None
+    query_prompt: str | None
+    document_prompt: str | None
     class_weights: str | Mapping[Any, float] | None
     eval_cap: int | None
     metric: str | Callable[..., float] | None

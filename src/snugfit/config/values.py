@@ -96,6 +96,25 @@ def names(value: Any) -> tuple[str, ...]:
     return tuple(item.strip() for item in given)
 
 
+def sizes(value: Any) -> tuple[int, ...]:
+    """From the largest down."""
+    try:
+        listed = value if isinstance(value, list | tuple) else str(value).split(",")
+        found = sorted(set(map(whole(1), listed)), reverse=True)
+    except ValueError:
+        found = []
+    if not found:
+        raise ValueError("whole numbers separated by commas, such as 256,128,64")
+    return tuple(found)
+
+
+def prefix(value: Any) -> str:
+    """It may be empty, and its spaces count."""
+    if not isinstance(value, str):
+        raise ValueError("a text, such as 'query: '")
+    return value
+
+
 def some_of(*choices: str) -> Callable[[Any], tuple[str, ...]]:
     def parse(value: Any) -> tuple[str, ...]:
         if not set(names(value)) <= set(choices):

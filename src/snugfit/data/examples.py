@@ -22,13 +22,15 @@ Texts = list[tuple[str, ...]]
 class Examples:
     """`numbers` say where each row is in `origin`. A row's target is, by task:
 
-    a class number; a row of booleans; a row of numbers; its references; `entities.Tagged`; or its `answers.Answer`s.
+    a class number; a row of booleans; a row of numbers; its references; `entities.Tagged`; its `answers.Answer`s; or
+    its judged documents. If they `are_documents`, they are no rows but part of the table's corpus.
     """
 
     texts: Texts
     targets: NDArray[Any]
     numbers: Sequence[int] = ()
     origin: Origin | None = None
+    are_documents: bool = False
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[tuple[str, ...], Any]]) -> "Examples":
@@ -113,6 +115,11 @@ def stream_examples(table: Table, schema: Schema) -> Iterator[Examples]:
     notes = Notes(table, strict=True)
     yield from (examples for _, examples in good_rows(table, schema, notes))
     report(notes.findings())
+
+
+def stream_corpus(table: Table) -> Iterator[Examples]:
+    for texts in in_chunks(table.corpus() if table.corpus else (), len):
+        yield Examples([(text,) for text in texts], np.empty(0), are_documents=True)
 
 
 def good_rows(table: Table, schema: Schema, notes: Notes) -> Iterator[tuple[list[Row], Examples]]:

@@ -15,6 +15,7 @@ from snugfit.data.checks.findings import Finding, gathering
 from snugfit.data.checks.near_duplicates import near_duplicates
 from snugfit.data.formats.annotations import annotated
 from snugfit.data.formats.plain_text import read_table_or_text
+from snugfit.data.formats.retrieval import split_of, validation_split
 from snugfit.data.formats.sources import Source, identity, label_file, settled
 from snugfit.data.formats.spool import Spool
 from snugfit.data.scan import Grouping, Scan, weight_of, write_scan
@@ -62,6 +63,11 @@ def load_data(
         )
     if recipe.fold and evaluation is not None:
         raise SettingsError("Cross-validation takes its validation rows from the training data. Leave out --eval.")
+    if evaluation is not None:
+        evaluation = validation_split(evaluation) or evaluation
+    elif not (recipe.split_by or recipe.fold):
+        evaluation = validation_split(data)
+    test = split_of(data, "test") if test is None else test
     with reading_as(recipe.data_version):
         return _load(settled(data, most), evaluation, test, recipe, outline, most)
 

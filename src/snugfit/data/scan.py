@@ -1,18 +1,19 @@
 """One pass over a table, which leaves its rows in a store with all that the checks and the split need of each."""
 
 import json
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
-from hashlib import blake2b, sha256
+from functools import cached_property, partial
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
 
 from snugfit.data.checks.findings import BadRow, Finding, Notes
+from snugfit.data.corpus import Corpus, CorpusWriter
 from snugfit.data.examples import Examples, Fingerprint, good_rows, objects, target_characters
+from snugfit.data.hashes import hashes, normalised
 from snugfit.data.schema import Schema
 from snugfit.data.schema.dates import Clock
 from snugfit.data.store import Array, Arrays, Stored, StoreWriter, gather, release
@@ -65,7 +66,7 @@ class Scan:
     `texts`, `targets`: hashes of these. Texts that differ only in case or spacing have the same.
     `groups`: what the split must not part, or its moment.
     `classes`: what `TaskSpec.classes` gives. `weights`: those of --weight.
-    `rows` is the rows themselves, as JSON, and `ends` where each ends.
+    `rows` is the rows themselves, as JSON, and `ends` where each ends. A search task's `corpus` has further arrays.
     """
 
     origin: Origin
@@ -95,6 +96,10 @@ class Scan:
     @property
     def size(self) -> int:
         return self.fingerprint["rows"]
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return Corpus(self.arrays)
 
     def examples(self, rows: Array | None = None) -> Iterator[Examples]:
         """All, or these."""
@@ -132,7 +137,10 @@ def write_scan(
     weights = sha256()
     notes, fingerprint, counts = Notes(table), Fingerprint(schema), Counter[str]()
     counting, end, spec = Counting("Checked", rows), 0, schema.spec
+    corpus = CorpusWriter(writer) if spec.has_corpus(schema) else None
     for kept, examples in good_rows(table, schema, notes):
+        if corpus:
+            corpus.add(spec.documents(schema, examples))
         texts, targets = fingerprint.add(examples)
         lines = [*map("[{}]".format, texts)] if spec.has_array_targets else [*map("[{},{}]".format, texts, targets)]
         plain = [normalised("\0".join(row)) for row in examples.texts]
@@ -141,27 +149,30 @@ def write_scan(
             "ends": end + np.cumsum([*map(len, lines)]),
             "numbers": np.array(examples.numbers, np.int64),
             "sizes": _sizes(examples.texts, plain),
-            "texts": _hashes(plain),
+            "texts": hashes(plain),
             "targets": _repeating_hashes(targets),
             "classes": spec.classes(schema, examples, counts),
         }
         if grouping:
             arrays["groups"] = _given_groups(table, grouping, kept, plain, notes)
         elif groups := spec.groups(schema, kept, examples):
-            arrays["groups"] = _hashes(groups)
+            arrays["groups"] = hashes(groups)
         if weight:
             arrays["weights"] = _numbers(partial(weight_of, table, weight), kept, notes)
             weights.update(arrays["weights"].tobytes())
         writer.append(arrays)
         end = arrays["ends"][-1]
         counting.add(len(kept))
-    findings = notes.findings()
+    findings, further = notes.findings(), {"weights": weights.hexdigest()} if weight else dict[str, Any]()
+    if corpus and table.corpus:
+        corpus.add(table.corpus())
+        further |= {"corpus": corpus.digest.hexdigest()}
     return {
         "origin": {"name": table.name, "unit": table.unit, "parts": list(table.parts)},
         "columns": table.columns,
         "named": table.named,
         "schema": asdict(schema),
-        "fingerprint": fingerprint.to_json() | ({"weights": weights.hexdigest()} if weight else {}),
+        "fingerprint": fingerprint.to_json() | further,
         "counts": {name: counts[name] for name in spec.class_names(schema)},
         "bad_rows": sum(found.count for found in findings if found.level == "error" and found.kind not in _KEPT),
         "dated": bool(grouping and grouping.clock),
@@ -169,29 +180,21 @@ def write_scan(
     }
 
 
-def normalised(text: str) -> str:
-    return " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
-
-
 def _sizes(rows: Sequence[tuple[str, ...]], plain: Sequence[str]) -> Array:
     words = [text.count(" ") + len(row) if text else 0 for row, text in zip(rows, plain, strict=True)]
     return np.stack([[*map(len, map("".join, rows))], words], axis=1).astype(np.int32)
 
 
-def _hashes(texts: Sequence[str]) -> Array:
-    return np.frombuffer(b"".join([blake2b(text.encode(), digest_size=8).digest() for text in texts]), np.int64)
-
-
 def _repeating_hashes(texts: Sequence[str]) -> Array:
     places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
-    return _hashes([*places])[[*map(places.__getitem__, texts)]]
+    return hashes([*places])[[*map(places.__getitem__, texts)]]
 
 
 def _given_groups(table: Table, grouping: Grouping, rows: Sequence[Row], texts: Sequence[str], notes: Notes) -> Array:
     """A row with no group goes with its duplicates."""
     values = [as_text(cells[grouping.column]).strip() for _, cells in rows]
     if not grouping.clock:
-        return _hashes([value.casefold() or f"\0{text}" for value, text in zip(values, texts, strict=True)])
+        return hashes([value.casefold() or f"\0{text}" for value, text in zip(values, texts, strict=True)])
     return _numbers(partial(grouping.moment, table), rows, notes)
 
 

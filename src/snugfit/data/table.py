@@ -69,7 +69,8 @@ class Origin:
 class Table(Origin):
     """`scan` reads the rows afresh. `fields` are the further columns, such as `user.name`, that lie inside objects.
 
-    `quoted` says that quotes may join several lines into a row.
+    `quoted` says that quotes may join several lines into a row. `corpus` reads the documents that queries are searched
+    among, where the source has them apart from its rows.
     """
 
     columns: tuple[str, ...]
@@ -77,6 +78,7 @@ class Table(Origin):
     named: bool = True
     fields: tuple[str, ...] = ()
     quoted: bool = False
+    corpus: Callable[[], Iterator[str]] | None = None
 
     def column(self, wanted: str) -> str | None:
         """The column of that name, in any case, or of that number from 1."""

@@ -9,6 +9,8 @@ Span = tuple[int, int]
 _ALONE = f"{SPACELESS}\uac00-\ud7af"
 _MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
 _WORD = re.compile(rf"(?:[^\W_{_ALONE}]|[{_MARKS}])+|\S")
+KEYWORD = re.compile(f"[{SPACELESS}]|[^\\W{SPACELESS}]+")
+"""What two texts are compared by: a word, or a character of a script without spaces."""
 _SPACELESS = re.compile(f"[{SPACELESS}]")
 
 

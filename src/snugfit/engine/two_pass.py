@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from snugfit.batching import Rows
+from snugfit.batching import Rows, cut
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.optim.updater import Updater
 from snugfit.runtime.device import upload
@@ -21,6 +21,8 @@ from snugfit.utils.rng import RngKey
 
 if TYPE_CHECKING:
     from snugfit.engine.step_runner import StepRunner
+
+_CPU_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,16 @@ class TwoPassStep:
         self.runner.prepare(self.updater, microbatch)
         self.runner.seed(self.seed, self.step)
         with self.runner.watched():
-            losses = self.runner.objective.loss(self.rows, self._forward(np.arange(len(self.rows)), microbatch))
+            losses = self.runner.objective.loss(self.rows, self._whole_forward(microbatch))
             self.updater.differentiate(self._scaled(losses))
         return losses.detach().cpu().numpy()
+
+    def _whole_forward(self, microbatch: MicrobatchConfig) -> Tensor:
+        """A CPU is faster on rows of like length that fit its cache, though all their activations are kept."""
+        objective, is_cut = self.runner.objective, self.runner.device.is_cpu and not self.runner.shard
+        parts = cut(objective.lengths[self.rows], objective.cost, _CPU_TOKENS if is_cut else microbatch.tokens)
+        outputs = torch.cat([self._forward(slots, microbatch) for slots in parts])
+        return outputs[upload(np.concatenate(parts).argsort(), outputs.device)]
 
     def _outputs(self, microbatch: MicrobatchConfig) -> dict[int, NDArray[Any]]:
         """Of this process's rows, by slot."""

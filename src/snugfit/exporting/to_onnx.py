@@ -20,6 +20,7 @@ from snugfit.utils import extras
 # A protobuf file holds 2 GiB.
 _LARGEST_WHOLE_FILE = 1.8 * 2**30
 _OPSET = 20
+_OUTPUTS = {Head.ANSWERS: ["start_logits", "end_logits"], Head.STATES: ["last_hidden_state"]}
 
 
 class _Graph(nn.Module):
@@ -43,7 +44,7 @@ def write(source: ModelSource, head: Head, folder: Path, int8: bool) -> None:
     model.config.use_cache = False
     encoded = source.tokenizer(["Rows of unequal length .", "One .", "And a third ."], padding=True)
     example = {name: torch.tensor(rows) for name, rows in encoded.items()}
-    graph = _Graph(model, list(example), ["start_logits", "end_logits"] if head is Head.ANSWERS else ["logits"]).eval()
+    graph = _Graph(model, list(example), _OUTPUTS.get(head, ["logits"])).eval()
     if head is Head.LABELS:
         _trim_last_layer(graph, list(example.values()))
     traced = _trace(graph, list(example.values()), source.name)

@@ -1,7 +1,8 @@
 """What `predict`, `evaluate`, the server and the export need of a saved model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from snugfit.config import Execution, Generation
@@ -41,6 +42,24 @@ class Predictor(ABC):
     def with_threshold(self, min_score: float) -> "Predictor":
         """One that gives no label under this score."""
         raise SettingsError(f"--min-score is for classification, not {self.schema.task}. Leave it out.")
+
+    def embedding(self, as_query: bool = False, dimensions: int | None = None) -> "Predictor":
+        """One that gives each text's `embedding`, cut to so many dimensions."""
+        raise SettingsError(f"This is a {self.schema.task} model, which gives no embeddings. Use an embedding model.")
+
+    def ranking(self) -> "Predictor":
+        """One that gives a `score` for each pair of a query and a document."""
+        raise SettingsError(
+            f"This is a {self.schema.task} model, which does not rank documents. Use a reranker or an embedding model."
+        )
+
+    def suited_to(self, table: Table) -> "Predictor":
+        """The one to score this table with, where a model that snugfit did not train may be for several tasks."""
+        return self
+
+    def files_beside(self) -> Callable[[Path], None]:
+        """What writes the further files that an export needs. It does not keep the model in memory."""
+        return lambda folder: None
 
     def serving(self, top_k: int | None = None) -> "Predictor":
         """One for the server, which cuts no prompt short, and gives so many candidates where the task ranks them."""

@@ -1,17 +1,21 @@
 """The Run that `snugfit.load` and `snugfit.train` return."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
+import numpy as np
+from numpy.typing import NDArray
+
 from snugfit.config import Execution, Generation, Recipe
 from snugfit.config.given import generation_of, named_function
+from snugfit.config.settings import parsed
 from snugfit.config.typed import GenerationSettings
-from snugfit.config.values import columns
+from snugfit.config.values import columns, whole
 from snugfit.data.conversations import holds_turns
 from snugfit.data.formats.sources import Source, label_file
 from snugfit.data.schema import Schema
@@ -152,7 +156,8 @@ class Run:
     def predict_rows(
         self, data: Source, *, text: Columns = None, header: bool | None = None, quiet: bool = False,
         prompt: str | None = None, encoding: str | None = None, min_precision: float | None = None,
-        min_score: float | None = None, **generation: Unpack[GenerationSettings],
+        min_score: float | None = None, as_query: bool = False, dimensions: int | None = None,
+        **generation: Unpack[GenerationSettings],
     ) -> Iterator[dict[str, Any]]:  # fmt: skip
         """Predict for a table of any size, without holding all the results in memory.
 
@@ -166,6 +171,8 @@ class Run:
             min_precision: For a classifier, answer only where it reached this precision on the validation data.
                 Elsewhere `label` is None.
             min_score: For a classifier, answer only where the top probability is at least this.
+            as_query: For an embedding model, embed the texts as queries and not as documents.
+            dimensions: For an embedding model, keep only the first so many.
             **generation: Any field of `Generation`, such as `max_new_tokens` or `temperature`.
 
         Returns:
@@ -184,16 +191,73 @@ class Run:
             if shared is None:
                 return
             predictor = self._for(shared, prompt, min_precision, min_score)
+            predictor = predictor.embedding(as_query, dimensions) if as_query or dimensions is not None else predictor
             table = open_table(data, predictor.schema, header, _encoding(encoding))
-            yield from self._beside_rows(predictor, table, _columns(text), generation_of(generation))
+            yield from self._beside_rows(predictor, table, _columns(text), generation_of(generation), as_query)
 
     def _beside_rows(
-        self, predictor: Predictor, table: Table, text: tuple[str, ...] | None, how: Generation | None
-    ) -> Iterator[dict[str, Any]]:
+        self, predictor: Predictor, table: Table, text: tuple[str, ...] | None, how: Generation | None,
+        as_query: bool = False,
+    ) -> Iterator[dict[str, Any]]:  # fmt: skip
         is_plain = predictor.schema.spec.has_array_targets
-        for prediction, (_, cells) in zip(predict(predictor, table, text, how), table.scan(), strict=True):
+        for prediction, (_, cells) in zip(predict(predictor, table, text, how, as_query), table.scan(), strict=True):
             given = {name: cells[name] if is_plain else as_given(cells[name]) for name in table.columns}
             yield {**prediction, "input": given}
+
+    def embed(
+        self, texts: str | Iterable[str], *, as_query: bool = False, dimensions: int | None = None
+    ) -> NDArray[np.float32]:
+        """Embed one text or many with an embedding model.
+
+        Args:
+            texts: A text, or any number of them.
+            as_query: Embed them as queries and not as documents. It matters for a model with prompts, such as E5.
+            dimensions: Keep only the first so many, as for a model that was trained with `matryoshka`.
+
+        Returns:
+            A NumPy vector for one text, or an array with a row for each.
+
+        Example:
+            ```python
+            import snugfit
+
+            model = snugfit.load("sentence-transformers/all-MiniLM-L6-v2")
+            documents = model.embed(["Refunds take five days.", "We ship on Mondays."])
+            print(documents @ model.embed("When do I get my money back?", as_query=True))
+            ```
+        """
+        if isinstance(texts, str):
+            return self.embed([texts], as_query=as_query, dimensions=dimensions)[0]
+        predictor, listed = self._predictor.embedding(as_query, dimensions), [*texts]
+        with showing_messages(quiet=True), threads.chosen():
+            found = [np.array(one["embedding"], np.float32) for one in predictor.predict_texts(listed or [""], None)]
+        return np.array(found)[: len(listed)]
+
+    def rank(self, query: str, documents: Iterable[str], *, top_k: int | None = None) -> list[dict[str, Any]]:
+        """Put documents in order for a query, with a reranker or an embedding model.
+
+        Args:
+            query: What is searched for.
+            documents: The texts to put in order.
+            top_k: Give only the best so many.
+
+        Returns:
+            A dict for each document, best first, with its `index` in `documents`, its `score` and its `text`.
+
+        Example:
+            ```python
+            import snugfit
+
+            model = snugfit.load("sentence-transformers/all-MiniLM-L6-v2")
+            print(model.rank("When do I get my money back?", ["Refunds take five days.", "We ship on Mondays."]))
+            ```
+        """
+        texts = [documents] if isinstance(documents, str) else [*documents]
+        predictor, most = self._predictor.ranking(), parsed("top_k", whole(1), top_k)
+        with showing_messages(quiet=True), threads.chosen():
+            found = [*predictor.predict_texts([(query, text) for text in texts], None)] if texts else []
+        ranked = [{"index": place, "score": found[place]["score"], "text": text} for place, text in enumerate(texts)]
+        return sorted(ranked, key=lambda one: -one["score"])[:most]
 
     def evaluate(
         self, data: Source, *, text: Columns = None, label: Columns = None, header: bool | None = None,
@@ -237,6 +301,7 @@ class Run:
             how = generation_of(generation) or (Generation() if generate else None)
             labels = label_file(data, _columns(label))
             table = open_table(data, predictor.schema, header, _encoding(encoding), scored=True, labels=labels)
+            predictor = predictor if label else predictor.suited_to(table)
             schema = predictor.match(table, _columns(text), None if labels else _columns(label))
             schema, slices = with_unknown_labels(table, schema, unknown_labels), slices_of(table, slice_by)
             return assess_in_slices(predictor, table, schema, how, self._extra_metric(metric, schema), slices).scores

@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from snugfit.config import Execution, Generation
-from snugfit.data.examples import Examples, stream_examples
+from snugfit.data.examples import Examples, stream_corpus, stream_examples
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
 from snugfit.data.store.literals import TokenRules
@@ -48,8 +49,8 @@ def open_predictor(
         )
     if "schema" in stored:
         spec = spec_of(stored["schema"]["task"])
-    else:  # What is clearly nothing else is a classifier.
-        spec = next((spec for spec in all_specs() if spec.opens(source)), all_specs()[0])
+    else:  # A later task is the more particular. What is clearly nothing else is a classifier.
+        spec = next((spec for spec in reversed(all_specs()) if spec.opens(source)), all_specs()[0])
     rules = TokenRules.stored(stored)
     rules = rules if special_tokens is None else replace(rules, special_tokens=special_tokens)
     kind = spec.predictor_class()
@@ -89,13 +90,17 @@ def _stand_by(process_group: ProcessGroup, name: str, execution: Execution, spec
         process_group.obey(predictor)
 
 
-def predict(predictor: Predictor, table: Table, text: Columns, how: Generation | None) -> Iterator[dict[str, Any]]:
+def predict(
+    predictor: Predictor, table: Table, text: Columns, how: Generation | None, as_query: bool = False
+) -> Iterator[dict[str, Any]]:
+    """`as_query` says that the predictor embeds queries. The other processes must then read the same prompt."""
     schema, parts = predictor.requests(table, text)
-    with predictor.room.process_group.summoned(_help_to_predict, schema, how):
+    with predictor.room.process_group.summoned(_help_to_predict, schema, how, as_query):
         yield from predictor.predict_examples(schema, _relayed(predictor, parts), how)
 
 
-def _help_to_predict(predictor: Predictor, schema: Schema, how: Generation | None) -> None:
+def _help_to_predict(predictor: Predictor, schema: Schema, how: Generation | None, as_query: bool) -> None:
+    predictor = predictor.embedding(as_query) if as_query else predictor
     deque(predictor.predict_examples(schema, _relayed(predictor), how), maxlen=0)
 
 
@@ -103,8 +108,9 @@ def assess(
     predictor: Predictor, table: Table, schema: Schema, how: Generation | None, extra: ExtraMetric | None = None
 ) -> Assessment:
     """`schema` is the table's, from the predictor's `match`."""
+    corpus = stream_corpus(table) if schema.spec.has_corpus(schema) else ()
     with predictor.room.process_group.summoned(_help_to_assess, schema, how, bool(extra)):
-        parts = _relayed(predictor, stream_examples(table, schema))
+        parts = _relayed(predictor, chain(stream_examples(table, schema), corpus))
         found, answers = predictor.assess(schema, parts, table.name, how, keeps=bool(extra))
     if extra and answers:
         extra.add_to(found, answers)
@@ -112,6 +118,7 @@ def assess(
 
 
 def _help_to_assess(predictor: Predictor, schema: Schema, how: Generation | None, keeps: bool) -> None:
+    predictor = predictor if schema.task == predictor.schema.task else predictor.ranking()  # See `suited_to`.
     predictor.assess(schema, _relayed(predictor), "", how, keeps=keeps)
 
 

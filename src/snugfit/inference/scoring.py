@@ -62,7 +62,7 @@ def assess_in_slices(
         found = assess(predictor, table, schema, how, extra)
     for name, rows in slices.items():
         with handled_by(logging.NullHandler(), "snugfit"):
-            scores = assess(predictor, table.only(rows), schema, how, extra).scores
+            scores = found.scores_of(rows) or assess(predictor, table.only(rows), schema, how, extra).scores
         overall = {"rows": len(rows)} | {key: value for key, value in scores.items() if "/" not in key}
         found.scores |= {slice_key(name, key): value for key, value in overall.items()}
     return found

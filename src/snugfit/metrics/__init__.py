@@ -187,6 +187,11 @@ def names_in(scores: dict[str, float]) -> list[str]:
     return [name for name in scores if "/" not in name and name not in others]
 
 
+def references_in(scores: dict[str, float]) -> list[str]:
+    """Which of `baseline` and `before` a summary has beside its scores."""
+    return [kind for kind in ("baseline", "before") if any(f"{name}_{kind}" in scores for name in names_in(scores))]
+
+
 def _f1(hits: Array, marked: Array, labels: Sequence[str]) -> tuple[float, dict[str, float]]:
     """A label that is neither true nor predicted anywhere has no F1, and stays out of the mean."""
     each = {f"f1/{labels[i]}": float(2 * hits[i] / marked[i]) for i in np.flatnonzero(marked).tolist()}

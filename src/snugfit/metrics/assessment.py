@@ -42,6 +42,10 @@ class Assessment:
         rounded = {name: values.round(6).tolist() for name, values in samples.items()}
         return cls(metrics.summary(scorer, baseline, rows, samples), rounded)
 
+    def scores_of(self, rows: Sequence[int]) -> dict[str, float] | None:
+        """Those of some of its rows, if a table of only those rows would not give them."""
+        return None
+
 
 def worst_rows(faults: Array, most: int = MOST_CASES) -> list[int]:
     """`faults` is above 0 for a row that is wrong."""

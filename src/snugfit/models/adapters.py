@@ -20,7 +20,7 @@ from snugfit.models.saving import writing
 from snugfit.models.source import Head, Model, output_layer
 
 _PEFT_TASKS = {Head.LABELS: "SEQ_CLS", Head.SEQ2SEQ: "SEQ_2_SEQ_LM", Head.CAUSAL: "CAUSAL_LM", Head.MASKED: None}
-_PEFT_TASKS |= {Head.TAGS: "TOKEN_CLS", Head.ANSWERS: "QUESTION_ANS"}
+_PEFT_TASKS |= {Head.TAGS: "TOKEN_CLS", Head.ANSWERS: "QUESTION_ANS", Head.STATES: "FEATURE_EXTRACTION"}
 _EMBEDDING_NORMS = (".embeddings.", "layernorm_embedding.", "encoder.LayerNorm.")
 
 
@@ -84,6 +84,8 @@ def adapt(
     `new` names the weights that the checkpoint lacks, and `added` the tokens. Both are always trained.
     """
     frozen = _frozen_layers(model, recipe.freeze)
+    if head is Head.STATES and (pooler := getattr(model, "pooler", None)):  # No embedding reads it.
+        pooler.requires_grad_(False)
     if recipe.lora:
         return _add_lora(model, head, recipe, frozen, new, added)
     if recipe.freeze is not None:
@@ -167,6 +169,8 @@ def _is_fused(model: Model, name: str) -> bool:
 def _whole_modules(model: Model, head: Head, new: Collection[str]) -> list[str]:
     """A classifier's head, and whatever starts at random, is trained whole and saved with the adapter."""
     names = {name.rpartition(".")[0] for name in new}
+    if head is Head.STATES:
+        return sorted(names)
     if not head.has_vocabulary:
         heads = [name for name, part in model.named_children() if part is not model.base_model and [*part.parameters()]]
         others = sorted(name for name in names if name.partition(".")[0] not in heads)

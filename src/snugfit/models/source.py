@@ -41,6 +41,7 @@ class Head(Enum):
     SEQ2SEQ = "AutoModelForSeq2SeqLM"
     CAUSAL = "AutoModelForCausalLM"
     MASKED = "AutoModelForMaskedLM"
+    STATES = "AutoModel"
 
     @property
     def loader(self) -> Any:
@@ -53,7 +54,7 @@ class Head(Enum):
     @property
     def noun(self) -> str:
         nouns = {Head.LABELS: "classifier", Head.TAGS: "tagger", Head.ANSWERS: "model for extractive-qa"}
-        return nouns.get(self, "language model")
+        return (nouns | {Head.STATES: "embedding model"}).get(self, "language model")
 
     @property
     def example(self) -> str:
@@ -204,7 +205,7 @@ class ModelSource:
             )
         form, example = _NEEDS.get(head, (self.form, ""))
         if form != self.form:
-            suited = [spec for spec in all_specs() if not spec.has_new_head]
+            suited = [spec for spec in all_specs() if Head(spec.auto_class).has_vocabulary]
             other = " or ".join(spec.name for spec in suited if _NEEDS[Head(spec.auto_class)][0] == self.form)
             start = f"{task} needs {'a' if form == 'decoder' else 'an'} {form} model, and {self.name} is not one"
             if self.form == "encoder" and self.config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
@@ -217,7 +218,7 @@ class ModelSource:
 
         config = copy.deepcopy(self.config)
         if not head.has_vocabulary:
-            config.problem_type, config.num_labels = None, 2 if head is Head.ANSWERS else outputs
+            config.problem_type, config.num_labels = None, 2 if head is Head.ANSWERS else max(1, outputs)
         if type(config) not in head.loader._model_mapping:
             raise ModelError(
                 f"transformers has no {head.noun} for {self.name} (a {config.model_type} model). "
@@ -261,7 +262,7 @@ class ModelSource:
             )
         return model.eval()
 
-    def load_language_model(self, head: Head, precision: str) -> tuple[Model, set[str]]:
+    def load_as_it_is(self, head: Head, precision: str) -> tuple[Model, set[str]]:
         """Return the model, and the names of the weights that are new."""
         model, missing = self._load(head, self.config, precision)
         self._warn_of(missing)
@@ -321,7 +322,7 @@ class ModelSource:
         if precision != "fp32":
             quantized.widen_the_rest(model)
         tokens.resize(model, self.added_tokens.stop)
-        return model, missing
+        return model, {name for name in missing if not (head is Head.STATES and name.startswith("pooler."))}
 
     def read(self, loader: Any, config: Any, dtype: torch.dtype) -> tuple[Model, set[str]]:
         """The checkpoint as this auto class loads it, and the names of the weights that it lacks."""

@@ -29,6 +29,8 @@ class _Pace:
 _CPU, _ACCELERATOR = _Pace(1024, 50, 300), _Pace(32_768, 4000, 25_000)
 # Few of its tokens have a target, and each micro-batch reads the vocabulary's and the decoder's weights for those few.
 _CPU_WRITER = _Pace(4096, 50, 300)
+# In best sizes. Past this, sparing a step its second pass is not worth the memory.
+_MOST_WHOLE = 10
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Planner:
     An objective whose cost is not in tokens is a module of the user's, with no layers that snugfit could checkpoint.
     A model that `gains_from_size` takes larger micro-batches on a CPU.
     Micro-batches of `graphs_up_to` so many tokens are replayed as CUDA graphs, if there is room for their pool.
+    A step that `gains_from_whole` has rows that depend on each other, so cutting it costs a second forward pass.
     """
 
     footprint: Callable[[MicrobatchConfig], MemoryFootprint]
@@ -97,6 +100,7 @@ class Planner:
     counts_tokens: bool = True
     gains_from_size: bool = False
     graphs_up_to: float = 0
+    gains_from_whole: bool = False
 
     def memory_plan(self, execution: Execution) -> MemoryPlan:
         """What `execution` sets is kept for the planned configuration. Those under it may use anything."""
@@ -148,10 +152,14 @@ class Planner:
         sizes = [largest or (whole if stays_whole else self._pace.best_size)]
         while sizes[-1] > 1:
             sizes.append(sizes[-1] * 3 // 4 if sizes[-1] > 32 else sizes[-1] // 4 or 1)
+        # A later epoch's steps may be a little larger.
+        if self.gains_from_whole and not largest and sizes[0] < whole <= _MOST_WHOLE * self._pace.best_size:
+            sizes.insert(0, math.ceil(1.1 * whole))
+        largest_forward = int(1.5 * self._pace.best_size) if self.gains_from_whole else math.inf
         # With no backward pass a token takes far less memory, which only an accelerator turns into speed.
         stretch = 1 if self.device.is_cpu or not self.counts_tokens else 3
         return [
-            MicrobatchConfig(size, size * (1 if recompute else stretch), recompute, offload)
+            MicrobatchConfig(size, int(min(size, largest_forward)) * (1 if recompute else stretch), recompute, offload)
             for size, recompute, offload in product(
                 sizes if self.splittable else [whole], [False, True][: 1 + self.counts_tokens], [False, True]
             )
@@ -159,6 +167,8 @@ class Planner:
 
     def _time(self, microbatch: MicrobatchConfig) -> float:
         passes = (1 + self._pace.per_micro_batch / microbatch.tokens) * (4 / 3 if microbatch.recompute else 1)
+        if self.gains_from_whole:  # Just under what recomputing costs, which takes more memory.
+            passes *= 1.25 if microbatch.tokens < self.step_cost else 1
         return passes + microbatch.offload * self._pace.per_offload / self.step_cost
 
 

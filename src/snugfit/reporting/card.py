@@ -71,7 +71,7 @@ def _sealed(text: str) -> str:
 def _header(record: Record, scores: dict[str, dict[str, float]], data: str, base: str | None) -> str:
     schema, name = Schema.from_json(record.schema or {}), re.sub(r"[^\w.-]+", "-", data).strip("-") or "data"
     task = schema.spec.hub_task(schema)
-    header: dict[str, Any] = {"library_name": "transformers"}
+    header: dict[str, Any] = {"library_name": schema.spec.library}
     header |= {"tags": ["snugfit", task]} if task == _ONLY_A_TAG else {"pipeline_tag": task, "tags": ["snugfit"]}
     if base:
         header["base_model"] = base
@@ -90,12 +90,14 @@ def _score_table(scores: dict[str, float]) -> list[str]:
     def shown(name: str) -> str:
         return f"{scores[name]:.4f}" if name in scores else ""
 
-    other = "before" if any(name.endswith("_before") for name in scores) else "baseline"
+    others = metrics.references_in(scores) or ["baseline"]
     rows = [
-        [n, shown(n), f"{shown(f'{n}_low')} to {shown(f'{n}_high')}" * (f"{n}_low" in scores), shown(f"{n}_{other}")]
+        [n, shown(n), f"{shown(f'{n}_low')} to {shown(f'{n}_high')}" * (f"{n}_low" in scores)]
+        + [shown(f"{n}_{other}") for other in others]
         for n in metrics.names_in(scores)
     ]
-    return _table(["Metric", "Score", "95% interval", "Before training" if other == "before" else "Baseline"], rows)
+    titles = ["Before training" if other == "before" else "Baseline" for other in others]
+    return _table(["Metric", "Score", "95% interval", *titles], rows)
 
 
 def _table(head: list[str], rows: list[list[str]]) -> list[str]:

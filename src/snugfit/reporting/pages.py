@@ -17,6 +17,7 @@ from snugfit.config.values import show_size
 from snugfit.errors import FolderError
 from snugfit.metrics import calibration
 from snugfit.metrics.assessment import SUSPECT_LOSS
+from snugfit.metrics.ranking import DEPTH
 from snugfit.reporting import charts, comparison, spans, verdict
 from snugfit.reporting.charts import Series, chart
 from snugfit.reporting.distillation import against_teacher
@@ -62,6 +63,9 @@ def _of_run(run: StoredRun) -> dict[str, Any]:
         "warnings": verdict.warnings_of(run),
         "distillation": "student" in taught and against_teacher(taught, run.metrics, run.metric),
         "names": {split: metrics.names_in(found) for split, found in run.metrics.items()},
+        "references": {split: metrics.references_in(found) for split, found in run.metrics.items()},
+        "changes": drawn.get("changes"),
+        "depth": DEPTH,
         "slices": comparison.sliced([run], run.split, run.metric),
         "curves": [*filter(None, _curves(run))],
         "plots": [*filter(None, _plots(drawn))],
@@ -115,7 +119,10 @@ def settings_of(record: Record) -> dict[str, str]:
     for name in ("model", "teacher", "unlabelled"):
         if (path := Path(str(chosen.get(name, "")))).is_absolute():
             chosen[name] = path.name
-    return {flag(name): ", ".join(value) if isinstance(value, tuple) else str(value) for name, value in chosen.items()}
+    return {
+        flag(name): ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        for name, value in chosen.items()
+    }
 
 
 def _of_several(runs: list[StoredRun]) -> dict[str, Any]:

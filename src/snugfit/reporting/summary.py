@@ -4,6 +4,7 @@ from snugfit import metrics
 from snugfit.errors import plural
 from snugfit.reporting import verdict
 from snugfit.reporting.stored import SPLIT_NAMES, StoredRun, show_score
+from snugfit.tasks.registry import spec_of
 
 # What the baseline does, by a metric that is scored with it.
 _BASELINES = {
@@ -59,9 +60,12 @@ def _quality(run: StoredRun) -> str:
     name, other = compared
     text += "," if name == metric else f". Its {name} is {show_score(scores[name])},"
     how = next((words for key, words in _BASELINES.items() if f"{key}_baseline" in scores), "one answer for every row")
+    how = (run.record.recipe.task and spec_of(run.record.recipe.task).baseline) or how
     against = f"the baseline of {how}" if other.kind == "baseline" else "before training"
     judged = "not clearly " if not other.is_surely_beaten else "clearly " * (f"{name}_low" in scores)
-    return f"{text} which is {judged}better than {against} ({show_score(other.score)})."
+    text = f"{text} which is {judged}better than {against} ({show_score(other.score)})."
+    before = scores.get(f"{name}_before") if other.kind == "baseline" else None
+    return text if before is None else f"{text} Before training it was {show_score(before)}."
 
 
 def _overfitting(run: StoredRun) -> str:

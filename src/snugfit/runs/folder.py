@@ -9,10 +9,13 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from snugfit.config.values import show_size
+from snugfit.data.store import Arrays
 from snugfit.errors import FolderError, listing
 from snugfit.runs import manifest, steps
 from snugfit.runs.record import Record
@@ -22,6 +25,7 @@ log = logging.getLogger(__name__)
 DETAILS, LABEL_ERRORS = _DETAILS = "details.json", "label-errors.csv"
 # run.json is last: a folder that is being filled becomes a run, or a finished one, only once the rest is there.
 _ENTRIES = ("model", "adapter", "metrics.json", *_DETAILS, steps.NAME, "log.jsonl", "checkpoints", "run.json")
+_PRECOMPUTED = "precomputed.npz"
 _LOCK, _READY = ".snugfit.lock", ".snugfit-ready"
 
 
@@ -111,6 +115,19 @@ class RunFolder:
         with suppress(OSError, ValueError):
             return files.read_json(self.current(DETAILS))
         return {}
+
+    def precomputed(self) -> Arrays:
+        """What the task worked out with the starting weights. Empty if that is lost."""
+        with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(self.checkpoints / _PRECOMPUTED) as arrays:
+            return dict(arrays)
+        return {}
+
+    def write_precomputed(self, arrays: Arrays) -> None:
+        files.remove(path := self.checkpoints / _PRECOMPUTED)
+        if arrays:
+            with files.aside_of(path).open("wb") as file:
+                np.savez(file, **arrays)  # type: ignore[arg-type]
+            files.publish(files.aside_of(path), path)
 
     def write_details(self, details: dict[str, Any]) -> None:
         files.write_text(self.path / DETAILS, json.dumps(details))

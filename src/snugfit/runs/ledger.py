@@ -51,7 +51,7 @@ class Ledger:
             ledger = cls(**{**stored, "trials": [Trial(**trial) for trial in stored["trials"]]})
             if ledger.format_version < 6:
                 ledger.recipe["data_version"] = 1
-            elif ledger.format_version < 8:
+            elif ledger.format_version < 9:
                 ledger.recipe.setdefault("data_version", ledger.format_version - 4)
             if any(Path(name).name != name or name.startswith(".") for name in ledger.runs):
                 raise ValueError("it names a run outside its folder")

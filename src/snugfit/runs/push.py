@@ -16,7 +16,7 @@ def push(folder: Path, repo: str, public: bool) -> str:
     listed = manifest.read(folder, EXPORT) or manifest.read(folder)
     if (folder / manifest.NAME).exists() and (damage := manifest.damage(folder)):
         raise ModelError(f"{damage}, so nothing is pushed. Copy the whole model again.")
-    written = [*listed["files"], "README.md"] if listed else None
+    written = [*(name + "/*" * (folder / name).is_dir() for name in listed["files"]), "README.md"] if listed else None
     hub = HfApi()
     try:
         made = hub.create_repo(repo, private=not public, exist_ok=True)

@@ -13,7 +13,7 @@ from snugfit.config import Execution, Recipe
 from snugfit.errors import FolderError
 from snugfit.utils import rng as keys
 
-FORMAT = 8
+FORMAT = 9
 LEVELS = ("identical", "equivalent", "statistical")
 
 

@@ -17,7 +17,7 @@ from snugfit.data.checks import limits
 from snugfit.data.schema.prompts import columns_in
 from snugfit.errors import BudgetError, UserError
 from snugfit.runs.record import library_versions
-from snugfit.serving import chat_api, inference_api
+from snugfit.serving import chat_api, inference_api, search_api
 from snugfit.serving.batcher import Busy
 from snugfit.serving.inference_api import TooLarge
 from snugfit.serving.page import page_for
@@ -73,7 +73,19 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
     async def chat(request: Request) -> Response:
         return await _answer(request, chat_api.ChatRequest, partial(chat_api.complete, service))
 
+    _add_search_routes(app, service, guarded)
     return app
+
+
+def _add_search_routes(app: FastAPI, service: Service, guarded: dict[str, Any]) -> None:
+    @app.post("/v1/embeddings", openapi_extra=_described(search_api.EmbeddingRequest), **guarded)
+    async def embeddings(request: Request) -> Response:
+        return await _answer(request, search_api.EmbeddingRequest, partial(search_api.embed, service))
+
+    @app.post("/v1/rerank", include_in_schema=False, **guarded)
+    @app.post("/rerank", openapi_extra=_described(search_api.RerankRequest), **guarded)
+    async def rerank(request: Request) -> Response:
+        return await _answer(request, search_api.RerankRequest, partial(search_api.rerank, service))
 
 
 def _watchdog(api_key: str | None, loopback: str | None) -> Callable[..., Awaitable[None]]:

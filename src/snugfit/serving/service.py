@@ -11,6 +11,8 @@ from snugfit.inference.predictor import Predictor
 from snugfit.serving.batcher import Batcher, Work
 from snugfit.tasks.language.generator import Partial
 
+Use = tuple[Any, ...]
+"""A method of `Predictor` that gives one for another use, and its arguments."""
 _SECONDS_FOR_A_PASS = 5
 
 
@@ -51,7 +53,7 @@ class Service:
 
     def start(
         self, inputs: Sequence[Any], options: dict[str, Any] | None = None, listeners: Sequence[Listener] = (),
-        top_k: int | None = None,
+        top_k: int | None = None, use: Use = (),
     ) -> "asyncio.Future[list[Any]]":  # fmt: skip
         """`options` are fields of `Generation`; with them, there is a listener for each input.
 
@@ -61,7 +63,8 @@ class Service:
         how = Generation(**given) if options is not None else None
         # A sample depends on its place in the batch, so one with a seed runs alone.
         alone = object() if how and how.temperature and "seed" in given else None
-        work = Work(inputs, (how, alone, top_k, *_shape(inputs[0])), (how, alone, listeners, top_k))
+        self._used(use)  # What the model cannot do is refused at once.
+        work = Work(inputs, (how, alone, top_k, use, *_shape(inputs[0])), (how, alone, listeners, top_k, use))
         self.batcher.submit(work)
 
         def leave(_: object) -> None:
@@ -76,9 +79,12 @@ class Service:
         self._is_closing = True
         self.batcher.close(_SECONDS_FOR_A_PASS)
 
+    def _used(self, use: Use) -> Predictor:
+        return getattr(self.predictor, use[0])(*use[1:]) if use else self.predictor
+
     def _run(self, batch: list[Work]) -> list[Any]:
-        inputs, (how, alone, _, top_k) = [one for work in batch for one in work.inputs], batch[0].extra
-        predictor = self.predictor.serving(top_k)
+        inputs, (how, alone, _, top_k, use) = [one for work in batch for one in work.inputs], batch[0].extra
+        predictor = self._used(use).serving(top_k)
         if how is None:
             return _marking_truncated(predictor, inputs, list(predictor.predict_texts(inputs, None)))
         listeners = [listener for work in batch for listener in work.extra[2]]

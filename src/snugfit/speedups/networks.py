@@ -34,7 +34,10 @@ def in_rows(states: Tensor, tokens: Tokens) -> Any:
 
 
 def _logits(output: Any) -> Tensor:
-    return output.logits if "logits" in output else torch.stack([output.start_logits, output.end_logits], -1)
+    """A model with no head gives its states."""
+    if "start_logits" in output:
+        return torch.stack([output.start_logits, output.end_logits], -1)
+    return output.logits if "logits" in output else output.last_hidden_state
 
 
 class Network(Protocol):
@@ -44,7 +47,7 @@ class Network(Protocol):
         """A classifier's logits."""
 
     def marks(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
-        """The logits of a model that marks spans, at the tokens that have a target."""
+        """At the tokens that have a target: the logits of a model that marks spans, or a headless model's states."""
 
     def predictors(self, batch: Sequences, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         """What a language model's output layer takes, at the tokens that have a target."""
@@ -169,7 +172,7 @@ class Packed:
         read = Queries(pack.layout, pack.masks, picked=pack.picked)
         hidden = self._hidden(self.family, read, recompute)
         with read.dropout():
-            return self.family.marks(hidden)
+            return (self.family.states if self.family.base is self.family.model else self.family.marks)(hidden)
 
     def predictors_of(self, pack: Pack, recompute: bool) -> Tensor:
         source = None

@@ -61,12 +61,12 @@ def probe_rows(tokens: Tokens) -> Tokens:
     return tokens.take(*probe_places(tokens.lengths))
 
 
-def slice_rows(model: Model, tokens: Tokens, offload_store: OffloadStore) -> bool:
-    """Slice the embedding of a model on the CPU to the ids of these rows. Return whether it stays sliced."""
+def slice_rows(model: Model, tokens: Tokens, census: Rows, offload_store: OffloadStore) -> bool:
+    """Slice the embedding of a model on the CPU to the ids that `census` counts. Return whether it stays sliced."""
     stock, probe = Padded(model.eval(), torch.device("cpu")), probe_rows(tokens)
     with torch.no_grad():
         expected = stock(probe)
-        ids = np.append(np.flatnonzero(tokens.census()), model.config.pad_token_id)
+        ids = np.append(np.flatnonzero(census), model.config.pad_token_id)
         model.set_input_embeddings(SlicedEmbedding(model.get_input_embeddings(), ids, offload_store))
         if _matches("Training only the embedding rows in use", lambda: _distance(stock(probe), expected)):
             return True

@@ -19,6 +19,8 @@ _TASKS: dict[str, "str | TaskSpec"] = {
     "chat": "snugfit.tasks.language.spec:ChatSpec",
     "causal-lm": "snugfit.tasks.language.spec:CausalLmSpec",
     "masked-lm": "snugfit.tasks.language.spec:MaskedLmSpec",
+    "embedding": "snugfit.tasks.search.spec:EmbeddingSpec",
+    "reranking": "snugfit.tasks.search.spec:RerankingSpec",
 }
 MAXIMISE, MINIMISE = 1, -1
 

@@ -1,5 +1,6 @@
 """What snugfit knows of a task without torch. `Task` is the part that needs a model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +11,8 @@ import numpy as np
 from snugfit.config import Recipe
 from snugfit.data.checks.findings import Finding, Notes
 from snugfit.data.examples import Examples
-from snugfit.data.scan import Scan, normalised
+from snugfit.data.hashes import normalised
+from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
 from snugfit.data.schema.outline import Outline
@@ -41,6 +43,10 @@ class TaskSpec(ABC):
     """The transformers class that loads its model."""
     pipeline: ClassVar[str]
     """Its pipeline on the Hub."""
+    library: ClassVar[str] = "transformers"
+    """The one that the Hub offers to load it with."""
+    baseline: ClassVar[str | None] = None
+    """What its scores are held against, if that is not a constant answer."""
     parameters: ClassVar[frozenset[str]] = frozenset(["top_k"])
     """Those that the server takes for it, beside the ones for generation."""
     view: ClassVar[str] = "snugfit.serving:static/view.js"
@@ -61,6 +67,10 @@ class TaskSpec(ABC):
     fast_model: ClassVar[str | None] = MINILM
     batch_size: ClassVar[int] = 32
     has_new_head: ClassVar[bool] = True
+    highest_lr: ClassVar[float] = math.inf
+    """That its default may be, without LoRA."""
+    held_out: ClassVar[float | None] = None
+    """The default share of validation rows, if it does not depend on their number."""
 
     label_form: ClassVar[Literal["class", "classes", "numbers"] | None] = None
     """What a row's target is, if all are arrays of one shape: a class's number, a boolean for each, or numbers."""
@@ -149,12 +159,24 @@ class TaskSpec(ABC):
         given = zip(rows, examples.texts, strict=True)
         return [normalised(as_text(cells[passage])) or "".join(texts) for (_, cells), texts in given]
 
+    def has_corpus(self, schema: Schema) -> bool:
+        """Whether rows are queries, which are scored by a search among all the table's documents."""
+        return False
+
+    def documents(self, schema: Schema, examples: Examples) -> Iterator[str]:
+        """Those that these rows add to the corpus."""
+        yield from ()
+
     def assumptions(self, scan: Scan, recipe: Recipe) -> Iterator[Finding]:
         """Where another reading of the training data is likely too."""
         yield from ()
 
     def faults(self, scan: Scan) -> Iterator[Finding]:
         """What else is wrong across the rows of any file."""
+        yield from ()
+
+    def faults_between(self, first: Scan, second: Scan, use: str) -> Iterator[Finding]:
+        """What else two files share. `use` is what the first is for."""
         yield from ()
 
     # Showing and using.

@@ -55,6 +55,10 @@ class Task(ABC):
     lengths: Rows
     train_rows: Rows
     owners: Rows | None = None
+    couples_rows = False
+    """As its objective does."""
+    has_programs = True
+    """Whether its objective can run in fixed shapes, for CUDA graphs and XLA."""
 
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
         self.splits = splits
@@ -103,6 +107,9 @@ class Task(ABC):
                 counting.add(len(examples.texts))
             return dict(totals)
 
+        return self._cached(settings, make)
+
+    def _cached(self, settings: object, make: Callable[[StoreWriter], dict[str, Any]]) -> Stored:
         known = tokenizer_key(self.source.tokenizer)
         key = [known, sorted(self.literals.tokens), self.splits.fingerprints, self.splits.schema.task, settings]
         stored, found = cached(known and key, make)
@@ -174,6 +181,20 @@ class Task(ABC):
     @abstractmethod
     def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:
         """On these rows of the data."""
+
+    def quick_evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation | None:
+        """A cheaper one to use during training, if there is any."""
+        return None
+
+    def precompute(self, step_runner: StepRunner) -> Arrays:
+        """In every process, with the weights that the run starts from: what training or the report needs of them."""
+        return {}
+
+    def use_precomputed(self, arrays: Arrays, objective: Objective) -> None:  # noqa: B027
+        """What `precompute` gave, now or before a resume."""
+
+    def compare_with_start(self, assessment: Assessment, split: str, precomputed: Arrays) -> None:  # noqa: B027
+        """Add what the report shows of the change since training began."""
 
     def scores_before(self, step_runner: StepRunner, memory: ModelMemory, memory_plan: MemoryPlan) -> dict[str, Scores]:
         """Those of the untrained model, by `DatasetSplits.scored`'s keys. A new head has none worth showing."""

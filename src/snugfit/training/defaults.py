@@ -76,6 +76,7 @@ def learning_rate(recipe: Recipe, shape: Shape, source: ModelSource, schema: Sch
     body = shape.weights - shape.table
     lr = next(lr for most, lr in ((_SMALL_BODY, 2e-4), (60e6, 5e-5), (150e6, 3e-5), (math.inf, 1e-5)) if body < most)
     lr = (3e-4 if body < 150e6 else 1e-4) if source.is_t5 and shape.has_source else lr
+    lr = min(lr, schema.spec.highest_lr)
     lr *= (2 if recipe.preset == "fast" else 1) * (0.5 if _overfits_early(recipe, shape, schema) else 1)
     lr = min(lr, _AFTER_A_FITTED_HEAD) if recipe.fit_head and not recipe.unlabelled else lr
     return lr / galore.SCALE if recipe.optimizer == "galore" else lr

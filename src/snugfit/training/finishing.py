@@ -43,6 +43,8 @@ def save_model(
     assessment = task.assess(result) if result else None
     if result and assessment and run_spec.extra_metric:
         run_spec.extra_metric.add_to(assessment, task.answers(result, task.eval_rows))
+    if assessment:
+        task.compare_with_start(assessment, "eval", runner.folder.precomputed())
     metrics = {"eval": _beside_before(assessment.scores, runner.record, "eval")} if assessment else {}
     review.write(staged, run_spec, assessment, loaded_model.objective, runner.folder)
     if run_spec.shard:
@@ -112,6 +114,7 @@ def score_test(folder: RunFolder, run_spec: RunSpec, process_group: ProcessGroup
 def _store_test(folder: RunFolder, run_spec: RunSpec, record: Record, found: Assessment) -> None:
     test = run_spec.splits.data.test
     assert test
+    run_spec.task.compare_with_start(found, "test", folder.precomputed())
     if (folder.path / steps.NAME).exists():
         details = {"test": review.split_details(found, test, None), "held_out": held_out.to_json(test, None)}
         folder.write_details(folder.details() | details)

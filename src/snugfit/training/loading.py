@@ -121,7 +121,7 @@ def _load_fixed(
     """Each trial would compile a shape of its own, so they run before the model leaves the CPU, or not at all."""
     recipe, device, task, memory_plan = run_spec.recipe, run_spec.device, run_spec.task, run_spec.memory_plan()
     model, adapter, checksum, _ = read_weights(run_spec, folder)
-    sliced = run_spec.slices and slice_rows(model, task.tokens, offload_store)
+    sliced = run_spec.slices and slice_rows(model, task.tokens, task.census(), offload_store)
     objective: Any = task.objective(model, replace(run_spec.memory, device=Device("cpu")))[0]
     rows, limits = probe_places(task.lengths[:, 0])
     keyed = is_keyed(task.trial(objective, rows, limits), np.arange(len(rows)), splittable=True)
@@ -200,7 +200,7 @@ def _load(
     device, task = run_spec.device, run_spec.task
     model, adapter, checksum, _ = read_weights(run_spec, folder)
     memory = replace(run_spec.memory, shape=Shape.of(model, task.head))
-    sliced = run_spec.slices and slice_rows(model, task.tokens, offload_store)
+    sliced = run_spec.slices and slice_rows(model, task.tokens, task.census(), offload_store)
     _place(model, run_spec)
     objective: Any
     objective, speedups = task.objective(model, memory)

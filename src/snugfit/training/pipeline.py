@@ -127,6 +127,7 @@ def _train(process_group: ProcessGroup, folder: RunFolder, run_spec: RunSpec, wa
         run_spec, plan = process_group.each(lambda: planned(run_spec, loaded_model))
         _show(run_spec, loaded_model, plan)
         runner = _session(folder, run_spec, loaded_model, plan)
+        _precompute(run_spec, runner)
         _try_own_metric(run_spec, loaded_model, runner.loop.step_runner)
         before = partial(
             run_spec.task.scores_before, runner.loop.step_runner, loaded_model.memory, loaded_model.memory_plan
@@ -138,6 +139,14 @@ def _train(process_group: ProcessGroup, folder: RunFolder, run_spec: RunSpec, wa
             save = partial(finishing.save_model, run_spec, loaded_model, runner)
             runner.finish(save, watchers.warnings, run_spec.task.examine)
     return finished
+
+
+def _precompute(run_spec: RunSpec, runner: Runner) -> None:
+    """No checkpoint has been restored yet, so what is lost can be worked out again."""
+    task, step_runner = run_spec.task, runner.loop.step_runner
+    if not (arrays := run_spec.start.previous and runner.process_group.lead(runner.folder.precomputed)):
+        arrays = runner.precomputed = task.precompute(step_runner)
+    task.use_precomputed(arrays, step_runner.objective)
 
 
 def _show(run_spec: RunSpec, loaded_model: LoadedModel, plan: Plan) -> None:
@@ -183,17 +192,19 @@ def _session(folder: RunFolder, run_spec: RunSpec, loaded_model: LoadedModel, pl
         teacher_checksum=run_spec.teacher and run_spec.teacher["checksum"],
     )
     rows, watched = run_spec.task.eval_rows, splits.watched_rows(run_spec.recipe)
-    on = partial(_evaluation, run_spec, loaded_model)
-    evaluation, whole = on(watched) if len(rows) else None, on(rows) if len(watched) < len(rows) else None
+    on, evaluation, whole = partial(_evaluation, run_spec, loaded_model), None, None
+    if len(rows):
+        quick = run_spec.task.quick_evaluation(loaded_model.memory, loaded_model.memory_plan, watched)
+        evaluation, whole = on(watched, quick), on(rows) if quick or len(watched) < len(rows) else None
     parts = loaded_model.objective, loaded_model.updater, loaded_model.memory_plan, run_spec.sampler
     return Runner.of(folder, run_spec.start, record, *parts, evaluation, whole, loaded_model.replay)
 
 
-def _evaluation(run_spec: RunSpec, loaded_model: LoadedModel, rows: Rows) -> Evaluation:
-    usual, extra = (
-        run_spec.task.evaluation(loaded_model.memory, loaded_model.memory_plan, rows),
-        run_spec.extra_metric,
-    )
+def _evaluation(
+    run_spec: RunSpec, loaded_model: LoadedModel, rows: Rows, quick: Evaluation | None = None
+) -> Evaluation:
+    usual = quick or run_spec.task.evaluation(loaded_model.memory, loaded_model.memory_plan, rows)
+    extra = run_spec.extra_metric
 
     def evaluate(step_runner: StepRunner) -> Result:
         result = usual(step_runner)
@@ -212,7 +223,9 @@ def _try_own_metric(run_spec: RunSpec, loaded_model: LoadedModel, step_runner: S
     """A mistake in it shows now, and not after an epoch. A function may rightly fail on only a few rows."""
     if run_spec.extra_metric and run_spec.extra_metric.function and len(run_spec.task.eval_rows):
         rows = run_spec.splits.watched_rows(run_spec.recipe)
+        quick = partial(run_spec.task.quick_evaluation, loaded_model.memory, loaded_model.memory_plan)
+        few = rows[:: 1 + len(rows) // _TRIAL_ROWS]
         try:
-            _evaluation(run_spec, loaded_model, rows[:: 1 + len(rows) // _TRIAL_ROWS])(step_runner)
+            _evaluation(run_spec, loaded_model, few, quick(few))(step_runner)
         except SettingsError:
-            _evaluation(run_spec, loaded_model, rows)(step_runner)
+            _evaluation(run_spec, loaded_model, rows, quick(rows))(step_runner)

@@ -94,7 +94,7 @@ class RunSpec:
     @property
     def _graphs_up_to(self) -> float:
         execution, memory = self.start.execution, self.memory
-        if self.device.kind != "cuda" or self.shard or execution.fixed_shapes is False:
+        if self.device.kind != "cuda" or self.shard or execution.fixed_shapes is False or not self.task.has_programs:
             return 0
         if self.recipe.lora and self.added_tokens:  # peft uploads their ids in each pass, which no graph can record.
             return 0
@@ -139,7 +139,8 @@ class RunSpec:
     def planner(self) -> Planner:
         cost, lengths, sampler = self.memory.cost, self.task.lengths, self.sampler
         most = np.max([block.max(0) for block in blocks(lengths, sampler.rows)], axis=0)
-        most[0] = min(most[0], self.recipe.max_length or 0)
+        limited = slice(1 if self.memory.shape.has_source else None)
+        most[limited] = np.minimum(most[limited], self.recipe.max_length or 0)
         longest = cost.of(most[None])
         steps = (np.minimum(lengths[sampler.at(n)], most) for n in range(min(sampler.steps_per_epoch, 200)))
         heaviest = heapq.nlargest(_STEPS_SHARED, steps, key=cost.of)
@@ -159,7 +160,8 @@ class RunSpec:
                 cost.of(step[own]) for step in heaviest for own in share(step, cost, self.sharers) if len(own)
             )
         gains, graphs = self.memory.gains_from_size, self._graphs_up_to
-        return Planner(footprint, largest, self.device, self.budget, gains_from_size=gains, graphs_up_to=graphs)
+        planner = Planner(footprint, largest, self.device, self.budget, gains_from_size=gains, graphs_up_to=graphs)
+        return replace(planner, gains_from_whole=self.task.couples_rows and self.processes == 1)
 
     def memory_plan(self) -> MemoryPlan:
         return self.start.choose_memory_plan(self.planner())
@@ -171,7 +173,7 @@ class RunSpec:
         return memory_plan
 
     def refusal(self, memory_plan: MemoryPlan) -> BudgetError:
-        recipe, longest = self.recipe, int(self.task.lengths[:, 0].max())
+        recipe, longest = self.recipe, int(self.task.lengths[:, : 1 if self.memory.shape.has_source else None].max())
         others = {
             f"--max-length {length}": replace(self, recipe=replace(recipe, max_length=length))
             for length in (2048, 512, 256, 128, 64, 32)
@@ -233,6 +235,8 @@ class RunSpec:
         )
         forward = 1 / (1 / FORWARD_SHARE + memory_plan.microbatches[0].recompute - 0.6 * self.recipe.lora)
         read, updates = self.task.read_tokens(evaluations), steps
+        if self.task.couples_rows and (self.processes > 1 or self.step_tokens > memory_plan.microbatches[0].tokens):
+            read += steps * self.step_tokens  # The first of two passes.
         if self.fits_head:
             epoch = self.step_tokens * self.sampler.steps_per_epoch
             read += epoch * min(1, MOST_HEAD_ROWS / len(self.sampler.rows))
@@ -323,6 +327,10 @@ def _set_up(
         precision=recipe.precision if start.previous else defaults.precision(recipe, source, device),
     )
     task = spec.task_class()(splits, source, recipe)
+    if _is_fixed(start.execution, device) and not task.has_programs:
+        raise SettingsError(
+            f"{schema.task} cannot train in fixed shapes. Leave out --fixed-shapes, and use a --device other than xla."
+        )
     task.use_loss(start.own_loss)
     if recipe.teacher and process_group.leads:
         task.check_teacher()
@@ -351,7 +359,7 @@ def _set_up(
                 "Give --shard fsdp."
             )
     sampler = BatchSampler(task.train_rows, recipe.batch_size or 0, recipe.seed, task.row_ids)
-    family = family_of(skeleton, head) if speedups else None
+    family = family_of(skeleton, head) if speedups and not _began_padded(start) else None
     # The trials' process has to end first, or its memory would count as another program's.
     kernels = proven(device, str(recipe.precision)) if family else None
     if family and device.is_cpu and (kernels := _cpu_kernels(start, shape)) and kernels.products.half:
@@ -388,7 +396,7 @@ def _set_up(
 def _eval_size(recipe: Recipe, splits: DatasetSplits) -> float | None:
     if recipe.fold or recipe.few_shot:
         return recipe.eval_size
-    return held_out_share(recipe, 0 if splits.data.drawn else splits.data.training.size)
+    return held_out_share(recipe, None if splits.data.drawn else splits.data.training)
 
 
 def _for_fitted_head(source: ModelSource, head: Head, recipe: Recipe, labels: int) -> ModelSource:
@@ -398,6 +406,12 @@ def _for_fitted_head(source: ModelSource, head: Head, recipe: Recipe, labels: in
         raise SettingsError(f"{option} needs an encoder, and {source.name} is not one. Leave out {option}.")
     pools = not (recipe.lora or source.adapter) and is_mean_pooled(source.pinned)
     return PooledSource.of(source) if pools else source
+
+
+def _began_padded(start: RunStart) -> bool:
+    """In a release with no padding-free path for its architecture. It goes on that way, to the same bits."""
+    previous = start.previous if start.checkpoint else None
+    return bool(previous and previous.execution.speedups and not {"packing", "fixed shapes"} & {*previous.speedups})
 
 
 def _cpu_kernels(start: RunStart, shape: Shape) -> cpu.CpuKernels | None:

@@ -14,6 +14,7 @@ from snugfit import sharding
 from snugfit.batching import BatchSampler
 from snugfit.config import Recipe
 from snugfit.config.values import duration
+from snugfit.data.store import Arrays
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.engine.checkpoints import Checkpoints, trained_tensors
 from snugfit.engine.loop import Diverged, Evaluation, Loop, Result
@@ -101,6 +102,7 @@ class Runner:
     record: Record
     loop: Loop
     durable: bool = True
+    precomputed: Arrays = field(default_factory=dict)
     _unwritten: list[dict[str, Any]] = field(default_factory=list, init=False)
     _saved_at: float = field(default_factory=time.monotonic, init=False)
 
@@ -260,8 +262,12 @@ class Runner:
             if self.start.previous and self.start.previous.status != "finished":
                 log.info(f"The run has no checkpoint, so it starts again at step {loop.state.step + 1}.")
             loop.checkpoints.tidy(0)
+        if not self.start.previous:  # The new record must never stand beside another run's arrays.
+            self.folder.write_precomputed({})
         self.folder.write_record(self.record)
         self.folder.checkpoints.mkdir(exist_ok=True)
+        if self.precomputed:
+            self.folder.write_precomputed(self.precomputed)
         logged = loop.state.step - bool(loop.state.unlogged)
         self.folder.cut_log(logged)
         self.step_file.cut(logged, min(loop.sampler.batch_size, len(loop.sampler.rows)))

@@ -72,7 +72,7 @@ def _tuned(
 
 def _slice(run_spec: RunSpec, model: Model, stored: StoredWeights, offload_store: OffloadStore) -> None:
     with stored.standing_in(model, torch.device("cpu")):
-        slice_rows(model, run_spec.task.tokens, offload_store)
+        slice_rows(model, run_spec.task.tokens, run_spec.task.census(), offload_store)
 
 
 @contextmanager

@@ -74,7 +74,7 @@ def split_data(found: LoadedData, start: RunStart) -> DatasetSplits:
         eval_rows = _fold(training, recipe)
     else:
         eval_rows = _held_out(
-            training, recipe, spare / found.drawn if found.drawn else held_out_share(recipe, training.size)
+            training, recipe, spare / found.drawn if found.drawn else held_out_share(recipe, training)
         )
     is_trained = np.ones(training.size, bool)
     is_trained[eval_rows[eval_rows < training.size]] = False
@@ -86,11 +86,13 @@ def split_data(found: LoadedData, start: RunStart) -> DatasetSplits:
     return splits
 
 
-def held_out_share(recipe: Recipe, rows: int = 0) -> float:
+def held_out_share(recipe: Recipe, scan: Scan | None = None) -> float:
     """Of the rows, to hold out. Past a few hundred, a row is worth more in training."""
     if recipe.eval_size is not None:
         return recipe.eval_size
-    return min(0.25, max(0.1, _ENOUGH_TO_VALIDATE / rows)) if rows and recipe.data_version > 3 else 0.25
+    if not (scan and scan.size and recipe.data_version > 3):
+        return 0.25
+    return scan.schema.spec.held_out or min(0.25, max(0.1, _ENOUGH_TO_VALIDATE / scan.size))
 
 
 def _outline(model: str) -> Outline:

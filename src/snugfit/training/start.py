@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _MICROBATCH = ("micro_tokens", "recompute", "offload")
+_PARTS = {"weights": "other weights", "corpus": "another corpus"}
 _AFRESH = "To start over, use --overwrite or another --out."
 
 
@@ -86,8 +87,8 @@ class RunStart:
             if data[split] != before:
                 then, now = (plural(known["rows"], "row") if known else "no file" for known in (before, data[split]))
                 change = f"{then} then, {now} now" if then != now else f"still {now}, with other texts or labels"
-                if before and data[split] and before["sha256"] == data[split]["sha256"] and "weights" in before:
-                    change = "other weights"
+                if before and data[split] and before["sha256"] == data[split]["sha256"]:
+                    change = next((words for part, words in _PARTS.items() if part in before), change)
                 name = "validation" if split == "evaluation" else split
                 raise FolderError(
                     f"Cannot resume: the {name} data has changed ({change}). Give the same data. {_AFRESH}"

@@ -70,11 +70,14 @@ def faults_between(first: Scan, second: Scan, use: str) -> Iterator[Finding]:
     if absent and first.schema.labels and use == "training":
         text = f"{second.origin.name} has no row labelled {listing(absent)}. A label with no rows is not scored."
         yield Finding("absent-labels", "note", text, second.origin.name)
+    yield from first.schema.spec.faults_between(first, second, use)
     release(first.arrays["texts"])
 
 
 def _repeats(scan: Scan) -> Iterator[Finding]:
-    firsts, targets = first_alike(scan.arrays["texts"]), scan.arrays["targets"]
+    texts, targets = scan.arrays["texts"], scan.arrays["targets"]
+    # A query may rightly have a row for each of its documents.
+    firsts = first_alike(texts - targets if scan.schema.spec.has_corpus(scan.schema) else texts)
     repeats = firsts != np.arange(len(firsts), dtype=firsts.dtype)
     repeats &= scan.arrays["sizes"][:, 1] > 0
     if repeats.any():

@@ -24,6 +24,8 @@ _WARNINGS = {
     "skipped-rows": "rows that cannot be used, which are left out",
     "spilled-cells": "rows with more cells than the header (extra cells are ignored; put their text in quotes)",
     "repeated-header": "rows that repeat the header, which are left out",
+    "contradictory-documents": "rows with a document that is both positive and negative, which counts as positive",
+    "query-as-positive": "rows with a positive that is the query itself, which teaches little",
     "merged-rows": "cells that seem to contain other rows, probably because of a stray quote",
 }
 _NOTES = {"no-label": "rows to which no label applies"}

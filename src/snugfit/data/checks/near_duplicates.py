@@ -1,7 +1,6 @@
 """Rows of one split that have nearly the words of a row in another: a Jaccard similarity of 0.8 or more."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -9,8 +8,10 @@ import numpy as np
 
 from snugfit.data.checks.faults import finding_at
 from snugfit.data.checks.findings import Finding
-from snugfit.data.scan import Scan, normalised
+from snugfit.data.hashes import normalised
+from snugfit.data.scan import Scan
 from snugfit.data.store import Array
+from snugfit.data.words import KEYWORD
 from snugfit.errors import plural
 
 _SIMILAR = 0.8
@@ -18,15 +19,14 @@ _SIMILAR = 0.8
 _MOST_KNOWN, _MOST_SCORED, _MOST_CHARACTERS, _CHARACTERS_A_TEXT = 50_000, 10_000, 10**7, 5000
 # A word that so many rows have among their rarest is no help in finding them.
 _MOST_CANDIDATES = 100
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
 Side = tuple[Scan, Array]
 """A scan, and some of its rows, in order."""
 
 
 def near_duplicates(known: Side, scored: Side, use: str, kind: str = "row") -> Iterator[Finding]:
     """`use` is what the `known` rows are for. A row that is the same as one of them is an `overlap` instead."""
-    if not (scored[0].schema.spec.has_array_targets and len(known[1]) and len(scored[1])):
+    spec = scored[0].schema.spec
+    if not ((spec.has_array_targets or spec.has_corpus(scored[0].schema)) and len(known[1]) and len(scored[1])):
         return
     (others, _), (rows, _) = sides = _thinned(known, _MOST_KNOWN), _thinned(scored, _MOST_SCORED)
     rows = rows[~np.isin(scored[0].arrays["texts"][rows], known[0].arrays["texts"][others])]
@@ -50,7 +50,7 @@ def _thinned(side: Side, most: int) -> tuple[Array, bool]:
 def _words(scan: Scan, rows: Array) -> Iterator[set[str]]:
     for examples in scan.examples(rows):
         for texts in examples.texts:
-            yield set(_WORD.findall(normalised(" ".join(text[:_CHARACTERS_A_TEXT] for text in texts))))
+            yield set(KEYWORD.findall(normalised(" ".join(text[:_CHARACTERS_A_TEXT] for text in texts))))
 
 
 def _matched(sets: list[set[str]], others: Iterator[set[str]]) -> Array:

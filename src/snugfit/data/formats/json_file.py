@@ -11,6 +11,7 @@ from snugfit.data.checks import limits
 from snugfit.data.formats import layouts
 from snugfit.data.formats.grid import Record, grid_table
 from snugfit.data.formats.records import from_records, read_object
+from snugfit.data.formats.retrieval import read_judged_json
 from snugfit.data.formats.text_file import TextFile
 from snugfit.data.table import Number, Origin, Table, to_text
 from snugfit.errors import DataError
@@ -42,6 +43,8 @@ def read_json(file: TextFile, header: bool | None, expected: Collection[str]) ->
     document = next(values)[1]
     if next(values, None) is not None:
         return from_records(file.name, partial(_values, file, in_list=False))
+    if judged := read_judged_json(document, file.name):
+        return judged
     rows = layouts.rows_in(document, file.name, file.file.part) if isinstance(document, Mapping) else document
     return read_object(rows if isinstance(rows, Mapping | list) else [rows], file.name)
 

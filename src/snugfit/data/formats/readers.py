@@ -14,6 +14,7 @@ from snugfit.data.formats.fasttext import read_fasttext
 from snugfit.data.formats.folders import read_folder
 from snugfit.data.formats.json_file import is_json, read_json
 from snugfit.data.formats.records import from_records, read_object
+from snugfit.data.formats.retrieval import read_beir
 from snugfit.data.formats.sources import File, Source, files_of, settled
 from snugfit.data.formats.text_file import READ_ERRORS, TextFile
 from snugfit.data.table import PART, Row, Table
@@ -32,7 +33,7 @@ def read_table(
     if isinstance(source, str) and not exists(source) and hub.may_be_dataset_name(source):
         table = read_object(hub.load_dataset(source), source)
     elif found := files_of(source):
-        table = joined([_read_file(file, header, expected, encoding, labels) for file in found], source)
+        table = joined([_read_source(file, header, expected, encoding, labels) for file in found], source)
     else:
         table = in_sentences(read_object(source))
     if next(table.scan(), None) is None:
@@ -60,7 +61,11 @@ def joined(tables: Sequence[Table], source: Source) -> Table:
         for place, table in enumerate(filled):
             yield from ((place * PART + number, {**blank, **cells}) for number, cells in table.scan())
 
-    return replace(first, name=name, columns=columns, fields=fields, scan=scan, parts=[table.name for table in filled])
+    def corpus() -> Iterator[str]:
+        return (text for table in filled if table.corpus for text in table.corpus())
+
+    whole = replace(first, name=name, columns=columns, fields=fields, scan=scan, parts=[table.name for table in filled])
+    return replace(whole, corpus=corpus) if any(table.corpus for table in filled) else whole
 
 
 @contextmanager
@@ -87,11 +92,25 @@ def _refuse_fence(file: TextFile) -> None:
         )
 
 
+def _refuse_part(file: File) -> None:
+    if file.part is not None:
+        raise DataError(f"{file.path} has no sheets or splits. Leave out #{file.part}.")
+
+
+def _read_source(
+    file: File, header: bool | None, expected: Collection[str], encoding: str | None, labels: Collection[str] | None
+) -> Table:
+    with opening(file):
+        judged = read_beir(file, lambda part, names: _read_file(part, None, names, encoding, None))
+    return judged or _read_file(file, header, expected, encoding, labels)
+
+
 def _read_file(
     file: File, header: bool | None, expected: Collection[str], encoding: str | None, labels: Collection[str] | None
 ) -> Table:
     with opening(file):
         if isdir(file.path):
+            _refuse_part(file)
             # As `datasets` saves one.
             shards = sorted(file.path.glob("data-*.arrow")) if (file.path / "state.json").exists() else []
             return replace(read_table(shards), name=file.name) if shards else read_folder(file.path, encoding)
@@ -105,6 +124,5 @@ def _read_file(
         _refuse_fence(text)
         if is_json(text):
             return in_sentences(read_json(text, header, expected))
-        if file.part is not None:
-            raise DataError(f"{file.path} has no sheets or splits. Leave out #{file.part}.")
+        _refuse_part(file)
         return read_fasttext(text) or read_conll(text) or in_sentences(read_delimited(text, header, expected, labels))

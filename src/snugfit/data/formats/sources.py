@@ -27,7 +27,7 @@ _TEXTS = re.compile(r"(?<![a-z])(texts?|sentences?|words|tokens|data|docs|review
 
 @dataclass(frozen=True)
 class File:
-    """`part` is the sheet or the key named after a #. `holder` keeps a temporary copy alive."""
+    """`part` is the sheet, the key or the split named after a #. `holder` keeps a temporary copy alive."""
 
     path: Path
     name: str
@@ -82,7 +82,7 @@ def files_of(source: Source) -> list[File] | None:
         return None
     name = str(expanduser(source))
     whole, _, part = name.rpartition("#")
-    if not exists(name) and isfile(whole):
+    if not exists(name) and whole and exists(whole):
         return [File(Path(whole), name, part)]
     paths = [name] if exists(name) else sorted(filter(isfile, glob.glob(name, recursive=True)))
     return [File(Path(path), str(Path(path))) for path in paths or [name]]

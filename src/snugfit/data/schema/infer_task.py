@@ -33,7 +33,6 @@ def infer_task(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[
     def infer(cells: Cells) -> Schema:
         readings = _readings(table, Sample(cells, sample.rows), recipe, outline)
         if readings[0].evidence <= Evidence.VALUES and not (recipe.label or recipe.text):
-            unsupported.refuse_retrieval(table, cells, recipe)
             unsupported.refuse_media(table, media)
         try:
             schema = readings[0].schema()

@@ -11,7 +11,7 @@ from snugfit.data.schema import values
 from snugfit.data.schema.names import CONVERSATION_NAMES, SOURCE_NAMES
 from snugfit.data.schema.values import Cells
 from snugfit.data.table import Table, as_structure, as_text
-from snugfit.errors import DataError, listing
+from snugfit.errors import DataError
 from snugfit.tasks.registry import spec_of
 
 _PATH = r"^[^\n]{{0,500}}\.({})([?#]\S*)?$"
@@ -21,8 +21,6 @@ _MEDIA = {
     "videos": _PATH.format("mp4|avi|mov|mkv|webm") + "|VideoDecoder",
 }
 _STORED_FILE = re.compile(r'\{"(bytes|path|array)": ')
-_QUERIES = ("query", "question", "anchor")
-_PASSAGES = r"(pos|positives?|passages?|documents?|doc|relevant|negatives?|neg)([_ ](passages?|ctxs|docs?|text|\d+))?"
 
 
 def refuse_preferences(table: Table, cells: Cells, recipe: Recipe) -> None:
@@ -31,7 +29,7 @@ def refuse_preferences(table: Table, cells: Cells, recipe: Recipe) -> None:
             (
                 name
                 for name in table.columns
-                if re.fullmatch(rf"(?i)(\w+_)?({words})(_\w+)?", name) and _is_written(cells, name)
+                if re.fullmatch(rf"(?i)(\w+_)?({words})(_\w+)?", name) and values.is_written(cells[name])
             ),
             "",
         )
@@ -52,23 +50,6 @@ def refuse_preferences(table: Table, cells: Cells, recipe: Recipe) -> None:
         f"{table.name} holds preference pairs, in {chosen!r} and {rejected!r}. snugfit has no preference training. "
         f"To train on the chosen answers alone, give {advice}."
     )
-
-
-def _is_written(cells: Cells, name: str) -> bool:
-    return values.holds_objects(cells[name]) or not (values.is_empty(cells[name]) or values.are_labels(cells[name]))
-
-
-def refuse_retrieval(table: Table, cells: Cells, recipe: Recipe) -> None:
-    """For a table in which no name marks a target."""
-    queries = [name for name in cells if name.lower() in _QUERIES]
-    passages = [name for name in cells if re.fullmatch(_PASSAGES, name.lower()) and _is_written(cells, name)]
-    has_grades = any(re.search("relevan|grade|judg", name.lower()) and values.are_labels(cells[name]) for name in cells)
-    if queries and passages and not (recipe.task or has_grades):
-        raise DataError(
-            f"{table.name} holds queries and passages, in {listing([queries[0], *passages])}, which train an "
-            "embedding model. snugfit has no such task. To classify each pair, add a column 'label' that says "
-            "whether it matches, or name such a column with --label."
-        )
 
 
 def media_columns(cells: Cells) -> dict[str, str]:

@@ -94,6 +94,11 @@ def are_labels(values: Sequence[Cell]) -> bool:
     return is_numeric(values) or (not is_prose(values) and (repeats(values) or looks_multiple(values)))
 
 
+def is_written(values: Sequence[Cell]) -> bool:
+    """Texts, or objects that may hold them."""
+    return holds_objects(values) or not (is_empty(values) or are_labels(values))
+
+
 def is_free_text(values: Sequence[Cell]) -> bool:
     return is_prose(values) and not repeats(values)
 

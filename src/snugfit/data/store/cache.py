@@ -18,7 +18,7 @@ from snugfit.errors import DataError
 from snugfit.utils import files
 
 # Raise this when the same file and settings give other rows, findings or tokens.
-_VERSION = 4
+_VERSION = 5
 _MOST_BYTES = 2 * 2**30
 # A large file's rows and its tokens are kept whatever their size.
 _ALWAYS_KEPT = 2

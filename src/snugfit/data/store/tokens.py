@@ -114,6 +114,8 @@ def tokenize(
     """Return the tokens, and how many rows were truncated. `keep` is the part of each long text that stays."""
     if keep != "head" and not tokenizer.is_fast:
         raise ModelError("This model's tokenizer can keep only the start of a long text. Leave out --keep.")
+    if not texts:
+        return Tokens.of([]), 0
     ids, types, lengths, truncated = [], [], [], 0
     most = _CHARACTERS_A_TOKEN * max(max_length, 512)
     texts = [tuple(f"{t[:most]} {t[-most:]}" if len(t) > 2 * most else t for t in row) for row in texts]

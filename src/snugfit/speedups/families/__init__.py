@@ -7,6 +7,7 @@ from snugfit.speedups.families.deberta import Deberta
 from snugfit.speedups.families.gpt2 import Gpt2
 from snugfit.speedups.families.llama import Llama
 from snugfit.speedups.families.modernbert import ModernBert
+from snugfit.speedups.families.mpnet import MpNet
 from snugfit.speedups.families.t5 import T5
 
 __all__ = ["Family", "Source", "family_of"]
@@ -16,6 +17,7 @@ FAMILIES: dict[str, type[Family]] = {
     "distilbert": DistilBert,
     "roberta": Roberta,
     "xlm-roberta": Roberta,
+    "mpnet": MpNet,
     "modernbert": ModernBert,
     "deberta-v2": Deberta,
     "gpt2": Gpt2,

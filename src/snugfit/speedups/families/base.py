@@ -39,7 +39,7 @@ class Family(Copies, ABC):
     # Whether `layer` spares most of its projections where only the first token is read, and takes `fused_shared`.
     skips_own_projections = False
 
-    serves: tuple[Head, ...] = (Head.LABELS, Head.TAGS, Head.ANSWERS, Head.MASKED)
+    serves: tuple[Head, ...] = (Head.LABELS, Head.TAGS, Head.ANSWERS, Head.MASKED, Head.STATES)
     encoder: "Family | None" = None
 
     def __init__(self, model: Model) -> None:
@@ -96,6 +96,10 @@ class Family(Copies, ABC):
         """A classifier's logits."""
         return self.model.score(pooled)
 
+    def states(self, hidden: Tensor) -> Tensor:
+        """From the last layer's output to the base model's."""
+        return hidden
+
     def marks(self, hidden: Tensor) -> Tensor:
         """Each token's logits: for its tags, or for starting and ending an answer."""
         hidden = self.model.dropout(hidden) if hasattr(self.model, "dropout") else hidden
@@ -109,7 +113,7 @@ class Family(Copies, ABC):
 class Decoder(Family):
     """Each token sees only those before it, so a classifier reads the last."""
 
-    serves = (Head.LABELS, Head.CAUSAL)
+    serves = (Head.LABELS, Head.CAUSAL, Head.STATES)
 
     @staticmethod
     def covers(config: Any) -> bool:
@@ -118,6 +122,9 @@ class Decoder(Family):
     @property
     def reads_first_token(self) -> bool:
         return False
+
+    def states(self, hidden: Tensor) -> Tensor:
+        return self.predictors(hidden)
 
     def pooled_token(self, layout: Layout) -> Tensor:
         """The last that is not the padding token, which a text may spell out."""

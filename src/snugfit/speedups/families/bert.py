@@ -54,9 +54,13 @@ class Bert(Family):
         return (values + weights.sum(-1) * to_value.bias.view(self.heads, 1, -1)).transpose(0, 1).flatten(1)
 
     def fused_layer(self, layer: Any, hidden: Tensor, normed: Tensor, step: LayerPass) -> Stream:
-        ops, first, inner, second = step.read, layer.attention.output, layer.intermediate, layer.output
+        ops, first = step.read, layer.attention.output
         branch = ops.linear(ops.pick(self.fused_attend(layer.attention.self, normed, step)), first.dense)
         hidden, normed = ops.add_norm(ops.pick(hidden), branch, first.dropout.p, first.LayerNorm, post=True)
+        return self.fused_feed_forward(layer, hidden, normed, ops)
+
+    def fused_feed_forward(self, layer: Any, hidden: Tensor, normed: Tensor, ops: FusedOps) -> Stream:
+        inner, second = layer.intermediate, layer.output
         branch = ops.linear(ops.activate(ops.linear(normed, inner.dense), inner.intermediate_act_fn), second.dense)
         return ops.add_norm(hidden, branch, second.dropout.p, second.LayerNorm, post=True)
 

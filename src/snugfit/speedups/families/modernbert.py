@@ -67,6 +67,9 @@ class ModernBert(Family):
     def head(self, pooled: Tensor) -> Tensor:
         return self.model.classifier(self.model.drop(self.model.head(pooled)))
 
+    def states(self, hidden: Tensor) -> Tensor:
+        return self.base.final_norm(hidden)
+
     def marks(self, hidden: Tensor) -> Tensor:
         return self.head(self.base.final_norm(hidden))
 

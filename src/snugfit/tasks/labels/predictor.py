@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +37,7 @@ from snugfit.tasks.labels.scope import Scope, with_embeddings
 from snugfit.tasks.labels.spec import ClassificationSpec, MultiLabelSpec, RegressionSpec, problem_of
 from snugfit.tasks.labels.validation import row_blocks
 from snugfit.tasks.labels.windows import ALL, TextWindows, in_windows
+from snugfit.tasks.search.schema import holds_judgments
 from snugfit.utils.messages import Counting
 
 if TYPE_CHECKING:
@@ -86,6 +88,19 @@ class LabelPredictor(Predictor):
         if not isinstance(self.problem, Classification):
             return super().with_threshold(min_score)
         return replace(self, problem=self.problem.with_threshold(parsed("min_score", share, min_score)))
+
+    @property
+    def _may_be_reranker(self) -> bool:
+        """Only a model that snugfit did not train has no text columns."""
+        return len(self.schema.labels) == 1 and not self.schema.text_columns
+
+    def ranking(self) -> Predictor:
+        if not self._may_be_reranker:
+            return super().ranking()
+        return resolve_name("snugfit.tasks.search.predictor:RerankingPredictor").of(self)
+
+    def suited_to(self, table: Table) -> Predictor:
+        return self.ranking() if self._may_be_reranker and holds_judgments(table) else self
 
     def predict_texts(
         self, inputs: Sequence[Any], how: Generation | None, watch: Any = None

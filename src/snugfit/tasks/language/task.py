@@ -168,7 +168,7 @@ class LanguageTask(Task):
         return LanguagePreview(self.problem)
 
     def read_model(self) -> tuple[Model, set[str]]:
-        model, new = self.source.load_language_model(self.head, self.storage)
+        model, new = self.source.load_as_it_is(self.head, self.storage)
         if self.splits.schema.task != "masked-lm":
             report(self._drop_rules(model.generation_config))
             self.problem.steer(model)

@@ -11,7 +11,7 @@ from snugfit.config import Recipe
 from snugfit.data import tags
 from snugfit.data.checks.findings import Notes
 from snugfit.data.examples import Examples
-from snugfit.data.scan import normalised
+from snugfit.data.hashes import normalised
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns
 from snugfit.data.schema.names import ANSWER_START_NAMES
