@@ -26,6 +26,8 @@ nav:
       - tasks/seq2seq.md
       - tasks/chat.md
       - tasks/language-modeling.md
+      - tasks/embedding.md
+      - tasks/reranking.md
       - tasks/custom.md
   - How to:
       - how-to/data.md

@@ -1,7 +1,7 @@
 """Embedding models beside sentence-transformers: scores on SciFact, training speed and memory, and encoding speed.
 
-Targets: the published nDCG@10 of 0.645 within 0.005; 0.68 after training, and level with the peer; 1.5 times its speed on
-MRPC and 1.2 times on SciFact, in less memory; a batch of 1,024 in 2 GiB; and encoding that is never slower.
+Targets: the published nDCG@10 of 0.645 within 0.005; 0.68 after training, and level with the peer; 1.5 times its speed
+on MRPC and 1.2 times on SciFact, in less memory; a batch of 1,024 in 2 GiB; and encoding that is never slower.
 """
 
 import csv

@@ -177,8 +177,8 @@ SOURCES = {
     ),
     "scifact": Source(
         scifact,
-        "SciFact: Wadden, Lin, Lo, Wang, van Zuylen, Cohan and Hajishirzi (2020), with claims that experts wrote; in the "
-        "BEIR layout of Thakur et al. (2021)",
+        "SciFact: Wadden, Lin, Lo, Wang, van Zuylen, Cohan and Hajishirzi (2020), with claims that experts wrote; in "
+        "the BEIR layout of Thakur et al. (2021)",
         "CC BY 4.0 for the claims and labels, and ODC-By 1.0 for the abstracts",
         "The checksums are those of third-party copies, which were not compared with BEIR's archive.",
     ),
