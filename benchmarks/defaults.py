@@ -15,6 +15,7 @@ from benchmarks.harness import run_python
 
 # By the end of a part's name. 42 is both contenders' default.
 SEEDS = {"": 42, "-1": 1, "-2": 2}
+BASE_MODELS = {"roberta": "FacebookAI/roberta-base", "modernbert": "answerdotai/ModernBERT-base"}
 METRIC_NAMES = {
     "macro_f1": "Macro-F1",
     "micro_f1": "Micro-F1",
@@ -114,15 +115,56 @@ def seeds(folder: Path) -> dict:
     return {str(seed): run["scores"]["macro_f1"] for seed, run in runs.items()}
 
 
+def _on_validation(folder: Path, *options) -> dict:
+    """The tweets' validation file stands in for a test file, so that no choice rests on the real one."""
+    files = [data.path("tweeteval-emotion/train.csv"), "--test", data.path("tweeteval-emotion/validation.csv")]
+    return timed_scores("snugfit", "train", *files, "--out", folder / "run", "--overwrite", "--json", *options)
+
+
+def refit(folder: Path) -> dict:
+    """With every row trained on, beside the usual split."""
+    return {
+        name: [
+            _on_validation(folder, "--preset", "fast", "--seed", seed, *own)["scores"]["macro_f1"]
+            for seed in (42, 1, 2)
+        ]
+        for name, own in (("split", ()), ("all", ("--eval-size", 0)))
+    }
+
+
+def base_size(model: str, folder: Path) -> dict:
+    return _on_validation(
+        folder, "--model", model, "--sample", 1000, "--eval-size", 0, "--epochs", 2, "--batch-size", 16
+    )
+
+
 def table(figures: dict) -> str:
-    rows, numbers = [], []
+    rows, means = [], []
     for name, dataset in SETS.items():
-        own, other = ({k: 100 * v for k, v in figures[part]["scores"].items()} for part in (name, f"{name}-trainer"))
-        numbers.append([own[dataset.metric], other[dataset.metric]])
-        cells = [f"{score:.1f}" for score in numbers[-1]]
+        scores = [
+            [100 * figures[part]["scores"][dataset.metric] for end in SEEDS if (part := name + side + end) in figures]
+            for side in ("", "-trainer")
+        ]
+        means.append([*map(statistics.mean, scores)])
+        cells = [
+            f"{mean:.1f}" + f" ({', '.join(f'{score:.1f}' for score in own)})" * (len(own) > 1)
+            for mean, own in zip(means[-1], scores, strict=True)
+        ]
+        own = {key: 100 * value for key, value in figures[name]["scores"].items()}
         rows.append([dataset.title, METRIC_NAMES[dataset.metric], *cells, dataset.published.format_map(own)])
-    rows.append(["Mean", "", *(f"{statistics.mean(column):.1f}" for column in zip(*numbers, strict=True)), ""])
+    rows.append(["Mean", "", *(f"{statistics.mean(column):.1f}" for column in zip(*means, strict=True)), ""])
     return markdown.table(["Dataset", "Test metric", "snugfit", "Trainer", "Published, other models"], rows)
+
+
+def choices(figures: dict) -> str:
+    split, whole = (100 * statistics.mean(figures["refit"][name]) for name in ("split", "all"))
+    roberta, modern = (figures[name] for name in BASE_MODELS)
+    return markdown.paragraph(
+        f"On TweetEval's validation file, `--preset fast` scores a macro-F1 of {split:.1f} with the usual split and "
+        f"{whole:.1f} with `--eval-size 0`, as means of three seeds. After two epochs on 1,000 tweets, RoBERTa-base "
+        f"scores {100 * roberta['scores']['macro_f1']:.1f} there in {roberta['minutes']:.0f} minutes, and "
+        f"ModernBERT-base {100 * modern['scores']['macro_f1']:.1f} in {modern['minutes']:.0f}."
+    )
 
 
 def seeds_table(figures: dict) -> str:
@@ -147,5 +189,5 @@ PARTS = {
     for contender, run in (("", ours), ("-trainer", peer))
     for suffix, seed in SEEDS.items()
 }
-PARTS["seeds"] = seeds
-BLOCKS = {"table": table, "seeds": seeds_table, "intervals": intervals}
+PARTS |= {"seeds": seeds, "refit": refit} | {name: partial(base_size, model) for name, model in BASE_MODELS.items()}
+BLOCKS = {"table": table, "seeds": seeds_table, "intervals": intervals, "choices": choices}
