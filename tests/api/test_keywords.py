@@ -70,7 +70,7 @@ def test_keywords_are_the_default():
 
 def test_every_flag_in_a_message_becomes_a_keyword_that_exists():
     takers = [snugfit.train, snugfit.plan, snugfit.check, snugfit.sweep, snugfit.export]
-    takers += [snugfit.Run.predict, snugfit.Run.evaluate, snugfit.Run.push]
+    takers += [snugfit.Run.predict, snugfit.Run.embed, snugfit.Run.evaluate, snugfit.Run.push]
     known = {*RECIPE, *EXECUTION, *GENERATION, *(name for one in takers for name in inspect.signature(one).parameters)}
     paths = [path for path in Path(snugfit.__file__).parent.rglob("*.py") if path.parent.name != "cli"]
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))]

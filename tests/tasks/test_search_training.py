@@ -128,6 +128,27 @@ def test_mined_negatives_are_the_nearest_under_the_margin_and_outlast_their_file
     assert tiny.weights_of(train(rows, resume=True, **settings).path) == tiny.weights_of(whole.path)
 
 
+@pytest.mark.parametrize("task", ["embedding", "reranking"])
+def test_a_resume_may_drop_a_test_file_with_words_of_its_own(train, task):
+    rows, settings = tiny.searches(30), {"task": task, "max_steps": 3, "device": "cpu"}
+    whole = train(rows[:12], "whole", test=rows[20:], speedups=False, **settings)
+    with pytest.raises(ZeroDivisionError):
+        train(rows[:12], test=rows[20:], callbacks=stop_at(2), **settings)
+    run = train(rows[:12], resume=True, **settings)
+    record, expected = tiny.record_of(run.path), tiny.record_of(whole.path)["before"]
+    assert "row slicing" in record["speedups"]
+    assert record["before"] == {split: pytest.approx(scores, rel=1e-4) for split, scores in expected.items()}
+    assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(whole.path), rel=1e-3)
+
+
+def test_folds_give_each_query_the_score_of_its_positive(model, tmp_path):
+    done = snugfit.sweep(LISTS[:8], model=model, folds=2, max_steps=1, out=tmp_path / "sweep", device="cpu")
+    found = [json.loads(line) for line in (tmp_path / "sweep/out-of-fold.jsonl").read_text().splitlines()]
+    assert [row["input"]["pos"] for row in found] == [row["pos"][0] for row in LISTS[:8]]
+    assert all(-1 <= row["score"] <= 1 for row in found)
+    assert done.summary["eval"]["ndcg@10"]["runs"] == 2
+
+
 def test_every_given_negative_is_used_in_time(train, monkeypatch):
     taken, loss = set(), GroupObjective.loss
     monkeypatch.setattr(GroupObjective, "loss", lambda self, *a: taken.update(self.members[0]) or loss(self, *a))

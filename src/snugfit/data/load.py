@@ -65,7 +65,7 @@ def load_data(
         raise SettingsError("Cross-validation takes its validation rows from the training data. Leave out --eval.")
     if evaluation is not None:
         evaluation = validation_split(evaluation) or evaluation
-    elif not (recipe.split_by or recipe.fold):
+    elif not (recipe.split_by or recipe.fold or recipe.eval_size == 0):
         evaluation = validation_split(data)
     test = split_of(data, "test") if test is None else test
     with reading_as(recipe.data_version):

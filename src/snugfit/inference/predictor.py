@@ -57,6 +57,10 @@ class Predictor(ABC):
         """The one to score this table with, where a model that snugfit did not train may be for several tasks."""
         return self
 
+    def for_own_rows(self, table: Table) -> "tuple[Predictor, Table, tuple[str, ...] | None]":
+        """The predictor, the table and the text columns that give predictions for rows like its training data's."""
+        return self, table, None
+
     def files_beside(self) -> Callable[[Path], None]:
         """What writes the further files that an export needs. It does not keep the model in memory."""
         return lambda folder: None

@@ -1,5 +1,7 @@
 """Row slicing: train only the embedding rows that occur in the data, and leave the others offloaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ class SlicedEmbedding(nn.Module):
     """
 
     places: Tensor
+    _stock: Tensor | None = None
 
     def __init__(self, table: nn.Embedding, ids: NDArray[Any], offload_store: OffloadStore) -> None:
         super().__init__()
@@ -46,7 +49,18 @@ class SlicedEmbedding(nn.Module):
         self._padding = padding if padding != len(self.weight) else None
 
     def forward(self, ids: Tensor) -> Tensor:
+        if self._stock is not None:
+            return functional.embedding(ids.cpu(), self._stock).to(ids.device)
         return functional.embedding(self.places[ids], self.weight, self._padding)
+
+    @contextmanager
+    def untrained(self) -> Iterator[None]:
+        """Inside, it gives the rows that it started with, for any id."""
+        self._stock = self._offload_store.get("table")
+        try:
+            yield
+        finally:
+            self._stock = None
 
     def whole(self) -> nn.Embedding:
         """The stock embedding, on the CPU, as training the whole table would have left it."""

@@ -123,6 +123,8 @@ def identity(source: Source, labels: File | None) -> list[list[str]] | None:
     """The names and the content of large files. None for any other source."""
     found = files_of(source) or []
     found += filter(None, [labels or (labels_beside(found[0]) if found else None)])
+    if any(file.path.parent.name == "qrels" for file in found):  # Their texts are in other files.
+        return None
     with suppress(OSError):
         if sum(file.path.stat().st_size for file in found) >= LARGE_BYTES:
             return [[file.name, _digest(file.path)] for file in found]

@@ -36,7 +36,7 @@ _BYTES_A_LOGIT = 40
 
 
 class EmbeddingTask(SearchTask):
-    """With scores, the sequences are each row's two texts. Otherwise they are the queries, and then the corpus."""
+    """With scores, the sequences are each row's two texts. Otherwise they are the training file's queries and corpus."""
 
     couples_rows = True
     encoder: BiEncoder
@@ -97,7 +97,7 @@ class EmbeddingTask(SearchTask):
         if count := self.recipe.hard_negatives:  # Until they are mined, other rows' positives stand in for the plan.
             pools.append(Pool.of(np.stack([np.roll(documents[positives], n + 1) for n in range(count)], 1)))
         queries = ((settings.prompted(text, True),) for text in judgments.queries.texts())
-        corpus = ((settings.prompted(text, False),) for text in self.corpus.texts())
+        corpus = ((settings.prompted(text, False),) for text in self.splits.data.training.corpus.texts())
         self.lay_out(asdict(settings), chain(queries, corpus), owners, pools)
 
     def _classmates(self, documents: Rows) -> Pool:
@@ -114,11 +114,12 @@ class EmbeddingTask(SearchTask):
         return Pool(twice, starts, counts, 1)
 
     def _scored_texts(self) -> Iterator[Pair]:
-        scans = [self.scans["eval"], self.scans["test"]]
-        texts = chain.from_iterable(row for scan in scans if scan for part in scan.examples() for row in part.texts)
-        documents = self.corpus.texts() if self.kind == SCORES and any(self._searched()) else ()
-        both = ((text, as_query) for text in texts for as_query in (True, False))
-        return ((self.encoder.settings.prompted(*one),) for one in chain(both, ((text, False) for text in documents)))
+        settings = self.encoder.settings
+        return (
+            one
+            for text in self.texts_of("eval")
+            for one in {(settings.prompted(text, side),) for side in (True, False)}
+        )
 
     def read_model(self) -> tuple[Model, set[str]]:
         return self.source.load_as_it_is(self.head, self.storage)

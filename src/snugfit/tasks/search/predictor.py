@@ -16,7 +16,7 @@ from snugfit.data.examples import Examples, chunks, texts_of
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import Columns, plain_texts
 from snugfit.data.store.literals import TokenRules
-from snugfit.data.table import Table
+from snugfit.data.table import Row, Table
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
 from snugfit.inference.loading import InferenceBudget, load, refuse_writing, tuned_network
@@ -30,8 +30,17 @@ from snugfit.tasks.search import seen
 from snugfit.tasks.search.encoders import BiEncoder, PairEncoder
 from snugfit.tasks.search.judgments import Judgments
 from snugfit.tasks.search.models import Embedder, Pair, Reranker, SearchModel, report_truncated_texts
+from snugfit.tasks.search.reader import documents_in
 from snugfit.tasks.search.results import SearchResult
-from snugfit.tasks.search.schema import EMBEDDING, RERANKING, RETRIEVAL, SCORES, columns_to_embed, columns_to_rank
+from snugfit.tasks.search.schema import (
+    CLASSES,
+    EMBEDDING,
+    RERANKING,
+    RETRIEVAL,
+    SCORES,
+    columns_to_embed,
+    columns_to_rank,
+)
 
 Prediction = dict[str, Any]
 _PAIR = ("query", "document")
@@ -58,8 +67,23 @@ class SearchPredictor(Predictor):
     def match(self, table: Table, text: Columns, label: Columns) -> Schema:
         return self.schema.spec.match(table, self.trained, text, label, self.source.outline)
 
+    def for_own_rows(self, table: Table) -> tuple[Predictor, Table, tuple[str, ...] | None]:
+        """The score of a row's pair, or of its query with its first positive. With classes, a text's embedding."""
+        columns = (*self.trained.text_columns, *self.trained.label_columns)[:2]
+        if self.trained.kind == CLASSES:
+            return self, table, columns[:1]
+
+        def scan() -> Iterator[Row]:
+            return ((n, cells | {columns[1]: documents_in(cells[columns[1]])[0]}) for n, cells in table.scan())
+
+        return self.ranking(), replace(table, scan=scan) if self.trained.kind == RETRIEVAL else table, columns
+
     def serving(self, top_k: int | None = None) -> Self:
         return replace(self, counts_tokens=True)
+
+    def _pairs(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
+        names = columns_to_rank(table, text)
+        return self.schema, (Examples(texts_of(rows, names), np.empty(0)) for rows in chunks(table))
 
     def count_truncated(self, inputs: Sequence[Any]) -> int:
         sequences = [one for texts in plain_texts(inputs, self.schema) for one in self._sequences(texts)]
@@ -142,6 +166,8 @@ class EmbeddingPredictor(SearchPredictor):
         return replace(self, schema=replace(self.schema, text_columns=_PAIR), ranks=True)
 
     def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
+        if self.ranks:
+            return self._pairs(table, text)
         names = columns_to_embed(table, text)
         joined = ([(" ".join(filter(None, texts)),) for texts in texts_of(rows, names)] for rows in chunks(table))
         return self.schema, (Examples([*texts], np.empty(0)) for texts in joined)
@@ -194,8 +220,7 @@ class RerankingPredictor(SearchPredictor):
         return self
 
     def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
-        names = columns_to_rank(table, text)
-        return self.schema, (Examples(texts_of(rows, names), np.empty(0)) for rows in chunks(table))
+        return self._pairs(table, text)
 
     def _sequences(self, texts: Pair) -> list[Pair]:
         return [texts]

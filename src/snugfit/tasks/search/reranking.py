@@ -89,10 +89,7 @@ class RerankingTask(SearchTask):
 
     def _scored_texts(self) -> Iterator[Pair]:
         """Beside an empty text, each keeps at least the tokens that it keeps in any pair."""
-        rows = (row for scan in self.scans.values() if scan for part in scan.examples() for row in part.texts)
-        documents = self.corpus.texts() if any(self._searched()) else ()
-        texts = chain(chain.from_iterable(rows), documents)
-        return ((text, "") for text in texts)
+        return ((text, "") for text in chain(self.texts_of("training"), self.texts_of("eval")))
 
     def read_model(self) -> tuple[Model, set[str]]:
         known = self.source.outline.labels

@@ -32,6 +32,7 @@ from snugfit.models.source import Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
 from snugfit.speedups.networks import Packed
+from snugfit.speedups.slicing import SlicedEmbedding
 from snugfit.tasks.preview import Preview, marked
 from snugfit.tasks.search import seen
 from snugfit.tasks.search.encoders import SequenceEncoder
@@ -53,7 +54,7 @@ _SEARCH_BYTES, _BYTES_A_QUERY = 64 * 2**20, 6000
 
 
 class SearchTask(Task):
-    """Its objective's rows are the positives, or the scored pairs. `corpus` has the documents of every file."""
+    """Its objective's rows are the positives, or the scored pairs. `corpus` has every file's documents, training's first."""
 
     has_programs = False
     encoder: SequenceEncoder
@@ -142,8 +143,7 @@ class SearchTask(Task):
             writer.append({"census": census})
             return {"truncated": truncated}
 
-        test = self.splits.data.test
-        stored = self._cached([self.encoder.max_length, test and test.fingerprint, settings], make)
+        stored = self._cached([self.encoder.max_length, settings], make)
         self.tokens, self._census = Tokens.from_arrays(stored.arrays), np.trim_zeros(stored.arrays["census"], "b")
         self.owners, self.pools = owners, pools
         self.lengths = lengths_of(draw(pools, np.arange(len(owners))), self.tokens.lengths)
@@ -153,7 +153,13 @@ class SearchTask(Task):
 
     @abstractmethod
     def _scored_texts(self) -> Iterator[Pair]:
-        """Sequences that have every token which scoring can meet, and which training's own do not."""
+        """Sequences that have every token which validation can meet, and which training's own may not."""
+
+    def texts_of(self, split: str) -> Iterator[str]:
+        """Those of its rows, and its documents."""
+        if scan := self.scans[split]:
+            yield from (text for part in scan.examples() for row in part.texts for text in row)
+            yield from self.corpus.texts(self.corpus.places_of(scan.corpus.keys)) if self.kind != SCORES else ()
 
     def census(self) -> Array:
         return self._census
@@ -211,7 +217,10 @@ class SearchTask(Task):
         return model.rank(self.search(split, rows), self._seen)
 
     def scoring_bytes(self) -> int:
-        return _SEARCH_BYTES + _BYTES_A_QUERY * max(len(self.eval_rows), self.splits.test_size)
+        """The starting model reads the test file with its whole embedding table."""
+        table = 4 * len(self.source.tokenizer) * self.source.config.get_text_config().hidden_size
+        queries = max(len(self.eval_rows), self.splits.test_size)
+        return _SEARCH_BYTES + _BYTES_A_QUERY * queries + table * bool(self.splits.test_size)
 
     def evaluation(self, memory: ModelMemory, memory_plan: MemoryPlan, rows: Rows) -> Evaluation:
         def evaluate(step_runner: StepRunner) -> Result:
@@ -221,6 +230,13 @@ class SearchTask(Task):
         return evaluate
 
     def precompute(self, step_runner: StepRunner) -> Arrays:
+        """A resume may bring another test file, so the embedding rows that are trained cannot depend on its tokens."""
+        module: Any = step_runner.objective.module
+        table = module.get_input_embeddings()
+        with table.untrained() if isinstance(table, SlicedEmbedding) and self.splits.data.test else nullcontext():
+            return self._before_training(step_runner)
+
+    def _before_training(self, step_runner: StepRunner) -> Arrays:
         scored = {"eval": self.eval_rows} if len(self.eval_rows) else dict[str, Rows | None]()
         scored |= {"test": None} if self.splits.data.test else {}
         if scored:
