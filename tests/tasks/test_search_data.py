@@ -76,6 +76,19 @@ def test_a_beir_folder_gives_its_splits_and_grades(tmp_path):
     assert (kinds(checked)["seen-documents"].count, kinds(checked)["overlap"].count) == (2, 1)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "score,checked,doc_id,qid\n1,x,a,1\n1,y,b,2\n1,x,c,2\n",
+        "1 0 a 1\n2 0 b 1\n2 0 c 1\n",
+        "1\ta\t1\n2\tb\t1\n2\tc\t1",
+    ],
+)
+def test_judgments_in_other_forms_give_the_same_queries(tmp_path, text):
+    (beir(tmp_path) / "qrels/train.txt").write_text(text)
+    assert rows_of(loaded(tmp_path).training) == JUDGED
+
+
 def test_judgments_that_cannot_be_used_are_named(tmp_path):
     found = snugfit.check(beir(tmp_path / "one", train=["1 a 1", "1 z 1", "9 a 1", "2 b 0", "3 c 1"]))
     said = " ".join(finding.message for finding in found.findings if finding.level == "warning")
@@ -83,6 +96,8 @@ def test_judgments_that_cannot_be_used_are_named(tmp_path):
     assert "no relevant document, which are left out: 1 (line 5)" in said
     with pytest.raises(DataError, match="line 3: the score 'high'"):
         snugfit.check(beir(tmp_path / "two", train=["1 a 1", "2 b high"]))
+    with pytest.raises(DataError, match=r"The first has '1\.0' and 'a'"):
+        snugfit.check(beir(tmp_path / "floats", train=["1.0 a 1", "2.0 b 1"]))
     with pytest.raises(DataError, match=r"none for 'train'.*#test"):
         snugfit.check(beir(tmp_path / "three", test=["1 a 1"]))
     assert snugfit.check(f"{tmp_path / 'three'}#test").rows == 1

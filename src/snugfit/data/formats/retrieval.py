@@ -1,6 +1,7 @@
 """Queries, a corpus and relevance judgments: BEIR's folder, or one JSON object as LlamaIndex saves it."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from os.path import isdir
 from pathlib import Path
@@ -18,6 +19,7 @@ Documents = Callable[[], Iterator[tuple[str, str]]]
 """Gives each document's id and text."""
 ReadTable = Callable[[File, tuple[str, ...]], Table]
 """Takes a file, and names that show its first row to be a header."""
+_JUDGMENT_NAMES = ("query.?id|qid", "(corpus|doc|document).?id|pid", "score|rel|relevance|grade")
 _VALIDATION_NAMES = ("dev", "validation", "valid", "val")
 
 
@@ -76,16 +78,16 @@ def _with_ids(folder: Path, name: str, read: ReadTable) -> Documents:
 
 
 def _judgments(table: Table) -> Iterator[Judgment]:
-    """TREC's files have a further column after the query."""
-    if len(table.columns) not in (3, 4):
-        raise DataError(
-            f"{table.name} has the columns {listing(table.columns)}. It needs three: query-id, corpus-id and score."
-        )
+    """Columns go by their names, or else by their order. TREC's are parted by spaces, with one more after the query."""
+    named = [next((name for name in table.columns if re.fullmatch(one, name.lower())), None) for one in _JUDGMENT_NAMES]
+    columns = [*filter(None, named)] if all(named) else table.columns
     for number, cells in table.scan():
-        query, *_, document, score = (as_text(cells[column]).strip() for column in table.columns)
-        if (grade := as_number(score)) is None:
-            raise DataError(f"{table.where(number)}: the score {score!r} is not a number. Correct it.")
-        yield number, query, document, grade
+        values = [as_text(cells[column]).strip() for column in columns]
+        if len(values := values if len(values) > 1 else values[0].split()) not in (3, 4):
+            raise DataError(f"{table.where(number)} is no judgment. Give three columns: query-id, corpus-id and score.")
+        if (grade := as_number(values[-1])) is None:
+            raise DataError(f"{table.where(number)}: the score {values[-1]!r} is not a number. Correct it.")
+        yield number, values[0], values[-2], grade
 
 
 def read_judged_json(document: Any, name: str) -> Table | None:
@@ -118,6 +120,12 @@ def _table(origin: Origin, judgments: list[Judgment], queries: Mapping[str, str]
     wanted = {document for _, _, document, _ in judgments}
     documents = {key: text for key, text in corpus() if key in wanted}
     unknown = [number for number, query, document, _ in judgments if query not in queries or document not in documents]
+    if judgments and len(unknown) == len(judgments):
+        _, query, document, _ = judgments[0]
+        raise DataError(
+            f"No judgment in {origin.name} has the ids of a query and a document. The first has {query!r} and "
+            f"{document!r}. Write them as the queries and the corpus do."
+        )
     _leave_out(origin, "judgments of an id that the queries or the corpus lack", unknown)
     grouped: dict[str, tuple[int, dict[str, float]]] = {}
     for number, query, document, grade in judgments:

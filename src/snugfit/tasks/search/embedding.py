@@ -36,7 +36,7 @@ _BYTES_A_LOGIT = 40
 
 
 class EmbeddingTask(SearchTask):
-    """With scores, the sequences are each row's two texts. Otherwise they are the training file's queries and corpus."""
+    """With scores, the sequences are each row's two texts. Otherwise they are the queries, then the corpus."""
 
     couples_rows = True
     encoder: BiEncoder

@@ -54,7 +54,10 @@ _SEARCH_BYTES, _BYTES_A_QUERY = 64 * 2**20, 6000
 
 
 class SearchTask(Task):
-    """Its objective's rows are the positives, or the scored pairs. `corpus` has every file's documents, training's first."""
+    """Its objective's rows are the positives, or the scored pairs.
+
+    `corpus` has the documents of every file, with the training file's first.
+    """
 
     has_programs = False
     encoder: SequenceEncoder
