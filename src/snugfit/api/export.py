@@ -1,26 +1,30 @@
-"""`snugfit.export`: a model for ONNX Runtime or CTranslate2, checked against the original."""
+"""`snugfit.export`: a model for ONNX Runtime or CTranslate2, checked against the original; or for llama.cpp."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib.resources import files as package_files
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from snugfit.config import Execution
-from snugfit.config.values import show_size
+from snugfit.config.settings import parsed
+from snugfit.config.values import one_of, show_size
 from snugfit.data.examples import Examples
 from snugfit.data.formats.sources import Source
 from snugfit.data.schema import Schema
-from snugfit.errors import FolderError, ModelError, listing
+from snugfit.errors import FolderError, ModelError, SettingsError, listing
+from snugfit.exporting import gguf as to_gguf
 from snugfit.exporting import held_out, to_ctranslate, to_onnx
 from snugfit.exporting.trial import HeldOutResult
 from snugfit.inference import runtimes
 from snugfit.inference.predictor import Predictor
 from snugfit.inference.run import Run
 from snugfit.inference.running import open_predictor
+from snugfit.models.saved_source import open_source
 from snugfit.models.saving import writing
 from snugfit.models.source import EXPORT, SCOPE, Head, ModelSource
 from snugfit.runs import manifest
@@ -43,9 +47,10 @@ class Export:
 
     Attributes:
         path: The export's folder.
-        runtime: `onnx` or `ctranslate2`.
+        runtime: `onnx`, `ctranslate2` or `gguf`.
         int8: Whether the weights are quantized.
-        rows: The number of rows that the two models were compared on.
+        rows: The number of rows that the two models were compared on. A GGUF file is not run, so it has none, and its
+            `agreement` and `rows_a_second` are NaN.
         agreement: The share of those rows on which they give the same answer.
         bytes: The sizes of the weights.
         rows_a_second: The speeds.
@@ -74,6 +79,8 @@ class Export:
 
     def __str__(self) -> str:
         (size, new_size), (speed, new_speed) = self.bytes, self.rows_a_second
+        if not self.rows:
+            return f"Wrote {show_size(new_size)} in {self.path}. The original has {show_size(size)}."
         rows = [
             ("", "original", f"{self.runtime}{' int8' * self.int8}", "change"),
             ("size", show_size(size), show_size(new_size), f"x{new_size / size:.2f}"),
@@ -86,7 +93,7 @@ class Export:
 
 def export(
     run: str | PathLike[str], out: str | PathLike[str], *, int8: bool = False, data: Source = None,
-    overwrite: bool = False, quiet: bool = False,
+    overwrite: bool = False, quiet: bool = False, gguf: bool | Literal["f16", "q8_0", "q4_k_m"] = False,
 ) -> Export:  # fmt: skip
     """Convert a model for faster inference on a CPU, and check it against the original.
 
@@ -99,6 +106,7 @@ def export(
         data: Labelled rows to compare the two models on. By default, held-out rows that the run stored.
         overwrite: Replace an earlier export in `out`.
         quiet: Hide progress and information. Warnings are still shown.
+        gguf: Write a GGUF file of this type for llama.cpp, and a Modelfile for Ollama. True stands for `f16`.
 
     Returns:
         An `Export` with the size, speed and scores of both models.
@@ -118,10 +126,11 @@ def export(
     with showing_messages(quiet):
         _refuse_to_replace(folder, overwrite)
         opened = Run(run, "cpu")
+        if gguf:
+            return _export_gguf(opened, folder, "f16" if gguf is True else gguf, int8 or data is not None)
         run, original = opened.path, opened._predictor
         source, head = original.source, Head(original.schema.spec.auto_class)
-        if source.is_export:
-            raise ModelError(f"{run} is an export already, and cannot be exported again. Give the original run.")
+        _refuse_export(source, run)
         rows = held_out.read(data, original) if data is not None else held_out.stored(RunFolder(run))
         if not rows:
             log.warning(
@@ -148,6 +157,27 @@ def export(
             _judge(made)
             manifest.write(staged, EXPORT, **{name: value for name, value in asdict(made).items() if name != "path"})
     return made
+
+
+def _refuse_export(source: ModelSource, run: Path) -> None:
+    if source.is_export:
+        raise ModelError(f"{run} is an export already, and cannot be exported again. Give the original run.")
+
+
+def _export_gguf(run: Run, folder: Path, kind: str, has_other_options: bool) -> Export:
+    kind = parsed("gguf", one_of(*to_gguf.TYPES), str(kind).lower())
+    if has_other_options:
+        raise SettingsError("A GGUF file has its own quantization, and is not scored. Leave out --int8 and --data.")
+    source = open_source(run._model)
+    _refuse_export(source, run.path)
+    log.info("Converting to gguf ...")
+    with _staged(folder) as staged:
+        to_gguf.write(source, staged, kind)
+        sizes = source.weight_bytes, runtimes.export_bytes(staged)
+        manifest.write(staged, EXPORT, runtime="gguf", type=kind, bytes=sizes)
+    if prompt := (manifest.read(source.folder) or {}).get("schema", {}).get("prompt"):
+        log.warning(f"The model was trained with the prompt {prompt!r}. Fill that in for each request.")
+    return Export(folder, "gguf", kind != "f16", 0, math.nan, sizes, (math.nan, math.nan), {})
 
 
 def _stand_ins(predictor: Predictor) -> tuple[Schema, Examples]:

@@ -119,7 +119,8 @@ def serve(**options: Any) -> None:
 
 def export(as_json: bool = False, **options: Any) -> None:
     made = snugfit.export(**options)
-    print(json.dumps(asdict(made), default=str) if as_json else printable(str(made)))
+    facts = asdict(made) | ({} if made.rows else {"agreement": None, "rows_a_second": None})  # JSON has no NaN.
+    print(json.dumps(facts, default=str) if as_json else printable(str(made)))
 
 
 def sweep(as_json: bool = False, **options: Any) -> None:

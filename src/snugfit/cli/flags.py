@@ -39,7 +39,7 @@ def grammar() -> tuple[argparse.ArgumentParser, Any]:
         ("predict", _predict, "Predict for a file or a text; with neither, chat with a generative model."),
         ("report", _report, "Write a run's HTML report, even during training; or compare several runs."),
         ("serve", _serve, "Serve a model over HTTP, with Hugging Face and OpenAI-compatible APIs."),
-        ("export", _export, "Export a model to ONNX or CTranslate2, and check it against the original."),
+        ("export", _export, "Export a model to ONNX or CTranslate2, and check it against the original; or to GGUF."),
         (
             "sweep",
             _sweep,
@@ -255,6 +255,13 @@ def _export(parser: argparse.ArgumentParser) -> None:
         "--data",
         metavar="FILE",
         help="Labelled data on which to compare the export with the original. Default: the run's held-out rows.",
+    )
+    parser.add_argument(
+        "--gguf",
+        metavar="TYPE",
+        nargs="?",
+        const="f16",
+        help="Write GGUF for llama.cpp and a Modelfile for Ollama. The type is f16 (the default), q8_0 or q4_k_m.",
     )
     parser.add_argument("--overwrite", action="store_true", help="Replace the export in --out.")
     _add_json(parser)

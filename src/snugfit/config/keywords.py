@@ -11,7 +11,7 @@ _SWITCHES = {name for name, setting in _SETTINGS.items() if not setting["metavar
 _SWITCHES |= {"resume", "overwrite", "quiet", "estimate", "generate", "int8", "public"}
 _NUMBERS = {"trials", "seeds", "folds", "min_precision", "min_score"}
 _KEYWORDS = {*_SETTINGS, *_SWITCHES, *_NUMBERS, "data", "eval", "test", "out", "config", "resume_from", "search"}
-_KEYWORDS |= {"unknown_labels", "slice_by", "dimensions"}
+_KEYWORDS |= {"unknown_labels", "slice_by", "dimensions", "gguf"}
 # These take any word, so they cannot tell a value from the rest of the sentence.
 _OPEN = (values.name, values.model, values.text, values.names, values.column, values.columns, values.label_names)
 _PROSE = {"again", "alone", "and", "instead", "once", "or", "out", "too", "twice"}

@@ -28,6 +28,10 @@ def saved_outline(name: str) -> Outline | None:
 def open_source(name: str) -> ModelSource:
     """For prediction. transformers opens whatever cannot be opened without it."""
     folder = Path(name).expanduser()
+    if (folder / EXPORT).is_file() and (folder / "model.gguf").is_file():
+        raise ModelError(
+            f"{folder} is a GGUF export, which llama.cpp or Ollama runs. Give the run that it was made from."
+        )
     if (folder / EXPORT).is_file() and (config := SavedConfig.read(folder)):
         from snugfit.models.saved_tokenizer import SavedTokenizer
 
