@@ -18,6 +18,7 @@ from tests.tiny_language import head_of, rows_for, save_model
 WAYS = {
     "lora": {"lora": True},
     "half base": {"lora": True, "base_precision": "bf16"},
+    "dora": {"lora": True, "lora_variant": "dora"},
     "frozen": {"freeze": 1},
     "galore": {"optimizer": "galore", "galore_every": 3},
     "8-bit": {"optimizer": "adamw-8bit"},
@@ -63,6 +64,26 @@ def test_lora_saves_an_adapter_and_the_merged_model_also_after_a_further_stage(t
     run = train(rows, epochs=2, resume=True, **settings)
     assert tiny.log_of(run.path)[-1]["eval"]["loss"] < first
     assert_adapter_gives_the_merged_model(run, settings["model"], head_of(family))
+
+
+@pytest.mark.parametrize("variant", ["dora", "rslora"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_lora_variant_trains_as_on_the_stock_path_and_merges(train, tmp_path, family, variant):
+    settings = {"model": save_model(tmp_path / family, family), "lora": True, "base_precision": "fp32"}
+    settings |= {"optimizer": "sgd", "lr": 0.3, "max_steps": 4, "eval_size": 0, "precision": "fp32"}
+    run, stock, plain = (
+        train(tiny_language.pairs(), name, **settings, **own)
+        for name, own in (
+            ("run", {"lora_variant": variant}),
+            ("stock", {"lora_variant": variant, "speedups": False}),
+            ("plain", {}),
+        )
+    )
+    assert "packing" in tiny.record_of(run.path)["speedups"]
+    for name in ("loss", "grad_norm"):
+        found, expected, other = ([line[name] for line in tiny.log_of(one.path)] for one in (run, stock, plain))
+        assert found == pytest.approx(expected, rel=1e-4) != other
+    assert_adapter_gives_the_merged_model(run, settings["model"], Head.CAUSAL)
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])

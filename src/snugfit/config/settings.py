@@ -252,6 +252,13 @@ class Recipe(_Settings):
     lora_targets: tuple[str, ...] | None = _setting(
         None, values.names, "NAMES", "LoRA target modules, such as 'q_proj,v_proj'. Default: every linear layer."
     )
+    lora_variant: str | None = _setting(
+        None,
+        values.one_of("dora", "rslora"),
+        "NAME",
+        "dora also trains each weight's magnitude (DoRA). rslora scales adapters by alpha / sqrt(rank) (rank-stabilised "
+        "LoRA). Default: plain LoRA.",
+    )
     base_precision: str | None = _setting(
         None,
         values.one_of("fp32", "bf16", "fp16", "4bit"),

@@ -78,6 +78,7 @@ class SweepSettings(FitSettings, total=False):
     lora_rank: int | None
     lora_alpha: float | None
     lora_targets: Names | None
+    lora_variant: Literal["dora", "rslora"] | None
     base_precision: Literal["fp32", "bf16", "fp16", "4bit"] | None
     freeze: int | None
     label_smoothing: float | None

@@ -120,6 +120,8 @@ def _add_lora(
         task_type=_PEFT_TASKS[head],
         r=recipe.lora_rank,
         lora_alpha=recipe.lora_alpha or 2 * recipe.lora_rank,
+        use_dora=recipe.lora_variant == "dora",
+        use_rslora=recipe.lora_variant == "rslora",
         target_modules=_targets(model, recipe.lora_targets, frozen),
         modules_to_save=_whole_modules(model, head, new) or None,
         trainable_token_indices={name: list(added) for name in tokens.tables(model)} if added else None,

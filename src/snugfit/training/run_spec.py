@@ -57,6 +57,8 @@ _DISK_BYTES_A_SECOND = 400e6
 _LAUNCH_BOUND = 1e10
 # What importing them adds to a process on a CPU.
 _PEFT_BYTES, _BITSANDBYTES_BYTES = 20 * 2**20, 60 * 2**20
+# DoRA keeps each linear layer's output twice more.
+_DORA_ACTIVATIONS = 2.5
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,8 @@ class RunSpec:
         execution, memory = self.start.execution, self.memory
         if self.device.kind != "cuda" or self.shard or execution.fixed_shapes is False or not self.task.has_programs:
             return 0
-        if self.recipe.lora and self.added_tokens:  # peft uploads their ids in each pass, which no graph can record.
+        # peft uploads added tokens' ids in each pass, which no graph can record. Its DoRA pass has not been recorded.
+        if self.recipe.lora and (self.added_tokens or self.recipe.lora_variant == "dora"):
             return 0
         if execution.fixed_shapes:
             return math.inf
@@ -376,6 +379,7 @@ def _set_up(
         stored_as=source.stored_as,
         storage=task.storage,
         chunked=speedups,
+        correction=_DORA_ACTIVATIONS if family and recipe.lora_variant == "dora" else 1,
         kernels=kernels,
         scoring=task.scoring_bytes(),
     )
@@ -441,6 +445,8 @@ def _needs_stock_path(
         raise SettingsError("A sharded model cannot run on XLA or with --fixed-shapes. Give --shard none.")
     if device.kind == "xla" and execution.offload:
         raise SettingsError("On XLA the optimizer state cannot be offloaded. Leave out --offload.")
+    if is_sharded and recipe.lora_variant == "dora":
+        raise SettingsError("DoRA reads whole weight matrices, so it cannot be sharded. Give --shard none.")
     if is_sharded:
         sharding.check(skeleton, recipe, str(execution.shard), process_group.size)
     return is_fixed and not (device.kind == "cuda" and family_of(skeleton, head))

@@ -39,7 +39,7 @@ def check_recipe(recipe: Recipe, task: str) -> None:
     spec = spec_of(task)
     lora, galore = ("LoRA", "add --lora"), ("GaLore", "add --optimizer galore")
     needs = {
-        **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets"], (recipe.lora, *lora)),
+        **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets", "lora_variant"], (recipe.lora, *lora)),
         "base_precision": (recipe.lora or recipe.base_precision == "fp32", *lora),
         **dict.fromkeys(["galore_rank", "galore_every"], (recipe.optimizer == "galore", *galore)),
         "unlabelled": (recipe.teacher, "a teacher to label its texts", "add --teacher"),
@@ -63,6 +63,8 @@ def check_recipe(recipe: Recipe, task: str) -> None:
     spec.check_recipe(recipe)
     if recipe.keep == "all" and not spec.has_array_targets:
         raise SettingsError(f"--keep all needs a task with labels, not {task}. Give --keep head-tail.")
+    if recipe.lora_variant == "dora" and recipe.base_precision == "4bit":
+        raise SettingsError("DoRA needs the base weights unquantized. Give --base-precision bf16, or use plain LoRA.")
     if recipe.lora and recipe.optimizer == "galore":
         raise SettingsError(
             "GaLore trains whole weight matrices, and LoRA freezes them. Give --lora or --optimizer galore, not both."
