@@ -69,8 +69,8 @@ def trained(seed: int, folder: Path) -> dict:
     return json.loads(outcome.stdout)["test"] | {"minutes": outcome.seconds / 60, "peak_bytes": outcome.peak_bytes}
 
 
-def peer_trained(seed: int, folder: Path) -> dict:
-    """On the queries that snugfit trains on, with the hyperparameters that it chooses."""
+def _same_job(seed: int) -> tuple[list[dict], dict]:
+    """The pairs that snugfit trains on, and the hyperparameters that it chooses."""
     from snugfit.config.given import UserSettings
     from snugfit.runtime.device import Device
     from snugfit.training.run_spec import set_up
@@ -80,7 +80,19 @@ def peer_trained(seed: int, folder: Path) -> dict:
     start = RunStart.fresh(UserSettings.of({"model": jobs.MINILM, "seed": seed}))
     splits, queries = read_splits(scifact(), None, None, start), scifact_queries()
     recipe, pairs = set_up(start, splits, Device("cpu")).recipe, [p for row in splits.train_rows for p in queries[row]]
-    options = {"batch_size": recipe.batch_size, "epochs": recipe.epochs, "lr": recipe.lr, "seed": seed}
+    return pairs, {"batch_size": recipe.batch_size, "epochs": recipe.epochs, "lr": recipe.lr, "seed": seed}
+
+
+def last_weights(seed: int, folder: Path) -> dict:
+    """With no validation to choose an earlier step's, as in the peer's run."""
+    import snugfit
+
+    pairs, options = _same_job(seed)
+    return _evaluated(snugfit.train(pairs, model=jobs.MINILM, eval_size=0, out=folder / "run", **options).path)
+
+
+def peer_trained(seed: int, folder: Path) -> dict:
+    pairs, options = _same_job(seed)
     _contender("peer_training", folder, pairs, saves=True, **options)
     return _evaluated(folder / "peer") | options
 
@@ -108,7 +120,7 @@ def scores_table(figures: dict) -> str:
     first = figures[f"scifact-{SEEDS[0]}"]
     rows = [["BM25", *(first[f"{name}_baseline"] for name in (*names, *slices))]]
     rows.append(["Untuned", *(figures["published"][name] for name in names), *(first[f"{n}_before"] for n in slices)])
-    for title, suffix in (("snugfit", ""), ("sentence-transformers", "-peer")):
+    for title, suffix in (("snugfit", ""), ("snugfit, last weights", "-last"), ("sentence-transformers", "-peer")):
         found = {seed: figures[part] for seed in SEEDS if (part := f"scifact-{seed}{suffix}") in figures}
         rows += [[f"{title}, seed {seed}", *map(own.get, (*names, *slices))] for seed, own in found.items()]
     cells = [[title, *("" if score is None else f"{score:.3f}" for score in scores)] for title, *scores in rows]
@@ -136,5 +148,6 @@ def speed_table(figures: dict) -> str:
 PARTS = {"published": published}
 PARTS |= {f"scifact-{seed}": partial(trained, seed) for seed in SEEDS}
 PARTS |= {f"scifact-{seed}-peer": partial(peer_trained, seed) for seed in SEEDS}
+PARTS |= {f"scifact-{seed}-last": partial(last_weights, seed) for seed in SEEDS}
 PARTS |= {job: partial(speed, job) for job in SPEED_JOBS} | {"batch-1024": large_batch, "encoding": encoding}
 BLOCKS = {"scores": scores_table, "speed": speed_table}

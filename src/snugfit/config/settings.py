@@ -256,8 +256,8 @@ class Recipe(_Settings):
         None,
         values.one_of("dora", "rslora"),
         "NAME",
-        "dora also trains each weight's magnitude (DoRA). rslora scales adapters by alpha / sqrt(rank) (rank-stabilised "
-        "LoRA). Default: plain LoRA.",
+        "dora also trains each weight's magnitude (DoRA). rslora scales adapters by alpha / sqrt(rank) "
+        "(rank-stabilised LoRA). Default: plain LoRA.",
     )
     base_precision: str | None = _setting(
         None,
