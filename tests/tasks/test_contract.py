@@ -18,6 +18,8 @@ SOURCE = Path(snugfit.__file__).parent
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_task.py"
 # transformers' `problem_type` has a value of the same spelling.
 PROBLEM_TYPES = {("models/source.py", "regression"), ("compat/paths.py", "regression")}
+# So has the key of a prediction that holds a vector.
+VECTOR_KEYS = {(path, "embedding") for path in ("inference/arrays.py", "inference/run.py", "serving/search_api.py")}
 
 
 def nodes():
@@ -28,7 +30,7 @@ def nodes():
 def test_no_code_outside_tasks_names_a_task():
     named = {(path, node.value) for path, node in nodes() if isinstance(node, ast.Constant)}
     found = {(path, name) for path, name in named if name in registry.task_names() and not path.startswith("tasks/")}
-    assert found == PROBLEM_TYPES
+    assert found == PROBLEM_TYPES | VECTOR_KEYS
 
 
 def test_no_class_name_is_used_twice():
