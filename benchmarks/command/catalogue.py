@@ -56,6 +56,13 @@ BENCHMARKS = {
         memory_gib=6,
         one_thread=True,
     ),
+    "generation": Benchmark(
+        "benchmarks.generation",
+        "A chat model's generation speed beside generate; stopping beside TRL; QLoRA",
+        ("chat",),
+        memory_gib=4,
+        one_thread=True,
+    ),
     "compat": Benchmark(
         "benchmarks.compat", "Trainer scripts' speed, beside snugfit.train", (TWEETS, "squad", "mrpc", "wnut17", "chat")
     ),
