@@ -55,8 +55,14 @@ def test_greedy_and_beam_search_equal_stock_generate(tmp_path, family, rules):
     assert texts_of(run.predict(TEXTS, max_new_tokens=12, beams=3)) == stock(model, tokenizer, num_beams=3)
 
 
+@pytest.fixture
+def padded(monkeypatch):
+    """As for a decoder with no padding-free path."""
+    monkeypatch.setattr("snugfit.tasks.language.generator.is_continuous", lambda *_: False)
+
+
 @pytest.mark.parametrize("family", ["flan-t5", "llama"])
-def test_finished_rows_leave_the_batch(tmp_path, monkeypatch, family):
+def test_finished_rows_leave_the_batch(tmp_path, monkeypatch, padded, family):
     restless(tmp_path, family)
     sizes, run = [], steps.Cached._run
     monkeypatch.setattr(
@@ -69,7 +75,7 @@ def test_finished_rows_leave_the_batch(tmp_path, monkeypatch, family):
 
 
 @pytest.mark.parametrize("how", [{}, {"beams": 2}, {"temperature": 1.5, "top_p": 0.9}])
-def test_running_out_of_memory_changes_no_text(tmp_path, monkeypatch, how):
+def test_running_out_of_memory_changes_no_text(tmp_path, monkeypatch, padded, how):
     restless(tmp_path, "gpt2")
     run = snugfit.load(tmp_path, device="cpu")
     expected, forward, refused = run.predict(TEXTS, max_new_tokens=12, **how), steps.Cached._run, []
@@ -105,9 +111,8 @@ def test_samples_follow_the_seed_and_the_row(tmp_path):
 )
 def test_sampling_has_the_right_distribution(how, shares):
     scores = 2 * torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
-    counts = collections.Counter(
-        int(search._sample(scores, n / 500, Generation(temperature=2, **how))) for n in range(500)
-    )
+    tokens = search.sample(scores.expand(500, -1), torch.arange(500) / 500, Generation(temperature=2, **how))
+    counts = collections.Counter(tokens.tolist())
     assert [counts[token] / 500 for token in range(4)] == pytest.approx(shares, abs=0.004)
 
 

@@ -18,5 +18,13 @@ def test_the_kernels_compile_and_fit_in_shared_memory(card, capability):
     assert not done.returncode, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     modules = {kernel["name"].split(".")[2] for kernel in kernels}
-    assert modules == {"norm", "activation", "rotary", "loss", "softmax", *["attention"] * (capability >= 80)}
+    assert modules == {
+        "norm",
+        "activation",
+        "rotary",
+        "loss",
+        "softmax",
+        "decoding",
+        *["attention"] * (capability >= 80),
+    }
     assert max(kernel["shared"] for kernel in kernels) <= 1024 * SHARED[capability]

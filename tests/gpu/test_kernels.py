@@ -27,7 +27,8 @@ MORE = {
         partial(cases.attention, across=True, width=24),
         partial(cases.attention, drops=False, window=20, width=128),
     ],
-    "varlen": [partial(cases.attention, drops=False, across=True)],
+    "decoding": [partial(cases.decoding, width=24)],
+    "varlen": [partial(cases.attention, drops=False, across=True), cases.continued],
 }
 CASES = [(name, case) for name in MORE for case in cases.TRIALS[name] + MORE[name]]
 
@@ -67,7 +68,7 @@ def test_kernels_that_fail_or_crash_are_off_and_the_verdicts_are_kept(monkeypatc
         monkeypatch.setattr(verdicts, "_KNOWN", {})
         fallbacks.clear()
         assert [verdicts.proven(Device("cuda"), "fp32") for _ in range(2)] == [
-            Kernels(frozenset(["norm", "loss", "softmax"]))
+            Kernels(frozenset(["norm", "loss", "softmax", "decoding"]))
         ] * 2
         assert len(fallbacks) == 1
         assert "activation (it differs); rotary (it crashed or hung)" in fallbacks[0]

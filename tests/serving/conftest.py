@@ -34,12 +34,11 @@ def runs(tmp_path_factory, model):
 
 
 @pytest.fixture
-def served(runs):
-    """Starts the server for a task or a folder, and returns its URL. `served.stop()` stops them all."""
+def serve_folder():
+    """Starts a server, and returns its URL. `serve_folder.stop()` stops them all."""
     with ExitStack() as stack:
 
-        def start(task, api_key=None):
-            path = runs[task].path if task in runs else task
+        def start(path, api_key=None):
             server, listening = stack.enter_context(serving(str(path), "127.0.0.1", 0, api_key, "cpu"))
             thread = threading.Thread(target=server.run, args=([listening],))
             thread.start()
@@ -49,3 +48,14 @@ def served(runs):
 
         start.stop = stack.close
         yield start
+
+
+@pytest.fixture
+def served(runs, serve_folder):
+    """The same for a task's run, or a folder."""
+
+    def start(task, api_key=None):
+        return serve_folder(runs[task].path if task in runs else task, api_key)
+
+    start.stop = serve_folder.stop
+    return start

@@ -87,8 +87,8 @@ def test_openais_client_chats_whole_and_streamed(served, runs):
     samples = [create(temperature=2, seed=seed).choices[0].message.content for seed in (1, 1, openai.omit, openai.omit)]
     assert len(set(samples)) == 3
     assert [model.id for model in client.models.list()] == ["chat"]
-    with pytest.raises(openai.UnprocessableEntityError, match="does not support 'n'"):
-        create(n=2)
+    with pytest.raises(openai.UnprocessableEntityError, match="does not support 'logit_bias'"):
+        create(logit_bias={"5": 1})
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
 
@@ -200,7 +200,7 @@ def test_a_chat_field_is_honoured_or_refused_by_name(served):
     for seed in (-5, 2**64 + 1):
         assert said(chat(url, temperature=2, seed=seed)) == said(chat(url, temperature=2, seed=seed, top_k=-1))
     assert said(chat(url, user="a", tool_choice="none", repetition_penalty=1, tools=[], min_p=None)) == greedy
-    for name, value in {"repetition_penalty": 1.2, "tool_choice": "required", "best_of": 2, "colour": 0}.items():
+    for name, value in {"min_p": 0.2, "tool_choice": "required", "best_of": 2, "colour": 0}.items():
         status, answer = chat(url, **{name: value})
         assert (status, repr(name) in answer["error"]["message"]) == (422, True)
     assert ask(url, path="/v1/models/chat")[1]["id"] == "chat"

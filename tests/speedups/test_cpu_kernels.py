@@ -40,6 +40,9 @@ CASES = [
     partial(cases.loss, smoothing=0.0, width=17),
     partial(cases.attention, across=True, width=20),
     partial(cases.attention, window=3, width=136),
+    cases.continued,
+    partial(cases.continued, window=11, width=20),
+    partial(cases.decoding, width=20),
 ]
 
 

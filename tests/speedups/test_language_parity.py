@@ -53,7 +53,7 @@ def rows_for(family):
 
 def ways(model, family, device):
     stock, tuned = Padded(model, torch.device(device)), family_of(model, head_of(family))
-    assert (tuned is None) == (family in ("bart", "neox", "electra"))
+    assert (tuned is None) == (family in ("bart", "electra"))
     networks = [stock, *(way(tuned, torch.device(device)) for way in (Fused, Packed) if tuned)]
     return [Vocabulary(model, stock, chunked=False), *(Vocabulary(model, way, chunked=True) for way in networks)]
 

@@ -107,10 +107,12 @@ class Cost:
     padded: float = 0.0
     pair: float = 0.0
     shapes: Shapes | None = None
-    # Where only evaluation is padded to the shapes.
+    # That of training, where only evaluation is padded to the shapes, or only training is known to share a prefix.
     packed: "Cost | None" = None
     # Whether the later sequences also attend to the first, as a decoder does to its source.
     attends_across: bool = False
+    # What each row after the first saves, by a prefix that all rows share.
+    shared: float = 0.0
 
     @property
     def in_training(self) -> "Cost":
@@ -126,7 +128,8 @@ class Cost:
     def running(self, lengths: Rows) -> NDArray[np.float64]:
         """The cost of the first row, of the first two, and so on."""
         longest = np.maximum.accumulate(lengths)
-        return self.of_sizes(lengths.cumsum(0), longest * np.arange(1, len(lengths) + 1)[:, None], longest)
+        counts = np.arange(1, len(lengths) + 1)
+        return self.of_sizes(lengths.cumsum(0), longest * counts[:, None], longest) - self.shared * (counts - 1)
 
     def of_sizes(self, tokens: Rows, grid: Rows, longest: Rows) -> NDArray[np.float64]:
         """For micro-batches of so many real tokens, so many with padding, and such a longest row."""
@@ -147,7 +150,7 @@ def cut(lengths: Rows, cost: Cost, limit: float) -> list[Rows]:
         return []
     totals = lengths.sum(1)
     order = np.argsort(-totals, kind="stable")
-    most_rows = int(min(len(totals), limit // max(1, totals.min())) + 1)
+    most_rows = int(min(len(totals), limit // max(1, totals.min() - cost.shared)) + 1)
     parts = []
     while len(order):
         if cost.shapes:

@@ -17,9 +17,9 @@ from snugfit.compat.unpadding import IGNORED, Unpadded, is_causal
 from snugfit.engine.objective import Objective
 from snugfit.engine.splitting import untouched
 from snugfit.metrics import Array
+from snugfit.models.layers import checkpoint_layers, checkpointing_name
 from snugfit.runtime.device import changing_shapes
 from snugfit.runtime.devices import device_named
-from snugfit.speedups.networks import checkpoint_layers, checkpointing_name
 from snugfit.utils import rng as keys
 
 # No two such fit in one micro-batch.

@@ -35,6 +35,9 @@ def readable(model: Any, batch: Batch) -> tuple[Head, Unpadded] | None:
     inner = inner_of(model)
     adapters = model.peft_config.values() if inner is not model else ()
     head = head_of(inner) if all(config.peft_type == "LORA" for config in adapters) else None
+    # An expert-balance loss is a product of two means over the batch, so no sum over rows gives it.
+    if head is not None and getattr(inner.config.get_text_config(), "output_router_logits", False):
+        return None
     return (head, rows) if head is not None and (rows := unpadded(batch, inner, head)) else None
 
 

@@ -19,8 +19,8 @@ from snugfit.compat.paths import inner_of
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.engine.step_runner import Array, LossScale, StepRunner
 from snugfit.errors import ModelError
+from snugfit.models.layers import checkpoint_layers
 from snugfit.optim.updater import Updater
-from snugfit.speedups.networks import checkpoint_layers
 from snugfit.utils import rng as keys
 
 _LIBRARIES = ("transformers.", "snugfit.")

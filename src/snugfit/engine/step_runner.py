@@ -245,18 +245,25 @@ class StepRunner:
         self, lengths: Rows, cost: Cost, work: Callable[[Rows, MicrobatchConfig], Iterable[Output]]
     ) -> list[Output]:
         """What `work` gives for each row, in order. It gets them from long to short, with no gradient or dropout."""
+
+        def in_parts(waiting: Rows, microbatch: MicrobatchConfig, results: dict[int, Output]) -> None:
+            for part in cut(lengths[waiting], cost, microbatch.forward_tokens):
+                with self.inferring():
+                    results.update(zip(waiting[part].tolist(), work(waiting[part], microbatch), strict=True))
+
+        return self.fill_in(lengths, cost, in_parts)
+
+    def fill_in(
+        self, lengths: Rows, cost: Cost, work: Callable[[Rows, MicrobatchConfig, dict[int, Output]], None]
+    ) -> list[Output]:
+        """`work` gets those of this process's rows that have no result yet, and adds each one's as it has it."""
         self._stop_training()
         sharing = self.sharing_rows()
         count, results = self.process_group.size if sharing else 1, dict[int, Output]()
-        left = np.zeros(len(lengths), bool)
-        left[share(lengths, cost, count)[self.process_group.rank % count]] = True
+        own = share(lengths, cost, count)[self.process_group.rank % count]
 
         def attempt(microbatch: MicrobatchConfig) -> dict[int, Output]:
-            waiting = np.flatnonzero(left)
-            for part in cut(lengths[waiting], cost, microbatch.forward_tokens):
-                with self._inferring():
-                    results.update(zip(waiting[part].tolist(), work(waiting[part], microbatch), strict=True))
-                left[waiting[part]] = False
+            work(own[~np.isin(own, list(results))], microbatch, results)
             return results
 
         everyones = self.together(attempt, lambda: sharing or nullcontext())
@@ -267,6 +274,6 @@ class StepRunner:
         self.objective.module.eval()
 
     @contextmanager
-    def _inferring(self) -> Iterator[None]:
+    def inferring(self) -> Iterator[None]:
         with torch.no_grad(), self.watched(), self.device.autocast(self.precision):
             yield

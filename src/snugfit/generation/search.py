@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from snugfit.config import Generation
 from snugfit.utils import rng as keys
@@ -15,28 +18,61 @@ if TYPE_CHECKING:
 
     from snugfit.generation.steps import Steps
 
+_SAMPLED_AT_ONCE, _USUAL_NUCLEUS = 32, 512
 
-@dataclass(frozen=True)
+
+class Logprob(NamedTuple):
+    """A token's log probability under the model, before any rule or temperature. `top` has the likeliest ids' too."""
+
+    value: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(eq=False)
 class Request:
     """`context` is what the decoder has read, and `most` how many tokens it may add. `number` keys its sample.
 
     `watch` is told the tokens so far after each one, and returns whether to stop. A beam search tells it none.
+    With `top_logprobs`, even 0, each token that is `written` has an entry in `logprobs`.
     """
 
     context: list[int]
     most: int
     number: int
+    stops: Sequence[int]
+    how: Generation
     rules: Sequence[Any] = ()
     watch: Callable[[list[int]], bool] | None = None
+    top_logprobs: int | None = None
+    written: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    is_finished: bool = False
 
-    def is_done(self, written: list[int], stops: Collection[int]) -> bool:
-        return bool(self.watch and self.watch(written)) or written[-1] in stops or len(written) >= self.most
+    @property
+    def longest(self) -> int:
+        return len(self.context) + self.most
+
+    def is_done(self, written: list[int]) -> bool:
+        return bool(self.watch and self.watch(written)) or written[-1] in self.stops or len(written) >= self.most
 
     def ruled(self, written: list[int], scores: Tensor) -> Tensor:
         ids = torch.tensor([self.context + written], device=scores.device)
         for rule in self.rules:
             scores = rule(ids, scores[None])[0]
         return scores
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """OpenAI's: for each use of a token in the answer, and for any use. The answer follows `read` tokens."""
+
+    read: int
+    frequency: float
+    presence: float
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        counts = torch.bincount(ids[0, self.read :], minlength=scores.shape[1])
+        return scores - self.frequency * counts - self.presence * (counts > 0)
 
 
 def rules_of(config: Any, context: int, most: int, stops: list[int], device: torch.device) -> list[Any]:
@@ -59,38 +95,68 @@ def rules_of(config: Any, context: int, most: int, stops: list[int], device: tor
     return rules
 
 
-def one_by_one(steps: Steps, requests: Sequence[Request], stops: Collection[int], how: Generation) -> list[list[int]]:
+def one_by_one(steps: Steps, requests: Sequence[Request]) -> list[list[int]]:
     """Each row's tokens, with its stop token if it reached one."""
-    written: list[list[int]] = [[] for _ in requests]
-    live = list(range(len(requests)))
+    live = list(requests)
+    for request in requests:
+        del request.written[:], request.logprobs[:]
     while True:
-        scores = steps.logits
-        if requests[0].rules:
-            scores = torch.stack([requests[n].ruled(written[n], row) for n, row in zip(live, scores, strict=True)])
-        if how.temperature:
-            chances = keys.uniform(how.seed, keys.SAMPLING, [requests[n].number for n in live], len(written[live[0]]))
-            tokens = torch.stack([_sample(row, float(p), how) for row, p in zip(scores, chances, strict=True)])
-        else:
-            tokens = scores.argmax(1)
-        for row, token in zip(live, tokens.tolist(), strict=True):
-            written[row].append(token)
-        going = [n for n, row in enumerate(live) if not requests[row].is_done(written[row], stops)]
+        extend(live, steps.logits)
+        going = [n for n, request in enumerate(live) if not request.is_finished]
         if not going:
-            return written
-        parents = torch.tensor(going, device=tokens.device)
-        steps.advance(parents if len(going) < len(live) else None, tokens[parents])
+            return [request.written for request in requests]
+        parents, tokens = torch.tensor([going, [live[n].written[-1] for n in going]], device=steps.logits.device)
+        steps.advance(parents if len(going) < len(live) else None, tokens)
         live = [live[n] for n in going]
 
 
-def _sample(scores: Tensor, chance: float, how: Generation) -> Tensor:
-    """The token at which the running sum of probabilities passes `chance`."""
+def extend(requests: Sequence[Request], logits: Tensor) -> None:
+    """Add a token to each. Nothing changes until all are chosen, so running out of memory loses none."""
+    scores = logits
+    if any(request.rules for request in requests):
+        scores = torch.stack([one.ruled(one.written, row) for one, row in zip(requests, logits, strict=True)])
+    tokens, samplers = scores.argmax(1), defaultdict(list)
+    for row, request in enumerate(requests):
+        if (how := request.how).temperature:
+            samplers[how.temperature, how.top_k, how.top_p].append(row)
+    for rows in samplers.values():
+        for start in range(0, len(rows), _SAMPLED_AT_ONCE):
+            some = [requests[row] for row in rows[start : start + _SAMPLED_AT_ONCE]]
+            seeds, numbers, places = zip(*((one.how.seed, one.number, len(one.written)) for one in some), strict=True)
+            chances = keys.uniform(np.array(seeds, np.uint64), keys.SAMPLING, numbers, places)
+            index = torch.tensor(rows[start : start + _SAMPLED_AT_ONCE], device=scores.device)
+            tokens[index] = sample(scores[index], scores.new_tensor(chances), some[0].how)
+    chosen = zip(requests, tokens.tolist(), strict=True)
+    for request, token, logprob in [
+        (one, token, _logprob(one, token, logits, n)) for n, (one, token) in enumerate(chosen)
+    ]:
+        request.written.append(token)
+        request.logprobs += [logprob] if logprob else []
+        request.is_finished = request.is_done(request.written)
+
+
+def _logprob(request: Request, token: int, logits: Tensor, row: int) -> Logprob | None:
+    if request.top_logprobs is None:
+        return None
+    logprobs = logits[row].log_softmax(0)
+    values, ids = logprobs.topk(min(request.top_logprobs, len(logprobs)))
+    return Logprob(float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+
+
+def sample(scores: Tensor, chances: Tensor, how: Generation) -> Tensor:
+    """For each row, the token at which the running sum of probabilities passes its chance."""
     ids = None
-    if how.top_k or how.top_p < 1:
-        scores, ids = scores.topk(min(how.top_k or len(scores), len(scores)))
-    sums = ((scores - scores.max()) / how.temperature).softmax(0).cumsum(0)
-    sums = sums[: int((sums < how.top_p).sum()) + 1]
-    place = (sums <= chance * sums[-1]).sum().clamp(max=len(sums) - 1)
-    return place if ids is None else ids[place]
+    if how.top_k:
+        scores, ids = scores.topk(min(how.top_k, scores.shape[1]))
+    shares = ((scores - scores.amax(1, keepdim=True)) / how.temperature).softmax(1)
+    if ids is None and how.top_p < 1:
+        # Sorting a whole vocabulary takes as long as a small model's pass, and is seldom needed.
+        best, ids = shares.topk(min(_USUAL_NUCLEUS, shares.shape[1]))
+        shares, ids = (best, ids) if best.sum(1).min() > how.top_p else shares.topk(shares.shape[1])
+    sums = shares.cumsum(1)
+    last = (sums < how.top_p).sum(1, keepdim=True).clamp(max=sums.shape[1] - 1)
+    places = torch.minimum((sums <= chances[:, None] * sums.gather(1, last)).sum(1, keepdim=True), last)
+    return (places if ids is None else ids.gather(1, places))[:, 0]
 
 
 @dataclass

@@ -28,7 +28,7 @@ class ExportRunner(StepRunner):
         pass
 
     @contextmanager
-    def _inferring(self) -> Iterator[None]:
+    def inferring(self) -> Iterator[None]:
         if self.watchdog:
             self.watchdog.look()
         yield

@@ -1,6 +1,6 @@
 """Fused operations for accelerators. Each runs as a kernel where that has passed its trial, or else as its twin."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from snugfit.kernels import twins
-from snugfit.kernels.arguments import Attention, Bias, Norm, Rows
+from snugfit.kernels.arguments import Attention, Bias, CachedRows, Norm, Rows
 from snugfit.kernels.masks import Dropout
 
-__all__ = ["TWINS", "Attention", "Bias", "Dropout", "Kernels", "Norm", "Rows"]
+__all__ = ["TWINS", "Attention", "Bias", "CachedRows", "Dropout", "Kernels", "Norm", "Rows"]
 
 # A norm or a softmax holds a whole vector in registers, and attention a block of heads.
 _WIDEST_VECTOR, _WIDEST_HEAD = 8192, 128
@@ -50,6 +50,12 @@ class Kernels:
         return self._way("rotary").rotate(values, cos, sin, heads)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+        if (places := attention.places) is not None:
+            every = query.new_zeros(len(key), *query.shape[1:]).index_copy(0, places, query)
+            whole = replace(attention, queries=attention.keys, places=None)
+            return self.attend(every, key, value, whole).index_select(0, places)
+        if not attention.has_kernel:
+            return twins.attend(query, key, value, attention)
         if query.element_size() == 2 and query.shape[2] <= _WIDEST_HEAD:
             if "varlen" in self.names and not (attention.dropout or attention.bias or query.shape[2] % 8):
                 return _module("varlen").attend(query, key, value, attention)
@@ -57,6 +63,11 @@ class Kernels:
                 return _module("attention").attend(query, key, value, attention)
         weigh = self._way("softmax", attention.keys.length <= _WIDEST_VECTOR).softmax
         return twins.attend(query, key, value, attention, weigh)
+
+    def attend_cached(
+        self, query: Tensor, keys: Tensor, values: Tensor, rows: CachedRows, attention: Attention
+    ) -> Tensor:
+        return self._way("decoding", attention.has_kernel).attend_cached(query, keys, values, rows, attention)
 
     def attends_unpadded(self, head_width: int) -> bool:
         """Whether attention in half precision takes no memory for padding or for pairs of tokens."""

@@ -95,8 +95,25 @@ class Bias:
 
 
 @dataclass(frozen=True)
+class CachedRows:
+    """Rows in a KV cache of [slots, heads, width]. `table[seat, position]` is a token's slot, as int32.
+
+    Each row has its seat in `seats` and its number of tokens in `lengths`. None is longer than `length`.
+    """
+
+    table: Tensor
+    seats: Tensor
+    lengths: Tensor
+    length: int
+
+
+@dataclass(frozen=True)
 class Attention:
-    """`window` is how many positions away a key may be."""
+    """`window` is how many positions away a key may be. `cap` bounds the scores by a tanh, as in Gemma 2. `sinks` has a
+    further score for each head, which takes its share of the weights and has no value, as in gpt-oss.
+
+    If the queries are only the last tokens of each row of keys, `places` has each one's place among the keys.
+    """
 
     queries: Rows
     keys: Rows
@@ -105,6 +122,13 @@ class Attention:
     window: int | None = None
     dropout: Dropout | None = None
     bias: Bias | None = None
+    cap: float | None = None
+    sinks: Tensor | None = None
+    places: Tensor | None = None
+
+    @property
+    def has_kernel(self) -> bool:
+        return self.cap is None and self.sinks is None
 
     @property
     def reach(self) -> tuple[int, int]:

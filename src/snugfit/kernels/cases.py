@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from snugfit.kernels import TWINS, Attention, Bias, Dropout, Kernels, Norm, Rows
+from snugfit.kernels import TWINS, Attention, Bias, CachedRows, Dropout, Kernels, Norm, Rows
 
 # Rounding stays several times under these. A wrong mask or position gives over 1e-1.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -82,6 +83,23 @@ def attention(
     return [kernels.attend(query, key, value, spec)]
 
 
+def continued(kernels: Kernels, inputs: Inputs, window: int | None = None, width: int = 64) -> list[Tensor]:
+    """The queries are each row's last tokens."""
+    keys, counts = Rows.of(_LENGTHS, inputs.device), (55, 1, 2)
+    ends = zip(accumulate(_LENGTHS), counts, strict=True)
+    places = torch.cat([torch.arange(end - count, end, device=inputs.device) for end, count in ends])
+    spec = Attention(Rows.of(counts, inputs.device), keys, width**-0.5, True, window, places=places)
+    key, value = inputs.leaf(_TOKENS, 2, width).split(1, 1)
+    return [kernels.attend(inputs.leaf(sum(counts), 2, width), key, value, spec)]
+
+
+def decoding(kernels: Kernels, inputs: Inputs, window: int | None = None, width: int = 64) -> list[Tensor]:
+    rows, length = Rows.of(_LENGTHS, inputs.device), max(_LENGTHS)
+    cached = CachedRows(inputs.integers(99, 5, 80).int(), inputs.integers(5, len(rows)), rows.lengths, length)
+    query, keys, values = (inputs.numbers(*shape, width) for shape in ((len(rows), 6), (99, 2), (99, 2)))
+    return [kernels.attend_cached(query, keys, values, cached, Attention(rows, rows, width**-0.5, True, window))]
+
+
 def loss(kernels: Kernels, inputs: Inputs, smoothing: float = 0.1, width: int = 5003) -> list[Tensor]:
     logits, targets = 3 * inputs.numbers(4, width, wide=True), inputs.integers(width, 4, 1)
     logits = logits.to(inputs.dtype).to(inputs.held)
@@ -96,6 +114,7 @@ TRIALS: dict[str, list[Case]] = {
     "loss": [loss],
     "softmax": [partial(attention, causal=True, window=20)],
     "attention": [partial(attention, bias="relative"), partial(attention, bias="pairs", causal=True, window=20)],
+    "decoding": [decoding, partial(decoding, window=20)],
     "varlen": [partial(attention, drops=False, causal=True), partial(attention, drops=False, window=20)],
 }
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from snugfit.kernels.arguments import Attention, Bias, Norm
+from snugfit.kernels.arguments import Attention, Bias, CachedRows, Norm
 from snugfit.kernels.masks import Dropout, place
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -23,6 +23,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # A chance this far under the best one is nothing in fp32, and smaller ones are denormal, which some CPUs crawl through.
 _LOWEST = -50.0
+# The most tokens of a layer's cache that are copied at once.
+_GATHERED = 2**15
 
 
 def add_norm(
@@ -60,9 +62,19 @@ def rotate(values: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     return torch.cat([turned.to(values.dtype), rest], 1)
 
 
+def _weights(scores: Tensor, allowed: Tensor, attention: Attention) -> Tensor:
+    """The heads come first in `scores`."""
+    capped = scores if attention.cap is None else (scores / attention.cap).tanh() * attention.cap
+    masked = torch.where(allowed, capped, -torch.inf)
+    if attention.sinks is None:
+        return masked.softmax(-1).to(scores.dtype)
+    sinks = attention.sinks.view(-1, 1, 1, 1).expand(*masked.shape[:3], 1)
+    return torch.cat([masked, sinks], -1).softmax(-1)[..., :-1].to(scores.dtype)
+
+
 def softmax(scores: Tensor, attention: Attention) -> Tensor:
     """From scaled scores of [heads, rows, queries, keys] to weights, with dropout."""
-    weights = torch.where(attention.allowed(), scores, -torch.inf).softmax(-1).to(scores.dtype)
+    weights = _weights(scores, attention.allowed(), attention)
     if not attention.dropout:
         return weights
     heads = torch.arange(len(scores), device=scores.device)[:, None, None]
@@ -78,7 +90,7 @@ def attend(
     queries, scale = attention.queries, attention.scale
     key, value = (attention.keys.to_grid(with_heads(packed, query.shape[1])) for packed in (key, value))
     query = queries.to_grid(query)
-    if not (attention.dropout or attention.bias):
+    if attention.has_kernel and not (attention.dropout or attention.bias):
         is_causal = attention.causal and attention.window is None
         mask = None if is_causal else attention.allowed()[None]
         with sdpa_kernel(SDPA_BACKENDS):
@@ -89,6 +101,21 @@ def attend(
     for term in _terms(attention.bias, attention) if attention.bias else ():
         scores = torch.add(scores, term.to(scores.dtype), alpha=scale)
     return queries.from_grid(weigh(scores, attention) @ value)
+
+
+def attend_cached(query: Tensor, keys: Tensor, values: Tensor, rows: CachedRows, attention: Attention) -> Tensor:
+    """Each row's last token, [rows, heads, width], attends to the row's tokens in the cache."""
+    if len(query) > (most := max(1, _GATHERED // rows.length)):
+        parts = zip(*(tensor.split(most) for tensor in (query, rows.seats, rows.lengths)), strict=True)
+        some = ((own, replace(rows, seats=seats, lengths=lengths)) for own, seats, lengths in parts)
+        return torch.cat([attend_cached(own, keys, values, part, attention) for own, part in some])
+    columns, ends = torch.arange(rows.length, device=query.device), rows.lengths[:, None]
+    allowed = (columns < ends) & (columns >= ends - 1 - (rows.length if attention.window is None else attention.window))
+    # Past its end a row reads its last token again, since other slots may hold anything.
+    slots = rows.table[rows.seats[:, None], torch.minimum(columns, ends - 1)].long()
+    scores = (query * attention.scale).unflatten(1, (keys.shape[1], -1)) @ keys[slots].permute(0, 2, 3, 1)
+    weights = _weights(scores.flatten(1, 2).transpose(0, 1)[:, :, None], allowed[:, None], attention)
+    return (weights[:, :, 0].transpose(0, 1).view(scores.shape) @ values[slots].transpose(1, 2)).flatten(1, 2)
 
 
 def with_heads(packed: Tensor, heads: int) -> Tensor:

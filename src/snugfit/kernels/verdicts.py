@@ -34,7 +34,7 @@ def candidates(device: Device, precision: str) -> list[str]:
         return []
     major = torch.cuda.get_device_capability(device.torch)[0]
     is_flash = major >= 8 and precision != "fp32"
-    names = ["norm", "activation", "rotary", "loss", "softmax", *["attention"] * is_flash]
+    names = ["norm", "activation", "rotary", "loss", "softmax", "decoding", *["attention"] * is_flash]
     has_varlen = is_flash and find_spec("torch.nn.attention.varlen") is not None
     return names * (major >= 7 and find_spec("triton") is not None) + ["varlen"] * has_varlen
 

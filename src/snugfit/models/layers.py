@@ -63,3 +63,18 @@ def through_hooks(module: nn.Module, run: Callable[..., Any], *inputs: Tensor) -
         return nn.Module.__call__(module, *inputs)
     finally:
         del module.forward
+
+
+def checkpointing_name(model: Any) -> str:
+    """transformers renamed these methods during 5.x."""
+    return "activation_checkpointing" if hasattr(model, "is_activation_checkpointing") else "gradient_checkpointing"
+
+
+def checkpoint_layers(model: Any, options: dict[str, Any] | None) -> None:
+    """With these options for torch's `checkpoint`. None turns it off."""
+    name = checkpointing_name(model)
+    if options is not None and model.supports_gradient_checkpointing:
+        getattr(model, f"{name}_enable")({"use_reentrant": False, **options})
+        model.disable_input_require_grads()
+    elif getattr(model, f"is_{name}"):
+        getattr(model, f"{name}_disable")()

@@ -71,7 +71,7 @@ class Shape:
         heads = _size(config, "num_attention_heads") or 1
         layers = _size(config, "num_hidden_layers", "num_decoder_layers", "decoder_layers", every=True) or 1
         key_width = (_size(config, "num_key_value_heads") or heads) * (
-            _size(config, "head_dim", "d_kv") or width // heads
+            _size(config, "qk_head_dim", "head_dim", "d_kv") or width // heads
         )
         return cls(
             layers=layers * (2 if config.is_encoder_decoder and head is Head.LABELS else 1),

@@ -33,6 +33,7 @@ _SHALLOW = 6
 WARM_UP = 70 * MIB
 # Allocators cannot pack tensors of ever-changing sizes without holes.
 SLACK = 1.3
+_MOST_GENERATING = 256
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,17 @@ class ModelMemory:
     kernels: Kernels | None = None
     # What the final scores hold on the host.
     scoring: int = 0
+    # Both are off in a run that began without them.
+    packs: bool = True
+    shares: bool = True
+    # The tokens that all training rows have in common at their start.
+    prefix: int = 0
 
     @property
     def target(self) -> Target:
         from snugfit.speedups.tuning import Target
 
-        return Target(self.device.torch, self.kernels, self.precision)
+        return Target(self.device.torch, self.kernels, self.precision, self.packs, self.shares)
 
     def running(self, network: Network) -> ModelMemory:
         """With what passed the comparison with the stock model."""
@@ -136,7 +142,19 @@ class ModelMemory:
         return bool(is_apt and self.shape.vocabulary and is_unpadded)
 
     @property
+    def saved_by_sharing(self) -> float:
+        """The part of a token's memory that a row saves if another computes it. Attention still reads a copy."""
+        if not (self.shares and self.family and self.family.shares_prefixes):
+            return 0.0
+        return 0.9 if self.kernels and self.device.is_cpu else 0.6
+
+    @property
     def cost(self) -> Cost:
+        cost, shared = self._cost, self.prefix * self.saved_by_sharing
+        return replace(cost, packed=replace(cost, shared=shared)) if shared else cost
+
+    @property
+    def _cost(self) -> Cost:
         family, shape = self.family, self.shape
         if family and self.kernels and self.kernels.attends_unpadded(shape.width // shape.heads):
             return Cost(
@@ -175,6 +193,15 @@ class ModelMemory:
             8 * shape.width * prompts / self._layer if shape.has_source else prompts * (1 + self.cost.pair * prompts)
         )
         return np.ceil(held / self._layer + first).astype(np.int64)
+
+    def cache_within(self, cost: int, prompt: int) -> tuple[int, int, int]:
+        """For continuous batching in the memory of this cost: the cache's tokens, the rows, and a pass's tokens."""
+        logits, room = 12 * self.shape.vocabulary, cost * self._layer
+        rows = int(np.clip(room / 8 / logits, 1, _MOST_GENERATING))
+        tokens = int(np.clip(cost / 8, 1, 1024 if self.device.is_cpu else 16_384))
+        # The cache is a few large blocks, so most of what the plan leaves for holes is free for it.
+        left = (1 + SLACK) / 2 * room - max(tokens, prompt) * self._layer - rows * logits
+        return int(left / (self.shape.cached * self._width)), rows, tokens
 
     def cost_within(self, activations: float) -> int:
         return max(1, int(activations / SLACK / self._layer))

@@ -90,6 +90,7 @@ class Planner:
     A model that `gains_from_size` takes larger micro-batches on a CPU.
     Micro-batches of `graphs_up_to` so many tokens are replayed as CUDA graphs, if there is room for their pool.
     A step that `gains_from_whole` has rows that depend on each other, so cutting it costs a second forward pass.
+    Each micro-batch computes a prefix of `shared` tokens anew, so it pays to make it larger.
     """
 
     footprint: Callable[[MicrobatchConfig], MemoryFootprint]
@@ -101,6 +102,7 @@ class Planner:
     gains_from_size: bool = False
     graphs_up_to: float = 0
     gains_from_whole: bool = False
+    shared: float = 0
 
     def memory_plan(self, execution: Execution) -> MemoryPlan:
         """What `execution` sets is kept for the planned configuration. Those under it may use anything."""
@@ -141,9 +143,8 @@ class Planner:
 
     @property
     def _pace(self) -> _Pace:
-        if not self.device.is_cpu:
-            return _ACCELERATOR
-        return _CPU_WRITER if self.gains_from_size else _CPU
+        pace = (_CPU_WRITER if self.gains_from_size else _CPU) if self.device.is_cpu else _ACCELERATOR
+        return _Pace(pace.best_size + int(2 * self.shared), pace.per_micro_batch + int(self.shared), pace.per_offload)
 
     def _candidates(self, largest: int | None) -> list[MicrobatchConfig]:
         whole = math.ceil(self.step_cost)

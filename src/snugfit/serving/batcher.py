@@ -1,9 +1,10 @@
 """One thread runs the model. Whatever came in while it was busy makes its next batch, so nothing waits for one."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from snugfit.errors import SnugfitError
@@ -19,19 +20,31 @@ class Busy(SnugfitError):
 
 @dataclass(eq=False)
 class Work:
-    """Only work with an equal `key` shares a batch. `extra` is for whatever runs it."""
+    """Only work with an equal `key` shares a batch. `extra` is for whatever runs it.
+
+    Work that `joins` is added to a batch that is under way.
+    """
 
     inputs: Sequence[Any]
     key: Hashable = None
     extra: Any = None
+    joins: bool = False
     result: Future[list[Any]] = field(default_factory=Future)
 
 
-class Batcher:
-    """`run` gives a result for each input of each work, in order."""
+Take = Callable[[], list[Work]]
 
-    def __init__(self, run: Callable[[list[Work]], list[Any]]) -> None:
-        self._run = run
+
+class Batcher:
+    """`run` gives a result for each input of each work, in order.
+
+    `run_joining` is given a function that hands over the work that has come since, and it sets each result itself.
+    """
+
+    def __init__(
+        self, run: Callable[[list[Work]], list[Any]], run_joining: Callable[[Take], None] | None = None
+    ) -> None:
+        self._run, self._run_joining = run, run_joining
         self._waiting: list[Work] = []
         self._changed = threading.Condition()
         self._closed = False
@@ -58,20 +71,44 @@ class Batcher:
         self._thread.join(seconds)
 
     def _serve(self) -> None:
-        while batch := self._next():
-            if wanted := [work for work in batch if work.result.set_running_or_notify_cancel()]:
-                self._finish(wanted)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+                if self._closed:
+                    return
+                first = self._waiting[0]
+            if first.joins:
+                self._finish_joining()
+            elif batch := self._take([work for work in self._waiting[:] if work.key == first.key and not work.joins]):
+                self._finish(batch)
 
-    def _next(self) -> list[Work]:
+    def _take(self, candidates: Iterable[Work]) -> list[Work]:
+        """As many as one batch holds leave the queue. Return those that are still wanted."""
+        batch, size = list[Work](), 0
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
-            batch, size = list[Work](), 0
-            for work in [] if self._closed else self._waiting:
-                if not batch or (work.key == batch[0].key and size + len(work.inputs) <= MOST_AT_ONCE):
+            for work in () if self._closed else candidates:
+                if not batch or size + len(work.inputs) <= MOST_AT_ONCE:
                     batch.append(work)
                     size += len(work.inputs)
             self._waiting = [work for work in self._waiting if work not in batch]
-            return batch
+        return [work for work in batch if work.result.set_running_or_notify_cancel()]
+
+    def _finish_joining(self) -> None:
+        """Nothing joins ahead of other work that came first, which would otherwise never get its turn."""
+        assert self._run_joining
+        running: list[Work] = []
+
+        def take() -> list[Work]:
+            taken = self._take(takewhile(lambda work: work.joins, self._waiting[:]))
+            running[:] = [work for work in running if not work.result.done()] + taken
+            return taken
+
+        try:
+            self._run_joining(take)
+        except Exception as error:
+            for work in running or take():
+                if not work.result.done():
+                    work.result.set_exception(error)
 
     def _finish(self, batch: list[Work]) -> None:
         """One bad request must not fail its neighbours, so a batch that fails is run again a request at a time."""

@@ -4,12 +4,16 @@ import asyncio
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from snugfit.config import Generation
+from snugfit.generation.search import Request
 from snugfit.inference.predictor import Predictor
-from snugfit.serving.batcher import Batcher, Work
+from snugfit.serving.batcher import Batcher, Take, Work
+from snugfit.tasks.language.chat_replies import ReplyFormat
 from snugfit.tasks.language.generator import Partial
+from snugfit.tasks.language.predictor import LanguagePredictor
 
 Use = tuple[Any, ...]
 """A method of `Predictor` that gives one for another use, and its arguments."""
@@ -25,10 +29,12 @@ class Listener:
     gone: bool = False
     last: Partial = field(default_factory=lambda: Partial("", 0, 0))
     sent: int = 0
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
 
     def hear(self, progress: Partial) -> bool:
         """Return whether to stop. What may be the start of a stop string or of a character is held back."""
         self.last, text = progress, self.before_stop(progress.text)
+        self.logprobs[max(0, progress.written - 1) :] = progress.logprobs
         held = max((n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n])), default=0)
         self.flush(text[: len(text) - held].rstrip("\ufffd"))
         return self.gone or len(text) < len(progress.text)
@@ -49,7 +55,8 @@ class Service:
         self.name = name
         self.mask_token: str | None = predictor.source.tokenizer.mask_token
         self._is_closing = False
-        self.batcher = Batcher(self._run)
+        self.batcher = Batcher(self._run, self._run_joining)
+        self._reply_formats: dict[bool, ReplyFormat] = {}
 
     def start(
         self, inputs: Sequence[Any], options: dict[str, Any] | None = None, listeners: Sequence[Listener] = (),
@@ -61,10 +68,11 @@ class Service:
         """
         given = {name: value for name, value in (options or {}).items() if value is not None}
         how = Generation(**given) if options is not None else None
-        # A sample depends on its place in the batch, so one with a seed runs alone.
+        # A sample depends on its place in the batch, so one with a seed runs alone, unless it joins a batch.
         alone = object() if how and how.temperature and "seed" in given else None
         self._used(use)  # What the model cannot do is refused at once.
         work = Work(inputs, (how, alone, top_k, use, *_shape(inputs[0])), (how, alone, listeners, top_k, use))
+        work.joins = bool(how and isinstance(self.predictor, LanguagePredictor) and self.predictor.is_continuous(how))
         self.batcher.submit(work)
 
         def leave(_: object) -> None:
@@ -74,6 +82,12 @@ class Service:
         result = asyncio.wrap_future(work.result)
         result.add_done_callback(leave)
         return result
+
+    def reply_format(self, has_tools: bool) -> ReplyFormat:
+        assert isinstance(self.predictor, LanguagePredictor)
+        if has_tools not in self._reply_formats:
+            self._reply_formats[has_tools] = self.predictor.reply_format(has_tools)
+        return self._reply_formats[has_tools]
 
     def close(self) -> None:
         self._is_closing = True
@@ -92,6 +106,39 @@ class Service:
         found = predictor.predict_texts(inputs, how, lambda row, heard: listeners[row].hear(heard) or self._is_closing)
         ended = [_ended(prediction, listener) for prediction, listener in zip(found, listeners, strict=True)]
         return _marking_truncated(predictor, inputs, ended)
+
+    def _run_joining(self, take: Take) -> None:
+        """Each request is answered as soon as its own rows are finished."""
+        assert isinstance(self.predictor, LanguagePredictor)
+        finishers: dict[Request, Callable[[], None]] = {}
+
+        def more() -> list[Request]:
+            found = {request: finish for work in take() for request, finish in self._prepare(work)}
+            finishers.update(found)
+            return list(found)
+
+        self.predictor.serve(more, lambda request: finishers.pop(request)())
+
+    def _prepare(self, work: Work) -> list[tuple[Request, Callable[[], None]]]:
+        """Its rows, each with what to call once it is finished. A mistake fails this work alone."""
+        how, has_seed, listeners, _, use = work.extra
+        predictor: Any = self._used(use).serving()
+        how = how if has_seed else replace(how, seed=secrets.randbits(48))
+        try:
+            requests, predict = predictor.prepare(
+                work.inputs, how, lambda row, heard: listeners[row].hear(heard) or self._is_closing
+            )
+        except Exception as error:
+            work.result.set_exception(error)
+            return []
+        ended: dict[int, dict[str, Any]] = {}
+
+        def finish(request: Request) -> None:
+            ended[request.number] = _ended(predict(request), listeners[request.number])
+            if len(ended) == len(requests):
+                work.result.set_result([ended[number] for number in range(len(ended))])
+
+        return [(request, partial(finish, request)) for request in requests]
 
 
 def _marking_truncated(predictor: Predictor, inputs: Sequence[Any], predictions: list[dict[str, Any]]) -> list[Any]:

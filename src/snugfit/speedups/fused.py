@@ -28,6 +28,10 @@ class Fused(Packed):
     def _is_plain(self) -> bool:
         return False
 
+    @property
+    def _kernels(self) -> Kernels:
+        return self.kernels
+
     def _stack(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
         with Device(str(self.device)).current():
             return self._layers(family, read, recompute, source)
@@ -38,7 +42,7 @@ class Fused(Packed):
         with queries.dropout(), OwnEmbeddings():
             hidden = family.embed(layout)[:, 0]
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-        if source is None or source.was_given:
+        if (source is None or source.was_given) and not layout.cached:
             self.copies.refresh(dtype)
         every, last = (self._ops(own, dtype) for own in (queries, read))
         layers, shared = list(family.layers), family.fused_shared(hidden, every, source)

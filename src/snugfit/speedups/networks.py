@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,15 +16,21 @@ from transformers.modeling_outputs import MoEModelOutput
 
 from snugfit.data.store.sequences import Sequences
 from snugfit.data.store.tokens import Tokens
-from snugfit.models.layers import through_hooks
+from snugfit.kernels import TWINS, Kernels
+from snugfit.models.layers import checkpoint_layers, through_hooks
 from snugfit.models.source import Model
 from snugfit.runtime import matmul
-from snugfit.runtime.device import upload
+from snugfit.runtime.device import Device, upload
 from snugfit.speedups.dropout import KeyedDropout, Masks
 from snugfit.speedups.families import Family, Source
+from snugfit.speedups.families.base import Decoder
+from snugfit.speedups.families.registered import Registered
 from snugfit.speedups.filler import filled
 from snugfit.speedups.gradients import OwnProducts
+from snugfit.speedups.ops import FusedOps
 from snugfit.speedups.packing import Layout, Pack, Queries
+from snugfit.speedups.prefixes import Prefixes
+from snugfit.speedups.projections import WeightCopies
 from snugfit.utils.rng import RngKey
 
 
@@ -123,19 +129,8 @@ class Padded:
         checkpoint_layers(self.model, {"context_fn": contexts} if masks else None)
 
 
-def checkpointing_name(model: Model) -> str:
-    """transformers renamed these methods during 5.x."""
-    return "activation_checkpointing" if hasattr(model, "is_activation_checkpointing") else "gradient_checkpointing"
-
-
-def checkpoint_layers(model: Model, options: dict[str, Any] | None) -> None:
-    """With these options for torch's `checkpoint`. None turns it off."""
-    name = checkpointing_name(model)
-    if options is not None and model.supports_gradient_checkpointing:
-        getattr(model, f"{name}_enable")({"use_reentrant": False, **options})
-        model.disable_input_require_grads()
-    elif getattr(model, f"is_{name}"):
-        getattr(model, f"{name}_disable")()
+def _repeated(picked: Tensor, pack: Pack) -> Tensor:
+    return picked if pack.repeats is None else picked.index_select(0, pack.repeats)
 
 
 def run_layer(layer: Any, run: Callable[..., Any], recompute: bool, *inputs: Tensor) -> Any:
@@ -145,8 +140,11 @@ def run_layer(layer: Any, run: Callable[..., Any], recompute: bool, *inputs: Ten
 
 @dataclass(frozen=True)
 class Packed:
+    """If it `shares`, a prefix that a decoder's rows have in common is computed once."""
+
     family: Family
     device: torch.device
+    shares: bool = field(default=False, kw_only=True)
 
     def __call__(self, tokens: Tokens, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         return self.logits_of(self._pack(Sequences(tokens, tokens), rng_key), recompute)[: len(tokens.lengths)]
@@ -172,7 +170,8 @@ class Packed:
         read = Queries(pack.layout, pack.masks, picked=pack.picked)
         hidden = self._hidden(self.family, read, recompute)
         with read.dropout():
-            return (self.family.states if self.family.base is self.family.model else self.family.marks)(hidden)
+            found = (self.family.states if self.family.base is self.family.model else self.family.marks)(hidden)
+        return _repeated(found, pack)
 
     def predictors_of(self, pack: Pack, recompute: bool) -> Tensor:
         source = None
@@ -181,9 +180,15 @@ class Packed:
             if states is None:
                 states = self._predictors(self.family.encoder, Queries(pack.source, pack.masks), recompute)
             source = Source(states, pack.source, was_given=pack.read is not None)
-        return self._predictors(self.family, Queries(pack.layout, pack.masks, picked=pack.picked), recompute, source)
+        read = Queries(pack.layout, pack.masks, picked=pack.picked)
+        return _repeated(self._predictors(self.family, read, recompute, source), pack)
 
     def _pack(self, batch: Sequences, rng_key: RngKey | None, picks: bool = False) -> Pack:
+        may_share = self.family.shares_prefixes if rng_key else isinstance(self.family, Decoder)
+        if self.shares and picks and may_share and (prefixes := Prefixes.of(batch.inputs)):
+            wanted = np.unique(prefixes.spread[batch.places], return_inverse=True)
+            unique, repeats = (upload(array, self.device) for array in wanted)
+            return Pack(Layout.sharing(batch.inputs, prefixes, self.device), None, unique, repeats=repeats)
         batch, rng_key = self._filled(batch, rng_key)
         masks, picked = (
             Masks(rng_key, self.device) if rng_key else None,
@@ -193,7 +198,8 @@ class Packed:
         return Pack(Layout.of(batch.inputs, self.device), masks, picked, source, batch.read)
 
     def _filled(self, batch: Sequences, rng_key: RngKey | None) -> tuple[Sequences, RngKey | None]:
-        pays = self._is_plain and matmul.prefers_onednn() and self.family.model.config.hidden_size**2 >= matmul.SMALLEST
+        pays = self._is_plain and matmul.prefers_onednn()
+        pays = pays and self.family.model.config.get_text_config().hidden_size ** 2 >= matmul.SMALLEST
         return filled(batch, rng_key) if pays else (batch, rng_key)
 
     @property
@@ -209,7 +215,20 @@ class Packed:
             return family.predictors(hidden)
 
     def _hidden(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
+        if isinstance(family, Registered):
+            return through_hooks(family.model, partial(self._stock_stack, family, read, recompute))
         return through_hooks(family.model, partial(self._stack, family, read, recompute, source))
+
+    def _stock_stack(self, family: Registered, read: Queries, recompute: bool) -> Tensor:
+        kind, held = self.device.type, family.model.get_input_embeddings().weight.dtype
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else held
+        ops = FusedOps(Queries(read.layout, read.masks), self._kernels, WeightCopies(keeps=False), dtype)
+        with Device(str(self.device)).current():
+            return read.pick(family.run(ops, self._in_place, recompute))
+
+    @property
+    def _kernels(self) -> Kernels:
+        return TWINS
 
     def _stack(self, family: Family, read: Queries, recompute: bool, source: Source | None = None) -> Tensor:
         """The last layer computes only the tokens in `read`."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -87,12 +87,20 @@ class FusedOps:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float, *, causal: bool = False,
         window: int | None = None, bias: Bias | None = None, source: Layout | None = None,
+        cap: float | None = None, sinks: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """From every token's [heads, width]. `source` is the layout of the keys, if they are not the queries' own."""
         layout, masks = self.queries.layout, self.queries.masks
         dropout = masks.next_site(rate, masks.rows) if masks and rate else None
         window = window if window is not None and window < layout.length - 1 else None
-        attention = Attention(layout.bounds, (source or layout).bounds, scale, causal, window, dropout, bias)
+        attention = Attention(
+            layout.bounds, (source or layout).bounds, scale, causal, window, dropout, bias, cap, sinks
+        )
+        if layout.cached:
+            return layout.cached(query, key, value, attention).flatten(1)
+        if whole := layout.whole:
+            key, value = (part.index_select(0, whole.spread) for part in (key, value))
+            attention = replace(attention, keys=whole.layout.bounds, places=whole.own)
         return self.kernels.attend(query, key, value, attention).flatten(1)
 
     def _dropout(self, rate: float) -> Dropout | None:

@@ -1,5 +1,6 @@
 """A micro-batch as one list of real tokens. Only attention sees rows, side by side in a padded grid."""
 
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,17 +13,34 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugfit.data.store.tokens import Tokens
-from snugfit.kernels import Rows
+from snugfit.kernels import Attention, Rows
 from snugfit.kernels.masks import place
 from snugfit.runtime.device import upload
 from snugfit.speedups import attention
 from snugfit.speedups.dropout import KeyedDropout, Masks
+from snugfit.speedups.prefixes import Prefixes
+
+
+@dataclass(frozen=True)
+class WholeRows:
+    """The rows with their shared prefixes, as attention reads them. The tensors are those of `Prefixes`."""
+
+    layout: "Layout"
+    own: Tensor
+    spread: Tensor
 
 
 class Layout:
-    """Where the tokens are, in rows no longer than `length`. Grids are [heads, rows, length, head width]."""
+    """Where the tokens are, in rows no longer than `length`. Grids are [heads, rows, length, head width].
 
-    def __init__(self, by_token: Tensor, by_row: Tensor, length: int) -> None:
+    With `whole`, a prefix that rows share is among the tokens only once. In generation, earlier tokens are in a cache,
+    and `cached` does the attention.
+    """
+
+    whole: WholeRows | None = None
+    cached: Callable[[Tensor, Tensor, Tensor, Attention], Tensor] | None = None
+
+    def __init__(self, by_token: Iterable[Tensor], by_row: Iterable[Tensor], length: int) -> None:
         self.ids, self.types, self.positions, self.row, self._cells = by_token
         self.starts, self.lengths = by_row
         self.rows, self.length = len(self.lengths), length
@@ -39,6 +57,14 @@ class Layout:
         by_token, by_row = cls.arrays(tokens, length := int(tokens.lengths.max()))
         return cls(upload(by_token, device), upload(by_row, device), length)
 
+    @classmethod
+    def sharing(cls, tokens: Tokens, prefixes: Prefixes, device: torch.device) -> "Layout":
+        whole, lengths = cls.of(tokens, device), prefixes.lengths
+        by_token = upload(cls.arrays(tokens, whole.length)[0][:, prefixes.own], device).contiguous()
+        layout = cls(by_token, upload(np.stack([lengths.cumsum() - lengths, lengths]), device), whole.length)
+        layout.whole = WholeRows(whole, upload(prefixes.own, device), upload(prefixes.spread, device))
+        return layout
+
     @property
     def columns(self) -> Tensor:
         return self.bounds.columns
@@ -49,6 +75,8 @@ class Layout:
 
     def to_grid(self, packed: Tensor, heads: int, picked: Tensor | None = None) -> Tensor:
         """With `picked`, `packed` holds only those tokens."""
+        if self.whole and picked is None:
+            return self.whole.layout.to_grid(packed.index_select(0, self.whole.spread), heads)
         by_head = packed.view(len(packed), heads, packed.shape[1:].numel() // heads).transpose(0, 1)
         cells = self._cells if picked is None else self._cells[picked]
         return _Spread.apply(by_head, cells, self.rows * self.length).unflatten(1, (self.rows, self.length))
@@ -62,7 +90,8 @@ class Layout:
 class Pack:
     """A micro-batch on the device. `picked` are the tokens that have a target, unless all do.
 
-    `source` is what an encoder reads first, and `read` its output, where that is at hand already.
+    `source` is what an encoder reads first, and `read` its output, where that is at hand already. Where rows share
+    tokens, `repeats` has each target's place among the picked ones.
     """
 
     layout: Layout
@@ -70,6 +99,7 @@ class Pack:
     picked: Tensor | None = None
     source: Layout | None = None
     read: Tensor | None = None
+    repeats: Tensor | None = None
 
 
 class _Spread(torch.autograd.Function):

@@ -23,8 +23,9 @@ from snugfit.optim.updater import gradient_norm
 from snugfit.runtime.device import DTYPES, Device, highest_precision, is_out_of_memory
 from snugfit.runtime.offload import OffloadStore
 from snugfit.speedups.compiled import Compiled
-from snugfit.speedups.families import Family, family_of
+from snugfit.speedups.families import FAMILIES, Family, family_of
 from snugfit.speedups.fused import Fused
+from snugfit.speedups.logits import LogitRule
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.slicing import SlicedEmbedding, unslice
 from snugfit.speedups.vocabulary import Vocabulary
@@ -38,11 +39,16 @@ PROBE_LENGTHS = (16, 7)
 
 @dataclass(frozen=True)
 class Target:
-    """Where and how a model is to run. Without `kernels`, not even their twins, its layers are not fused."""
+    """Where and how a model is to run. Without `kernels`, not even their twins, its layers are not fused.
+
+    It `packs` and `shares` prefixes where it can, unless a run that began without those is being resumed.
+    """
 
     device: torch.device
     kernels: Kernels | None = None
     precision: str = "fp32"
+    packs: bool = True
+    shares: bool = True
 
     def autocast(self) -> AbstractContextManager[Any]:
         return Device(self.device.type).autocast(self.precision)
@@ -95,17 +101,19 @@ def choose_vocabulary(
 ) -> Vocabulary:
     """The same for a language model. With no padding-free path, the chunked loss may still serve."""
     stock, padded = Padded(model.eval(), target.device), Padded(model, target.device)
+    is_unknown = head is Head.CAUSAL and model.config.model_type not in FAMILIES
+    rule = LogitRule.of(model, target.device) if speedups and target.packs and is_unknown else LogitRule()
 
     def run(network: Network, sign: float, rng_key: RngKey | None) -> Tensor:
-        way = Vocabulary(model, network, chunked=network is not stock)
+        way = Vocabulary(model, network, chunked=network is not stock, rule=rule)
         losses = way.losses(probe, rng_key=rng_key, options=ForwardOptions(factor=sign), summed=True)[0]
         return _with_gradient(losses, torch.full_like(losses, sign))
 
     comparison = _Comparison(model, run, len(probe.lengths), training)
     if speedups and (tuned := comparison.tuned(stock, family_of(model, head), target)):
-        return Vocabulary(model, tuned, chunked=True)
+        return Vocabulary(model, tuned, chunked=True, rule=rule)
     chunked = speedups and _matches("The chunked loss", partial(comparison.difference, stock, padded))
-    return Vocabulary(model, padded, chunked)
+    return Vocabulary(model, padded, chunked, rule=rule)
 
 
 def _with_gradient(values: Tensor, slopes: Tensor) -> Tensor:
@@ -125,15 +133,15 @@ class _Comparison:
     training: bool
 
     def tuned(self, stock: Padded, family: Family | None, target: Target) -> Packed | None:
-        if family is None:
+        if family is None or not target.packs:
             return None
         if isinstance(kernels := target.kernels, CpuKernels):
             exact = replace(kernels, products=replace(kernels.products, half=False))
-            tried = Compiled(family, target.device, kernels=exact)
+            tried = Compiled(family, target.device, kernels=exact, shares=target.shares)
             if _matches("The use of CPU kernels", partial(self.difference, stock, tried)):
                 return replace(tried, kernels=kernels)
             target = replace(target, kernels=None)
-        plain = (Packed if target.kernels is None else Fused)(family, target.device)
+        plain = (Packed if target.kernels is None else Fused)(family, target.device, shares=target.shares)
         if not _matches("The padding-free forward pass", partial(self.difference, stock, plain)):
             return None
         if not (isinstance(plain, Fused) and target.kernels and target.kernels.names):

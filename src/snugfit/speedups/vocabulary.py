@@ -3,7 +3,7 @@
 Each chunk's gradient is worked out at once, in the memory of its logits, so no logits wait for the backward pass.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -16,11 +16,12 @@ from snugfit.batching import PLAIN, ForwardOptions
 from snugfit.data.store.sequences import Sequences
 from snugfit.kernels import TWINS, Kernels
 from snugfit.kernels.cpu import CpuKernels
-from snugfit.models.layers import through_hooks
+from snugfit.models.layers import is_plain, through_hooks
 from snugfit.models.source import Model
 from snugfit.runtime import matmul
 from snugfit.runtime.device import Device, upload
 from snugfit.speedups.fused import Fused
+from snugfit.speedups.logits import LogitRule, SoftTargets
 from snugfit.speedups.networks import Network, Padded
 from snugfit.utils.rng import RngKey
 
@@ -36,10 +37,11 @@ class Vocabulary:
     network: Network
     chunked: bool
     in_place: bool = True
+    rule: LogitRule = field(default_factory=LogitRule)
 
     def losses(
         self, batch: Sequences, smoothing: float = 0.0, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN,
-        weights: Tensor | None = None, *, summed: bool = False,
+        weights: Tensor | None = None, *, summed: bool = False, soft: SoftTargets | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """For each target: its loss times any weight, and whether it is the model's first choice.
 
@@ -52,24 +54,28 @@ class Vocabulary:
             logits = self.network.logits(batch, rng_key, options.recompute).float()
             wanted = upload(targets, logits.device).long()
             losses = functional.cross_entropy(logits, wanted, reduction="none", label_smoothing=smoothing)
+            losses = losses + soft.further_loss(logits, wanted[:, None])[:, 0] if soft else losses
             return losses if weights is None else losses * weights, logits.argmax(1) == wanted
         states = self.network.predictors(batch, rng_key, options.recompute)
         weights = torch.ones(len(states), device=states.device) if weights is None else weights
         factors = options.factor * weights if summed and options.factor and torch.is_grad_enabled() else None
-        losses, hits = self.of_states(states, upload(targets, states.device).long(), factors, smoothing, options.chunk)
+        wanted = upload(targets, states.device).long()
+        losses, hits = self.of_states(states, wanted, factors, smoothing, options.chunk, soft)
         return losses * weights, hits
 
     def of_states(
-        self, states: Tensor, targets: Tensor, factors: Tensor | None, smoothing: float, chunk: int
-    ) -> tuple[Tensor, Tensor]:
+        self, states: Tensor, targets: Tensor, factors: Tensor | None, smoothing: float, chunk: int,
+        soft: SoftTargets | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """`factors` must be the gradient that will reach the losses. Without them, any may."""
         kernels = self.network.kernels if isinstance(self.network, Fused) else TWINS
         output = self.model.get_output_embeddings()
+        loss = _Loss(self.model, kernels, self.rule, targets, soft, smoothing, chunk)
 
         def run(states: Tensor) -> tuple[Tensor, Tensor]:
             weights = (output.weight, output.bias)
             given = [None if one is None or (one.is_leaf and self._adds_to(one)) else one for one in weights]
-            return _Chunked.apply(states, *given, targets, factors, self.model, kernels, smoothing, chunk)
+            return _Chunked.apply(states, *given, factors, loss)
 
         with Device(str(states.device)).current():
             return through_hooks(output, run, states)
@@ -79,9 +85,28 @@ class Vocabulary:
 
     def logits(self, batch: Sequences) -> Tensor:
         if self.chunked:
-            return self.model.get_output_embeddings()(self.network.predictors(batch))
+            return self.logits_of(self.network.predictors(batch))
         assert isinstance(self.network, Padded)
         return self.network.logits(batch)
+
+    def logits_of(self, states: Tensor) -> Tensor:
+        """With no gradient."""
+        output, kernels = self.model.get_output_embeddings(), getattr(self.network, "kernels", None)
+        if not (isinstance(kernels, CpuKernels) and is_plain(output) and output.bias is None):
+            return self.rule.apply(output(states).float())
+        out = states.new_empty(len(states), len(output.weight))
+        return self.rule.apply(kernels.products.linear_into(out, states, output.weight))
+
+
+@dataclass(frozen=True)
+class _Loss:
+    model: Model
+    kernels: Kernels
+    rule: LogitRule
+    targets: Tensor
+    soft: SoftTargets | None
+    smoothing: float
+    chunk: int
 
 
 class _Chunked(torch.autograd.Function):
@@ -93,16 +118,15 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Tensor, factors: Tensor | None,
-        model: Model, kernels: Kernels, smoothing: float, chunk: int,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        kind, output = states.device.type, model.get_output_embeddings()
+        ctx: Any, states: Tensor, weight: Tensor | None, bias: Tensor | None, factors: Tensor | None, loss: _Loss
+    ) -> tuple[Tensor, Tensor]:
+        kind, output = states.device.type, loss.model.get_output_embeddings()
         ctx.given = weight, bias = [None if one is None else one.detach().requires_grad_() for one in (weight, bias)]
         if weight is not None or bias is not None:
             weight, bias = output.weight if weight is None else weight, output.bias if bias is None else bias
             output = SimpleNamespace(weight=weight, bias=bias)
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else output.weight.dtype
-        ctx.run = partial(_by_chunk, targets, model, output, kernels, smoothing, chunk, dtype)
+        ctx.run = partial(_by_chunk, loss, output, dtype)
         losses, hits, ctx.gradient = ctx.run(states, factors)
         ctx.save_for_backward(states if factors is None else None)
         ctx.mark_non_differentiable(hits)
@@ -111,41 +135,49 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradient = ctx.run(ctx.saved_tensors[0], incoming.contiguous())[2] if ctx.gradient is None else ctx.gradient
-        return gradient, *(None if one is None else one.grad for one in ctx.given), *[None] * 6
+        return gradient, *(None if one is None else one.grad for one in ctx.given), None, None
 
 
 def _by_chunk(
-    targets: Tensor,
-    model: Model,
-    output: Any,
-    kernels: Kernels,
-    smoothing: float,
-    chunk: int,
-    dtype: torch.dtype,
-    states: Tensor,
-    factors: Tensor | None,
+    loss: _Loss, output: Any, dtype: torch.dtype, states: Tensor, factors: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The losses and the hits. With factors, also the gradient of the states; the output layer's is added to it."""
+    kernels = loss.kernels
     kind, products = states.device.type, kernels.products if isinstance(kernels, CpuKernels) else matmul
     weight, cast = output.weight.to(dtype), states.to(dtype)
-    biases = [bias for bias in (output.bias, getattr(model, "final_logits_bias", None)) if bias is not None]
-    count = max(1, -(-len(states) // chunk))
+    biases = [bias for bias in (output.bias, getattr(loss.model, "final_logits_bias", None)) if bias is not None]
+    count = max(1, -(-len(states) // loss.chunk))
     room = cast.new_empty(-(-len(states) // count), len(weight))
     losses, hits, gradients = [], [], []
     with torch.autocast(kind, enabled=False):
         by_chunk = [None] * count if factors is None else factors[:, None].tensor_split(count)
-        chunks = cast.tensor_split(count), targets[:, None].tensor_split(count), by_chunk
-        for part, wanted, factor in zip(*chunks, strict=True):
+        softs = loss.soft.split(count) if loss.soft else [None] * count
+        chunks = cast.tensor_split(count), loss.targets[:, None].tensor_split(count), by_chunk, softs
+        for part, wanted, factor, soft in zip(*chunks, strict=True):
             logits = products.linear_into(room[: len(part)], part, weight)
             logits = logits if "loss" in kernels.names else logits.to(output.weight.dtype)
             for bias in biases:
                 logits += bias
-            found, hit = kernels.cross_entropy(logits, wanted, smoothing, factor)
+            found, hit = _of_logits(loss, loss.rule.apply(logits), wanted, factor, soft)
             losses.append(found)
             hits.append(hit)
             if factor is not None:
                 gradients.append(_back_through(products, output, weight, part, logits))
     return torch.cat(losses)[:, 0], torch.cat(hits)[:, 0], torch.cat(gradients).to(states.dtype) if gradients else None
+
+
+def _of_logits(
+    loss: _Loss, logits: Tensor, targets: Tensor, factors: Tensor | None, soft: SoftTargets | None
+) -> tuple[Tensor, Tensor]:
+    """As `cross_entropy`. The gradient that it leaves is that of the logits before the rule."""
+    slopes = None if factors is None else loss.rule.slopes(logits)
+    further = soft.further_loss(logits, targets) if soft else None
+    losses, hits = loss.kernels.cross_entropy(logits, targets, loss.smoothing, factors)
+    if soft and factors is not None:
+        soft.add_gradient(logits, targets, factors)
+    if slopes is not None:
+        logits.mul_(slopes)
+    return losses if further is None else losses + further, hits
 
 
 def _back_through(products: Any, output: Any, weight: Tensor, states: Tensor, slopes: Tensor) -> Tensor:

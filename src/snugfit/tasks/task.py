@@ -117,6 +117,10 @@ class Task(ABC):
             log.info("Tokens:  loaded from the cache")
         return stored
 
+    def common_prefix(self) -> int:
+        """The tokens that all training rows have in common at their start, if those are computed only once."""
+        return 0
+
     def _further_examples(self) -> Iterator[Examples]:
         """Rows to tokenize after the labelled ones."""
         yield from ()

@@ -154,7 +154,7 @@ def _bucketed(run_spec: RunSpec, model: Model, memory_plan: MemoryPlan, process_
     """The padding-free path for training in fixed shapes, if it passes its check on the CPU and a few buckets serve."""
     start, microbatch, family = run_spec.start, memory_plan.microbatches[0], family_of(model, run_spec.task.head)
     was_padded = start.checkpoint and start.previous and "packing" not in start.previous.speedups
-    if not (family and start.execution.speedups) or was_padded:
+    if not (family and family.has_own_layers and start.execution.speedups) or was_padded:
         return None
     # Autograd serves only the devices that have started by its first backward pass, which this check would be.
     torch.zeros(1).to(run_spec.device.torch)
@@ -209,7 +209,7 @@ def _load(
         table=memory.table if sliced else memory.shape.table,
         chunked="chunked loss" in speedups,
     )
-    if not (packed := "packing" in speedups):
+    if not (packed := bool(memory.family and memory.family.has_own_layers)):
         memory = _corrected(memory, run_spec, objective)
     run_spec, objective.cost = replace(run_spec, memory=memory), memory.cost
     memory_plan = run_spec.require_memory_plan()

@@ -38,7 +38,8 @@ from snugfit.planning.planner import MemoryPlan, Planner
 from snugfit.planning.sharded import sharded
 from snugfit.planning.timing import FORWARD_SHARE, estimate_step
 from snugfit.runtime.device import Device
-from snugfit.speedups.families import family_of
+from snugfit.speedups import prefixes
+from snugfit.speedups.families import Family, family_of
 from snugfit.speedups.slicing import can_slice
 from snugfit.tasks.registry import MINIMISE, metric_directions
 from snugfit.tasks.task import MOST_HEAD_ROWS, Task
@@ -91,7 +92,7 @@ class RunSpec:
     @property
     def is_fixed(self) -> bool:
         """Whether even an eager pass has one of a few shapes. On CUDA only the graphs need them."""
-        return _is_fixed(self.start.execution, self.device) and not (self.device.kind == "cuda" and self.memory.family)
+        return _is_fixed(self.start.execution, self.device) and not _has_buckets(self.memory.family, self.device)
 
     @property
     def _graphs_up_to(self) -> float:
@@ -104,7 +105,9 @@ class RunSpec:
         if execution.fixed_shapes:
             return math.inf
         is_recent = not self.device.present or torch.cuda.get_device_capability(self.device.torch)[0] >= 8
-        return (_LAUNCH_BOUND if is_recent else _LAUNCH_BOUND / 5) / memory.shape.width**2 if memory.family else 0
+        # A graph has one shape, so it computes a shared prefix for each row.
+        pays = _has_buckets(memory.family, self.device) and not memory.cost.in_training.shared
+        return (_LAUNCH_BOUND if is_recent else _LAUNCH_BOUND / 5) / memory.shape.width**2 if pays else 0
 
     def shapes(self, microbatch: MicrobatchConfig) -> Shapes:
         """A share by cost may have more rows than the mean, and then takes a second micro-batch."""
@@ -140,7 +143,7 @@ class RunSpec:
         return self.memory.table < self.memory.shape.table
 
     def planner(self) -> Planner:
-        cost, lengths, sampler = self.memory.cost, self.task.lengths, self.sampler
+        cost, lengths, sampler = self.memory.cost.in_training, self.task.lengths, self.sampler
         most = np.max([block.max(0) for block in blocks(lengths, sampler.rows)], axis=0)
         limited = slice(1 if self.memory.shape.has_source else None)
         most[limited] = np.minimum(most[limited], self.recipe.max_length or 0)
@@ -164,7 +167,7 @@ class RunSpec:
             )
         gains, graphs = self.memory.gains_from_size, self._graphs_up_to
         planner = Planner(footprint, largest, self.device, self.budget, gains_from_size=gains, graphs_up_to=graphs)
-        return replace(planner, gains_from_whole=self.task.couples_rows and self.processes == 1)
+        return replace(planner, gains_from_whole=self.task.couples_rows and self.processes == 1, shared=cost.shared)
 
     def memory_plan(self) -> MemoryPlan:
         return self.start.choose_memory_plan(self.planner())
@@ -363,6 +366,7 @@ def _set_up(
             )
     sampler = BatchSampler(task.train_rows, recipe.batch_size or 0, recipe.seed, task.row_ids)
     family = family_of(skeleton, head) if speedups and not _began_padded(start) else None
+    shares = not (start.checkpoint and start.previous) or prefixes.NAME in start.previous.speedups
     # The trials' process has to end first, or its memory would count as another program's.
     kernels = proven(device, str(recipe.precision)) if family else None
     if family and device.is_cpu and (kernels := _cpu_kernels(start, shape)) and kernels.products.half:
@@ -382,6 +386,9 @@ def _set_up(
         correction=_DORA_ACTIVATIONS if family and recipe.lora_variant == "dora" else 1,
         kernels=kernels,
         scoring=task.scoring_bytes(),
+        packs=not _began_padded(start),
+        shares=shares,
+        prefix=task.common_prefix() if shares and not _is_fixed(start.execution, device) else 0,
     )
     budget = start.execution.memory or device.default_budget(process_group.local_size)
     return RunSpec(
@@ -449,7 +456,12 @@ def _needs_stock_path(
         raise SettingsError("DoRA reads whole weight matrices, so it cannot be sharded. Give --shard none.")
     if is_sharded:
         sharding.check(skeleton, recipe, str(execution.shard), process_group.size)
-    return is_fixed and not (device.kind == "cuda" and family_of(skeleton, head))
+    return is_fixed and not _has_buckets(family_of(skeleton, head), device)
+
+
+def _has_buckets(family: Family | None, device: Device) -> bool:
+    """Whether CUDA graphs can record the padding-free path."""
+    return device.kind == "cuda" and family is not None and family.has_own_layers
 
 
 def _metric(recipe: Recipe, task: Task, extra: ExtraMetric | None) -> str:

@@ -12,6 +12,7 @@ from snugfit.compat.choosing import Chooser
 from snugfit.compat.paths import Path
 from snugfit.compat.unpadding import IGNORED
 from snugfit.data.store.sequences import Sequences
+from snugfit.speedups.logits import SoftTargets
 from snugfit.speedups.vocabulary import Vocabulary
 from snugfit.utils.rng import RngKey
 
@@ -48,13 +49,13 @@ class _SftVocabulary(Vocabulary):
 
     def losses(
         self, batch: Sequences, smoothing: float = 0.0, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN,
-        weights: Tensor | None = None, *, summed: bool = False,
+        weights: Tensor | None = None, *, summed: bool = False, soft: SoftTargets | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         if self.loss.is_dynamic:
-            losses, hits = super().losses(batch, smoothing, rng_key, options)
+            losses, hits = super().losses(batch, smoothing, rng_key, options, soft=soft)
             losses = self.loss.weighted(losses) * (1 if weights is None else weights)
         else:
-            losses, hits = super().losses(batch, smoothing, rng_key, options, weights, summed=summed)
+            losses, hits = super().losses(batch, smoothing, rng_key, options, weights, summed=summed, soft=soft)
         self.loss.count(hits, len(hits), rng_key is not None)
         return losses, hits
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from snugfit.kernels import Attention, Dropout, Kernels, Norm, twins
+from snugfit.kernels import TWINS, Attention, CachedRows, Dropout, Kernels, Norm, twins
 from snugfit.kernels.cpu import attention as attending
 from snugfit.kernels.cpu.library import Library, find_library, instructions
 from snugfit.kernels.cpu.products import Products
@@ -47,9 +47,21 @@ class CpuKernels(Kernels):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         bias = attention.bias
-        if not _are_fp32(query, key, value, *([bias.pairs, bias.by_query, bias.by_key] if bias else [])):
-            return twins.attend(query, key, value, attention)
+        terms = [bias.pairs, bias.by_query, bias.by_key] if bias else []
+        if not (attention.has_kernel and _are_fp32(query, key, value, *terms)):
+            return TWINS.attend(query, key, value, attention)
         return attending.attend(self.library, query, key, value, attention)
+
+    def attend_cached(
+        self, query: Tensor, keys: Tensor, values: Tensor, rows: CachedRows, attention: Attention
+    ) -> Tensor:
+        if not (attention.has_kernel and _are_fp32(query, keys, values)):
+            return twins.attend_cached(query, keys, values, rows, attention)
+        out, window = query.new_empty(query.shape), rows.length if attention.window is None else attention.window
+        given = query.contiguous(), keys, values, rows.table, dense(rows.seats), dense(rows.lengths), out
+        sizes = *query.shape, keys.shape[1], rows.table.stride(0), window
+        self.library.call("attend_cached", *given, *sizes, float(attention.scale))
+        return out
 
     def attends_unpadded(self, head_width: int) -> bool:
         return True

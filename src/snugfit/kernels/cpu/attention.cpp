@@ -19,6 +19,7 @@ struct Attention {
     Heads query, key, value;
     const Index *query_starts, *query_lengths, *key_starts, *key_lengths;
     Index rows, heads, key_heads, width, behind, ahead;
+    Index continues;  // Whether a row's queries are its last tokens, and not its first.
     double scale;
     Dropout dropout;
     Bias bias;
@@ -43,6 +44,7 @@ struct Work {
     const Index row, key_head, first_query, first_key, queries, keys;
     const Index wide = padded(job.width),
                 stride = padded(keys) | LANES;  // An odd number of vectors spreads over the cache.
+    const Index skipped = job.continues ? keys - queries : 0;
     float* free;
     // The block in hand: its head, its queries, and the keys that they may see.
     Index head, top, count, begin, end;
@@ -83,8 +85,8 @@ struct Work {
         for (head = key_head * group; head < (key_head + 1) * group; ++head)
             for (top = 0; top < queries; top += BLOCK) {
                 count = std::min(BLOCK, queries - top);
-                begin = std::max<Index>(0, top - job.behind) / LANES * LANES,
-                end = std::min(keys, top + count + job.ahead);
+                begin = std::max<Index>(0, skipped + top - job.behind) / LANES * LANES,
+                end = std::min(keys, skipped + top + count + job.ahead);
                 each();
             }
     }
@@ -116,7 +118,8 @@ struct Work {
                 [&](Index j, Index query, Index key) {
                     own[j] += (bias.by_query ? bias.by_query[query] : 0) + (bias.by_key ? bias.by_key[key] : 0);
                 });
-            const int32_t low = std::max<Index>(0, top + i - job.behind), high = std::min(end, top + i + job.ahead + 1);
+            const Index place = skipped + top + i;
+            const int32_t low = std::max<Index>(0, place - job.behind), high = std::min(end, place + job.ahead + 1);
             Vector tops = splat(-INFINITY), totals{};
             for (Index j = begin; j < end; j += LANES) {
                 const Integers places = lanes() + int32_t(j);

@@ -15,7 +15,7 @@ _Bias = structure("Bias", **integers("pairs by_query by_key"))
 _Job = structure(
     "Attention",
     **dict.fromkeys(["query", "key", "value"], _Heads),
-    **integers("query_starts query_lengths key_starts key_lengths rows heads key_heads width behind ahead"),
+    **integers("query_starts query_lengths key_starts key_lengths rows heads key_heads width behind ahead continues"),
     scale=ctypes.c_double,
     dropout=DropoutArguments,
     bias=_Bias,
@@ -44,7 +44,8 @@ def _job(attention: Attention, query: Tensor, key: Tensor, value: Tensor, *terms
     job = _Job(
         *map(_heads, (query, key, value)),
         *_addresses(queries.starts, queries.lengths, keys.starts, keys.lengths),
-        *(len(queries), query.shape[1], key.shape[1], query.shape[2], *attention.reach, attention.scale),
+        *(len(queries), query.shape[1], key.shape[1], query.shape[2], *attention.reach),
+        *(attention.places is not None, attention.scale),
         masks,
         _Bias(*_addresses(*added)),
         *_addresses(index),

@@ -1,4 +1,4 @@
-"""The architectures that have a padding-free path, by `model_type`."""
+"""The architectures that have a padding-free path: these by `model_type`, and other decoders by one general route."""
 
 from snugfit.models.source import Head, Model
 from snugfit.speedups.families.base import Family, Source
@@ -8,6 +8,7 @@ from snugfit.speedups.families.gpt2 import Gpt2
 from snugfit.speedups.families.llama import Llama
 from snugfit.speedups.families.modernbert import ModernBert
 from snugfit.speedups.families.mpnet import MpNet
+from snugfit.speedups.families.registered import Registered
 from snugfit.speedups.families.t5 import T5
 
 __all__ = ["Family", "Source", "family_of"]
@@ -27,5 +28,6 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def family_of(model: Model, head: Head = Head.LABELS) -> Family | None:
-    kind = FAMILIES.get(model.config.model_type)
-    return kind(model) if kind and head in kind.serves and kind.covers(model.config) else None
+    if kind := FAMILIES.get(model.config.model_type):
+        return kind(model) if head in kind.serves and kind.covers(model.config) else None
+    return Registered(model, head) if Registered.takes(model, head) else None

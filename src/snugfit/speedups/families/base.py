@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from snugfit.models.source import Head, Model
 from snugfit.speedups.copies import Copies
@@ -38,6 +39,8 @@ class Family(Copies, ABC):
     gains_from_size = False
     # Whether `layer` spares most of its projections where only the first token is read, and takes `fused_shared`.
     skips_own_projections = False
+    # If not, the stock model runs its layers, and there is no `embed`, `layer` or `fused_layer`, nor a fixed shape.
+    has_own_layers = True
 
     serves: tuple[Head, ...] = (Head.LABELS, Head.TAGS, Head.ANSWERS, Head.MASKED, Head.STATES)
     encoder: "Family | None" = None
@@ -45,7 +48,7 @@ class Family(Copies, ABC):
     def __init__(self, model: Model) -> None:
         self.model = model
         self.base = model.base_model
-        self.heads: int = model.config.num_attention_heads
+        self.heads: int = model.config.get_text_config().num_attention_heads
 
     @staticmethod
     def covers(config: Any) -> bool:
@@ -55,6 +58,11 @@ class Family(Copies, ABC):
     def reads_first_token(self) -> bool:
         """If so, the last layer computes no other."""
         return True
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a token's state in training depends on nothing but the tokens before it."""
+        return False
 
     def skips_source_projections(self, length: int) -> bool:
         """Whether `layer` computes no key or value for an encoder's tokens, given targets of up to this length."""
@@ -68,16 +76,16 @@ class Family(Copies, ABC):
     def layers(self) -> Any:
         return self.base.encoder.layer
 
-    @abstractmethod
     def embed(self, layout: Layout) -> Tensor:
         """Each token goes in as a row of its own, [tokens, 1], and comes out as [tokens, 1, width]."""
+        raise NotImplementedError
 
     def shared(self, hidden: Tensor, layout: Layout, source: Source | None) -> Any:
         """Whatever all layers need of this micro-batch."""
         return None
 
-    @abstractmethod
-    def layer(self, layer: Any, hidden: Tensor, queries: Queries, shared: Any) -> Tensor: ...
+    def layer(self, layer: Any, hidden: Tensor, queries: Queries, shared: Any) -> Tensor:
+        raise NotImplementedError
 
     def fused_shared(self, hidden: Tensor, ops: FusedOps, source: Source | None) -> Any:
         return None
@@ -86,8 +94,8 @@ class Family(Copies, ABC):
         """In a model that normalises before attention. It is fused with the sum that ends the layer before."""
         return None
 
-    @abstractmethod
-    def fused_layer(self, layer: Any, hidden: Tensor, normed: Tensor, step: LayerPass) -> Stream: ...
+    def fused_layer(self, layer: Any, hidden: Tensor, normed: Tensor, step: LayerPass) -> Stream:
+        raise NotImplementedError
 
     def pool(self, hidden: Tensor, layout: Layout) -> Tensor:
         return hidden
@@ -123,10 +131,19 @@ class Decoder(Family):
     def reads_first_token(self) -> bool:
         return False
 
+    @cached_property
+    def shares_prefixes(self) -> bool:
+        """Not with dropout or router noise, which differ from row to row."""
+        for part in self.model.modules():
+            rates = (value for name, value in vars(part).items() if "drop" in name or "jitter" in name)
+            if (isinstance(part, nn.Dropout) and part.p) or any(isinstance(rate, float) and rate for rate in rates):
+                return False
+        return True
+
     def states(self, hidden: Tensor) -> Tensor:
         return self.predictors(hidden)
 
     def pooled_token(self, layout: Layout) -> Tensor:
         """The last that is not the padding token, which a text may spell out."""
-        counted = layout.positions * (layout.ids != self.model.config.pad_token_id)
+        counted = layout.positions * (layout.ids != self.model.config.get_text_config().pad_token_id)
         return layout.starts + layout.to_grid(counted[:, None], 1)[0, :, :, 0].amax(1)

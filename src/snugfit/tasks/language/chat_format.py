@@ -23,6 +23,10 @@ STAND_IN = "\ue000turn\ue001"
 # The characters that mark the end of the turns before an answer.
 _CUE = 8
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
+_OFFERED = {
+    "type": "function",
+    "function": {"name": "probe_offer", "description": "", "parameters": {"type": "object", "properties": {}}},
+}
 ASKED, ANSWERED = {"role": "user", "content": "?"}, {"role": "assistant", "content": STAND_IN}
 CALLED = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _SPELT_MARK = ascii(MARK)[1:-1]
@@ -92,6 +96,11 @@ class ChatFormat:
     def answered(self, conversation: Conversation, where: str) -> list[Rendered]:
         """The whole conversation comes first."""
         return [Rendered(*self._answered(self._suited(conversation), where))]
+
+    def sample_call(self) -> str:
+        """What the model writes to call a tool named probe_tool."""
+        rendered = self.answered(Conversation([ASKED, CALLED], [_OFFERED]), "A tool call")[0]
+        return unescape(rendered.text[slice(*rendered.spans[-1])])
 
     def lost(self, conversation: Conversation, texts: list[Rendered]) -> tuple[bool, bool]:
         """Whether these lack any reasoning that is to be trained, and any other text but a tool's."""
@@ -197,10 +206,9 @@ class ChatFormat:
     @cached_property
     def _knows_tools(self) -> bool:
         result = {"role": "tool", "content": "probe_result", "tool_call_id": _CALL["id"]}
-        offered = {"name": "probe_offer", "description": "", "parameters": {"type": "object", "properties": {}}}
         turns: list[Any] = [ASKED, CALLED, result, {"role": "assistant", "content": "!"}]
         try:
-            text, spans = self._answered(Conversation(turns, [{"type": "function", "function": offered}]), "")
+            text, spans = self._answered(Conversation(turns, [_OFFERED]), "")
         except DataError:
             text, spans = "", []
         trained = "".join(text[start:end] for start, end in spans)

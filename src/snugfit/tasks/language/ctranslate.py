@@ -12,6 +12,7 @@ from snugfit.data.store.sequences import NO_TARGET, Sequences
 from snugfit.data.store.tokens import Tokens
 from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.engine.step_runner import StepRunner
+from snugfit.errors import SettingsError
 from snugfit.generation.search import Request
 from snugfit.metrics import Array
 from snugfit.tasks.language.generator import TextGenerator
@@ -31,7 +32,7 @@ class CTranslateGenerator(TextGenerator):
         stops, config = self.problem.stops(model), model.generation_config
         # A callback ends each row at its own limit. A beam search has none.
         most = (min if how.beams > 1 else max)(request.most for request in asked)
-        with _callback(asked, stops, how) as callback:
+        with _callback(asked, how) as callback:
             options, spelt = self._options(how, stops) | {"callback": callback}, [*map(model.spelt, rows)]
             if self.memory.shape.has_source:
                 first = config.forced_bos_token_id
@@ -49,6 +50,10 @@ class CTranslateGenerator(TextGenerator):
 
     def _rules(self, context: int, most: int, stops: list[int]) -> list[Any]:
         """The engine takes them as options."""
+        if self.extras.changes_scores or self.extras.top_logprobs is not None:
+            raise SettingsError(
+                "An export takes no penalties and gives no log probabilities. Serve the run that it was exported from."
+            )
         return []
 
     def _options(self, how: Generation, stops: list[int]) -> dict[str, Any]:
@@ -88,13 +93,13 @@ def _least(config: Any) -> int:
 
 
 @contextmanager
-def _callback(asked: Sequence[Request], stops: list[int], how: Generation) -> Iterator[Callable[[Any], bool] | None]:
+def _callback(asked: Sequence[Request], how: Generation) -> Iterator[Callable[[Any], bool] | None]:
     rows = [(request, list[int]()) for request in asked]
 
     def hear(step: Any) -> bool:
         request, written = rows[step.batch_id]
         written.append(step.token_id)
-        return request.is_done(written, stops)
+        return request.is_done(written)
 
     try:
         yield hear if how.beams == 1 and (asked[0].watch or len({request.most for request in asked}) > 1) else None

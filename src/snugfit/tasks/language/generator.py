@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,6 +36,7 @@ from snugfit.utils.messages import Counting
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from snugfit.generation.continuous import Scheduler
     from snugfit.generation.steps import Steps
     from snugfit.speedups.vocabulary import Vocabulary
 
@@ -50,10 +53,32 @@ class Partial(NamedTuple):
     text: str
     read: int
     written: int
+    logprobs: Sequence[dict[str, Any]] = ()
+    """Of the tokens that are new since the last time, in OpenAI's form."""
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a request to the server may ask for beside `Generation`. `tools` is JSON."""
+
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    top_logprobs: int | None = None
+    tools: str = "[]"
+
+    @property
+    def changes_scores(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty)
 
 
 Watch = Callable[[int, Partial], bool]
 """Takes a row's number and its progress, and returns whether to stop generating for it."""
+
+
+def is_continuous(memory: ModelMemory, how: Generation) -> bool:
+    """Whether rows can join a batch that is under way. That needs a decoder on the padding-free path."""
+    return bool(memory.family and how.beams == 1 and not (memory.shape.has_source or memory.shapes))
 
 
 @dataclass(frozen=True)
@@ -68,6 +93,9 @@ class TextGenerator:
     watch: Watch | None = None
     top_k: int | None = None
     details: bool = False
+    extras: Extras = Extras()
+    records: bool = True
+    """Whether it may record CUDA graphs."""
 
     def examine(self, parts: Iterable[Examples], how: Generation | None, *, warns: bool = True) -> GenerationResults:
         """With no `how`, nothing is generated."""
@@ -109,20 +137,64 @@ class TextGenerator:
         self, prompts: Tokens, how: Generation, first: int, measured: Sequences | None
     ) -> list[tuple[Prediction, Any]]:
         """With `measured`, each row also gets its loss, hits and targets."""
-        model, objective = self.vocabulary.model, self._job(Sequences(prompts, prompts))
-        stops, most = self.problem.stops(model), how.max_new_tokens or self.most
-        costs, cost = self._costs(prompts, how)
+        if is_continuous(self.memory, how):
+            return [(self.prediction(request), ()) for request in self.complete(prompts, how, first)]
+        objective, (costs, cost) = self._job(Sequences(prompts, prompts)), self._costs(prompts, how)
         tally = Counting("Generated text for", rows=first)
 
         def work(rows: Rows, microbatch: MicrobatchConfig) -> Iterable[tuple[Prediction, Any]]:
             batch = prompts.take(rows)
-            asked = [self._request(ids, most, first + row, stops) for ids, row in zip(batch.rows(), rows, strict=True)]
+            asked = self.requests(batch, how, first + rows)
             written, sums = self._continue(batch, asked, how, measured and measured.take(rows), microbatch)
             tally.add(len(rows))
-            return zip(map(partial(self._prediction, stops), written, asked), sums, strict=True)
+            return zip(map(self.prediction, asked, written), sums, strict=True)
 
-        with self.running(objective, costs.max() + objective.cost.of_longest(objective.lengths), True) as step_runner:
+        with self.running(objective, self.least_cost(prompts, how), True) as step_runner:
             return step_runner.each(costs, cost, work)
+
+    def least_cost(self, prompts: Tokens, how: Generation) -> float:
+        """The memory that the longest of these needs by itself."""
+        return self._costs(prompts, how)[0].max() + self.memory.cost.of_longest(prompts.lengths[:, None])
+
+    def complete(self, prompts: Tokens, how: Generation, first: int = 0) -> list[search.Request]:
+        """Finished requests, by continuous batching. Sorted, rows with a common prefix are under way together."""
+        asked = self.requests(prompts, how, first + np.arange(len(prompts.lengths)))
+        tally = Counting("Generated text for", rows=first)
+        with self.running(self._job(Sequences(prompts, prompts)), self.least_cost(prompts, how), True) as step_runner:
+
+            def work(rows: Rows, microbatch: MicrobatchConfig, results: dict[int, list[int]]) -> None:
+                def done(request: search.Request) -> None:
+                    results[request.number - first] = request.written
+                    tally.add(1)
+
+                waiting = sorted((asked[row] for row in rows), key=lambda request: request.context)
+                self._run(self._scheduler(step_runner, waiting, done), step_runner, microbatch)
+
+            for request, written in zip(asked, step_runner.fill_in(*self._costs(prompts, how), work), strict=True):
+                request.written = written
+        return asked
+
+    def serve(self, more: Callable[[], Iterable[search.Request]], done: Callable[[search.Request], None]) -> None:
+        """Until `more` has no request, and all are `done`."""
+        if not (waiting := list(more())):
+            return
+        prompts = Tokens.of([request.context for request in waiting])
+        with self.running(self._job(Sequences(prompts, prompts)), 1, True) as step_runner:
+            self.vocabulary.model.eval()
+            step_runner.attempt(partial(self._run, self._scheduler(step_runner, waiting, done, more), step_runner))
+
+    def _scheduler(
+        self, step_runner: StepRunner, waiting: list[search.Request], done: Callable[[search.Request], None],
+        more: Callable[[], Iterable[search.Request]] | None = None,
+    ) -> Scheduler:  # fmt: skip
+        from snugfit.generation.continuous import Scheduler
+
+        records = self.records and not step_runner.shard
+        return Scheduler(self.vocabulary, self.memory, deque(waiting), done, more, records)
+
+    def _run(self, scheduler: Scheduler, step_runner: StepRunner, microbatch: MicrobatchConfig) -> None:
+        with step_runner.inferring():
+            scheduler.run(microbatch.forward_tokens, step_runner.watched)
 
     def _costs(self, prompts: Tokens, how: Generation) -> tuple[Rows, Cost]:
         """Each row's memory, and how the rows of a batch add up."""
@@ -140,7 +212,7 @@ class TextGenerator:
         model, (steps, sums) = self.vocabulary.model, self._begin(prompts, how, measured, microbatch)
         if how.beams > 1:
             return search.beam_search(steps, asked, self.problem.stops(model), how.beams, model.generation_config), sums
-        return search.one_by_one(steps, asked, self.problem.stops(model), how), sums
+        return search.one_by_one(steps, asked), sums
 
     def _begin(
         self, prompts: Tokens, how: Generation, measured: Sequences | None, microbatch: MicrobatchConfig
@@ -186,24 +258,50 @@ class TextGenerator:
     def _measure_rows(self, step_runner: StepRunner, objective: LanguageObjective, rows: Rows) -> Array:
         return np.stack([*step_runner.outputs(rows), objective.weights[rows]], axis=1)
 
-    def _request(self, prompt: Array, most: int, number: int, stops: list[int]) -> search.Request:
-        context = [self.problem.first] if isinstance(self.problem, Seq2Seq) else prompt.tolist()
-        most = min(most, (self.problem.source.positions or 2**31) - len(context))
-        watch = self.watch and partial(self._tell, int(number), len(prompt), stops)
-        return search.Request(context, most, int(number), self._rules(len(context), most, stops), watch)
+    def requests(self, prompts: Tokens, how: Generation, numbers: Rows) -> list[search.Request]:
+        stops, found = self.problem.stops(self.vocabulary.model), []
+        for prompt, number in zip(prompts.rows(), numbers.tolist(), strict=True):
+            context = [self.problem.first] if isinstance(self.problem, Seq2Seq) else prompt.tolist()
+            most = min(how.max_new_tokens or self.most, (self.problem.source.positions or 2**31) - len(context))
+            request = search.Request(context, most, number, stops, how, self._rules(len(context), most, stops))
+            request.top_logprobs = self.extras.top_logprobs
+            request.watch = self.watch and partial(self._tell, request, len(prompt))
+            found.append(request)
+        return found
 
     def _rules(self, context: int, most: int, stops: list[int]) -> list[Any]:
         device = torch.device("cpu") if self.memory.shapes else self.memory.device.torch
-        return search.rules_of(self.vocabulary.model.generation_config, context, most, stops, device)
+        config, extras = self.vocabulary.model.generation_config, self.extras
+        if extras.repetition_penalty:
+            config = copy.copy(config)
+            config.repetition_penalty = extras.repetition_penalty
+        penalties = search.Penalties(context, extras.frequency_penalty, extras.presence_penalty)
+        return search.rules_of(config, context, most, stops, device) + [penalties] * any(astuple(penalties)[1:])
 
-    def _tell(self, number: int, read: int, stops: list[int], ids: list[int]) -> bool:
+    def _tell(self, request: search.Request, read: int, ids: list[int]) -> bool:
         assert self.watch
-        return self.watch(number, Partial(self._text(stops, ids), read, len(ids)))
+        logprobs = [
+            self._spelt(ids[-1], new.value) | {"top_logprobs": [self._spelt(*other) for other in new.top]}
+            for new in request.logprobs[-1:]
+            if ids[-1] not in request.stops
+        ]
+        return self.watch(request.number, Partial(self._text(request.stops, ids), read, len(ids), logprobs))
 
-    def _text(self, stops: list[int], ids: list[int]) -> str:
+    def _spelt(self, token: int, logprob: float) -> dict[str, Any]:
+        """A token that is only part of a character has no `bytes`."""
+        text = self.problem.spell(token)
+        return {
+            "token": text,
+            "logprob": max(logprob, -9999.0),
+            "bytes": None if "\ufffd" in text else [*text.encode()],
+        }
+
+    def _text(self, stops: Sequence[int], ids: list[int]) -> str:
         return self.problem.decode(ids[:-1] if ids and ids[-1] in stops else ids)
 
-    def _prediction(self, stops: list[int], ids: list[int], request: search.Request) -> Prediction:
+    def prediction(self, request: search.Request, ids: list[int] | None = None) -> Prediction:
+        """`ids` are its tokens, where it does not hold them."""
+        ids = ids or request.written
         is_forced = len(ids) == request.most and self.vocabulary.model.generation_config.forced_eos_token_id is not None
-        text = self._text(stops, ids)
-        return {"text": text, "finish_reason": "stop" if ids[-1] in stops and not is_forced else "length"}
+        reason = "stop" if ids[-1] in request.stops and not is_forced else "length"
+        return {"text": self._text(request.stops, ids), "finish_reason": reason}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -21,6 +22,7 @@ from snugfit.data.store.tokens import Tokens, tokenize
 from snugfit.data.table import CHUNK, Table
 from snugfit.distributed.process_group import ProcessGroup
 from snugfit.errors import SettingsError
+from snugfit.generation.search import Request
 from snugfit.inference.loading import PROBE, InferenceBudget, load
 from snugfit.inference.predictor import Predictor
 from snugfit.inference.runtimes import CTranslateModel, OnnxModel
@@ -28,8 +30,10 @@ from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.tasks.language import languages
+from snugfit.tasks.language.chat import Chat
+from snugfit.tasks.language.chat_replies import ReplyFormat
 from snugfit.tasks.language.ctranslate import CTranslateGenerator
-from snugfit.tasks.language.generator import Prediction, TextGenerator, Watch
+from snugfit.tasks.language.generator import Extras, Prediction, TextGenerator, Watch, is_continuous
 from snugfit.tasks.language.onnx import OnnxGenerator
 from snugfit.tasks.language.problem import LanguageProblem, Limits, report_cuts
 from snugfit.tasks.language.reader import PairReader, request_of
@@ -57,6 +61,7 @@ class LanguagePredictor(Predictor):
     room: InferenceBudget
     is_served: bool = False
     top_k: int | None = None
+    extras: Extras = field(default_factory=Extras)
 
     @classmethod
     def load(
@@ -85,6 +90,30 @@ class LanguagePredictor(Predictor):
     def serving(self, top_k: int | None = None) -> LanguagePredictor:
         return replace(self, is_served=True, top_k=top_k)
 
+    def with_extras(self, extras: Extras) -> LanguagePredictor:
+        return replace(self, extras=extras)
+
+    def reply_format(self, has_tools: bool) -> ReplyFormat:
+        problem = self._problem(self._for_conversations())
+        assert isinstance(problem, Chat)
+        return ReplyFormat.of(problem.format, has_tools)
+
+    def is_continuous(self, how: Generation) -> bool:
+        return self.schema.spec.generates and is_continuous(self.room.memory, how)
+
+    def prepare(
+        self, inputs: Sequence[Any], how: Generation, watch: Watch
+    ) -> tuple[list[Request], Callable[[Request], Prediction]]:
+        """Requests for `serve`, and what makes a finished one's prediction."""
+        schema, texts, places = self._texts_of(inputs)
+        writer = replace(self._writer(schema), watch=watch)
+        prompts = writer.problem.prompts(texts, places)[0]
+        self.room.memory_plan(writer.least_cost(prompts, how), writes=True)
+        return writer.requests(prompts, how, np.arange(len(texts))), writer.prediction
+
+    def serve(self, more: Callable[[], Iterable[Request]], done: Callable[[Request], None]) -> None:
+        self._writer(self.schema).serve(more, done)
+
     def with_prompt(self, prompt: str | None) -> LanguagePredictor:
         if prompt is None:
             return self
@@ -107,8 +136,8 @@ class LanguagePredictor(Predictor):
         """An input is a text, a tuple of them, or a conversation's list of turns."""
         places, schema = [f"input {number}" for number in range(1, len(inputs) + 1)], self.schema
         if isinstance(inputs[0], list) and inputs[0] and isinstance(inputs[0][0], dict):
-            schema = self._for_conversations()
-            texts = [Conversation(read_turns(*given)).to_text() for given in zip(inputs, places, strict=True)]
+            schema, tools = self._for_conversations(), json.loads(self.extras.tools)
+            texts = [Conversation(read_turns(*given), tools).to_text() for given in zip(inputs, places, strict=True)]
         else:
             # One text in place of several is the finished prompt.
             if len(schema.text_columns) > 1 and all(isinstance(given, str) for given in inputs):
@@ -174,7 +203,8 @@ class LanguagePredictor(Predictor):
         if not self.schema.text_columns:
             problem.steer(self.vocabulary.model)
         kind = _EXPORTED.get(type(self.vocabulary.model)) or _generator_class(self.room)
-        return kind(problem, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
+        writer = kind(problem, self.vocabulary, self.room.memory, self.room.running, self.most or usual)
+        return replace(writer, extras=self.extras)
 
     def _predict(
         self,

@@ -137,6 +137,11 @@ class LanguageProblem(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
+    def spell(self, token: int) -> str:
+        """As it stands after another token. By itself, it would lose a leading space with some tokenizers."""
+        before = self.tokenizer.decode([self.end])
+        return self.tokenizer.decode([self.end, token]).removeprefix(before)
+
     @cached_property
     def end(self) -> int:
         """The id of the token that ends a text."""

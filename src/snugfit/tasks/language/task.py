@@ -24,11 +24,13 @@ from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models import quantized
 from snugfit.models.saving import set_generation
-from snugfit.models.source import Model, ModelSource
+from snugfit.models.source import Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan, halvings
+from snugfit.speedups import prefixes
 from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary, probe_places
+from snugfit.speedups.vocabulary import Vocabulary
 from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
 from snugfit.tasks.language.generator import TextGenerator
 from snugfit.tasks.language.inherited_rules import broken_rules, generation_config
@@ -55,6 +57,12 @@ _TEMPLATE_LOSSES = {
         "If that text matters, move it to another turn, or choose another --model.",
     ),
 }
+
+
+def speedups_of(way: Vocabulary, memory: ModelMemory) -> list[str]:
+    is_packed = isinstance(way.network, Packed)
+    shares = is_packed and bool(memory.saved_by_sharing)
+    return ["packing"] * is_packed + ["chunked loss"] * way.chunked + [prefixes.NAME] * shares
 
 
 class LanguageTask(Task):
@@ -134,6 +142,13 @@ class LanguageTask(Task):
                 "note",
                 f"The model {pair}. To change the languages, give --source-language and --target-language.",
             )
+        if getattr(self.source.config.get_text_config(), "output_router_logits", False):
+            yield Finding(
+                "balance-loss",
+                "note",
+                "The model's config asks for an expert-balance loss, which is left out: it would change with the "
+                "micro-batch size. With --lora, the routers stay as they are.",
+            )
         if self.splits.schema.task != "masked-lm":
             yield from self._drop_rules(generation_config(self.source))
 
@@ -178,7 +193,10 @@ class LanguageTask(Task):
         probe = probe_of(self.sequences.take(*probe_places(self.lengths[:, 0])))
         way = choose_vocabulary(model, self.head, probe, memory.target, memory.chunked, training=True)
         objective = LanguageObjective(way, memory.cost, self.problem, self.sequences, self.recipe.label_smoothing)
-        return objective, ["packing"] * isinstance(way.network, Packed) + ["chunked loss"] * way.chunked
+        return objective, speedups_of(way, memory)
+
+    def common_prefix(self) -> int:
+        return prefixes.common_to_all(self.tokens, self.train_rows) if self.head is Head.CAUSAL else 0
 
     def trial(self, objective: LanguageObjective, rows: Rows, limits: Rows) -> Objective:
         return LanguageObjective(objective.vocabulary, objective.cost, self.problem, self.sequences.take(rows, limits))
@@ -226,9 +244,8 @@ class LanguageTask(Task):
             )
 
         assert isinstance(step_runner.objective, LanguageObjective)
-        return (FixedShapeGenerator if memory.shapes else TextGenerator)(
-            self.problem, step_runner.objective.vocabulary, memory, running, self.most
-        )
+        kind, records = FixedShapeGenerator if memory.shapes else TextGenerator, step_runner.fallback.microbatch.graphs
+        return kind(self.problem, step_runner.objective.vocabulary, memory, running, self.most, records=records)
 
     @property
     def _how(self) -> Generation | None:
