@@ -91,7 +91,8 @@ def _device(device):
 def _cuda():
     def properties(*args, **kwargs):
         major, minor = card.capability
-        return SimpleNamespace(major=major, minor=minor, total_memory=card.total, name="Pretend GPU")
+        memory = {"total_memory": card.total, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
+        return SimpleNamespace(major=major, minor=minor, name="Pretend GPU", **memory)
 
     return {
         "device_count": _giving(2),

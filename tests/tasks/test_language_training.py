@@ -166,7 +166,6 @@ def test_a_decoder_classifies_as_the_stock_model_does(train, tmp_path):
         ("gpt2", {"class_weights": "balanced"}, "--class-weights needs"),
         ("gpt2", {"lora_rank": 4}, "--lora-rank needs LoRA. Leave out --lora-rank, or add --lora"),
         ("gpt2", {"lora": True, "lora_targets": "c_atn"}, "Did you mean 'c_attn'"),
-        ("gpt2", {"lora": True, "base_precision": "4bit", "device": "cpu"}, "needs a CUDA GPU"),
         ("gpt2", {"freeze": 3}, "has 2 layers"),
         ("t5", {"metric": "accuracy"}, "has no metric"),
     ],

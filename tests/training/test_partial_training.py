@@ -180,3 +180,12 @@ def test_galore_is_adamw_on_the_projected_gradient(shape):
     before, weight.grad = optimizer.state[weight]["projection"], gradients[1]
     optimizer.step()
     assert not torch.allclose(optimizer.state[weight]["projection"], before)
+
+
+def test_a_merged_qlora_model_scores_as_it_did_in_training(train, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base, rows = tiny_language.save_model(tmp_path / "base", "llama", hidden_size=64), tiny_language.pairs()
+    run = train(rows, eval=rows[:8], model=base, lora=True, base_precision="4bit", epochs=4, lr=1e-2)
+    scores = run.metrics["eval"]
+    assert scores["loss"] < 0.9 * scores["loss_before"]
+    assert snugfit.load(run.path / "model").evaluate(rows[:8])["loss"] == pytest.approx(scores["loss"], rel=3e-3)

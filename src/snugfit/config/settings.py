@@ -263,8 +263,8 @@ class Recipe(_Settings):
         None,
         values.one_of("fp32", "bf16", "fp16", "4bit"),
         "P",
-        "Precision of the base weights that LoRA freezes: fp32, bf16, fp16, or 4bit for quantization (QLoRA; needs "
-        "CUDA). Default: half precision on a GPU, otherwise fp32.",
+        "Precision of the base weights that LoRA freezes: fp32, bf16, fp16, or 4bit for quantization (QLoRA). "
+        "Default: half precision on a GPU, otherwise fp32.",
     )
     freeze: int | None = _setting(None, values.whole(0), "N", "Freeze the embeddings and the lowest N layers.")
     optimizer: str = _setting("adamw", values.one_of(*OPTIMIZERS), "NAME", f"One of {', '.join(OPTIMIZERS)}.")
@@ -327,7 +327,7 @@ class Recipe(_Settings):
         None,
         values.name,
         "RUN",
-        "Knowledge distillation: a trained classifier or regressor whose outputs the model learns beside the labels.",
+        "Knowledge distillation: a trained classifier, regressor or decoder whose outputs the model also learns.",
     )
     unlabelled: str | None = _setting(
         None, values.name, "FILE", "A file of further texts, with no labels, on which to learn from the --teacher."

@@ -88,7 +88,7 @@ def _load(
         scans.append(scan)
     drawn = most if isinstance(data, Spool) and not data.ended else None
     unlabelled = None
-    if recipe.unlabelled and recipe.teacher and training.size and "teacher" in training.schema.spec.settings:
+    if recipe.unlabelled and recipe.teacher and training.size and training.schema.spec.has_array_targets:
         unlabelled = scanned(*unlabelled_table(recipe, training.schema))
         findings += unlabelled.findings
     return LoadedData(training, scans[0], scans[1], table, findings, drawn, unlabelled)

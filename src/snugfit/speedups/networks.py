@@ -49,6 +49,9 @@ def _logits(output: Any) -> Tensor:
 class Network(Protocol):
     """`rng_key` keys the dropout of a model in training mode."""
 
+    @property
+    def device(self) -> torch.device: ...
+
     def __call__(self, tokens: Tokens, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         """A classifier's logits."""
 

@@ -335,7 +335,8 @@ def _set_up(
     task = spec.task_class()(splits, source, recipe)
     if _is_fixed(start.execution, device) and not task.has_programs:
         raise SettingsError(
-            f"{schema.task} cannot train in fixed shapes. Leave out --fixed-shapes, and use a --device other than xla."
+            f"{schema.task}{' with --teacher' * bool(recipe.teacher)} cannot train in fixed shapes. Leave out "
+            "--fixed-shapes, and use a --device other than xla."
         )
     task.use_loss(start.own_loss)
     if recipe.teacher and process_group.leads:

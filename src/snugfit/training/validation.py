@@ -22,7 +22,7 @@ _TASK_SETTINGS = {
     "out_of_scope": "the classification task, not {task}",
     "few_shot": "the classification task, not {task}",
     "fit_head": "the classification task, not {task}",
-    "teacher": "a classification, multi-label or regression task, not {task}",
+    "teacher": "a task with labels, chat or causal-lm, not {task}",
     "head_factor": "a task with labels or spans, not {task}",
     "stride": "a task that splits long texts into windows (tagging or extractive-qa), not {task}",
     "keep": "a task with labels or seq2seq, not {task}",
@@ -61,6 +61,8 @@ def check_recipe(recipe: Recipe, task: str) -> None:
             name = flag(setting.name)
             raise SettingsError(f"{name} needs {need}. Leave out {name}, or {fix}.")
     spec.check_recipe(recipe)
+    if recipe.unlabelled and not spec.has_array_targets:
+        raise SettingsError(f"--unlabelled needs a task with labels, not {task}. Leave it out.")
     if recipe.keep == "all" and not spec.has_array_targets:
         raise SettingsError(f"--keep all needs a task with labels, not {task}. Give --keep head-tail.")
     if recipe.lora_variant == "dora" and recipe.base_precision == "4bit":
@@ -72,9 +74,9 @@ def check_recipe(recipe: Recipe, task: str) -> None:
 
 
 def check_device(recipe: Recipe, device: Device) -> None:
-    if recipe.base_precision == "4bit" and device.kind != "cuda":
+    if recipe.base_precision == "4bit" and device.kind not in ("cuda", "cpu"):
         raise SettingsError(
-            f"--base-precision 4bit needs a CUDA GPU, not {device.name}. Use --base-precision bf16 instead."
+            f"--base-precision 4bit needs a CUDA GPU or a CPU, not {device.name}. Use --base-precision bf16 instead."
         )
     if device.kind == "xla" and (recipe.optimizer not in ("adamw", "sgd") or recipe.precision == "fp16"):
         raise SettingsError("On XLA, --optimizer must be adamw or sgd, and --precision bf16 or fp32.")

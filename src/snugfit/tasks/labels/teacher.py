@@ -7,7 +7,6 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from snugfit.errors import SettingsError, listing
 from snugfit.inference.running import open_predictor
 from snugfit.models.saved_source import open_source
 from snugfit.models.source import ModelSource
+from snugfit.models.weight_files import weight_bytes, weight_digest
 from snugfit.runs import manifest
 from snugfit.runtime.device import upload
 from snugfit.tasks.labels.objective import LabelObjective
@@ -65,21 +65,16 @@ def measure(predictor: LabelPredictor, splits: DatasetSplits) -> dict[str, Any]:
     list(predictor.logits([texts[:8]]))
     started = time.perf_counter()
     list(predictor.logits([texts]))
-    size = sum(path.stat().st_size for path in _weight_files(predictor.source.folder))
-    return {"rows_a_second": len(texts) / (time.perf_counter() - started), "bytes": size}
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin", ".onnx"))
+    return {
+        "rows_a_second": len(texts) / (time.perf_counter() - started),
+        "bytes": weight_bytes(predictor.source.folder),
+    }
 
 
 def ask_teacher(name: str, splits: DatasetSplits, execution: Execution, base: int) -> tuple[Array, dict[str, Any]]:
     """Its logits for the labelled and then the unlabelled rows; and its `checksum`, `scores`, size and speed."""
     source = open_source(name)
-    places, digest, test = teachers_places(name, source, splits.schema), hashlib.sha256(), splits.data.test
-    for path in _weight_files(source.folder):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+    places, digest, test = teachers_places(name, source, splits.schema), weight_digest(source.folder), splits.data.test
 
     def make(writer: StoreWriter) -> dict[str, Any]:
         log.info(f"Scoring the rows with the teacher, {name} ...")
@@ -91,10 +86,10 @@ def ask_teacher(name: str, splits: DatasetSplits, execution: Execution, base: in
         scored = {"eval": splits.examples(splits.eval_rows)} if len(splits.eval_rows) else {}
         scored |= {"test": test.examples()} if test else {}
         scores = {split: _scores(predictor, parts, places) for split, parts in scored.items()}
-        return {"checksum": digest.hexdigest(), "scores": scores, **measure(predictor, splits)}
+        return {"checksum": digest, "scores": scores, **measure(predictor, splits)}
 
     rows = hashlib.sha256(splits.eval_rows.tobytes()).hexdigest()
-    key = [digest.hexdigest(), splits.fingerprints, splits.scored, rows, places.tolist(), execution.device]
+    key = [digest, splits.fingerprints, splits.scored, rows, places.tolist(), execution.device]
     stored, found = cached(key, make)
     if found:
         log.info("Teacher: outputs loaded from the cache")

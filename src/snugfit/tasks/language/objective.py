@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from snugfit.runtime.program import Program
     from snugfit.speedups.bucketed import Bucketed
     from snugfit.speedups.fixed import Fixed
+    from snugfit.speedups.logits import SoftTargets
     from snugfit.speedups.networks import Network
     from snugfit.speedups.vocabulary import Vocabulary
 
@@ -27,11 +29,13 @@ if TYPE_CHECKING:
 class LanguageObjective(Objective):
     """A row weighs as many as it has targets, so a step's loss is the mean over its tokens.
 
-    A row's output is the number of targets that were the model's first choice. Only training smooths labels.
+    A row's output is the number of targets that were the model's first choice. Only training smooths labels,
+    or learns from a `teacher`.
     """
 
     uses_every_weight = True
     shaped: Bucketed | Fixed | None = None
+    teacher: Callable[[Rows, torch.device], SoftTargets] | None = None
 
     def __init__(
         self, vocabulary: Vocabulary, cost: Cost, problem: LanguageProblem, sequences: Sequences, smoothing: float = 0.0
@@ -56,7 +60,8 @@ class LanguageObjective(Objective):
 
         if rng_key and isinstance(self.network, Fixed):
             return self.network.results(self.program(rows, rng_key, options), rng_key)
-        return self.sums(self.problem.batch(self.sequences.take(rows), rng_key), rng_key, options)
+        soft = self.teacher(rows, self.network.device) if self.teacher and rng_key else None
+        return self.sums(self.problem.batch(self.sequences.take(rows), rng_key), rng_key, options, soft)
 
     def program(self, rows: Rows, rng_key: RngKey, options: ForwardOptions) -> Program | None:
         assert self.shaped
@@ -69,13 +74,15 @@ class LanguageObjective(Objective):
 
         self.vocabulary, self.shaped = Vocabulary(self.module, network, chunked=False), network
 
-    def sums(self, batch: Sequences, rng_key: RngKey | None, options: ForwardOptions) -> tuple[Tensor, Tensor]:
+    def sums(
+        self, batch: Sequences, rng_key: RngKey | None, options: ForwardOptions, soft: SoftTargets | None = None
+    ) -> tuple[Tensor, Tensor]:
         from snugfit.speedups.fixed import Fixed
 
         smoothing = self.smoothing if rng_key else 0.0
         if isinstance(self.network, Fixed):
             return self.network.results(self.network.by_target(batch, smoothing, rng_key, options), rng_key)
-        losses, hits = self.vocabulary.losses(batch, smoothing, rng_key, options, summed=True)
+        losses, hits = self.vocabulary.losses(batch, smoothing, rng_key, options, summed=True, soft=soft)
         counts = batch.counts
         owners = upload(np.arange(len(counts)).repeat(counts), losses.device)
         sums = losses.new_zeros(len(counts), 2).index_add(0, owners, torch.stack([losses, hits.to(losses.dtype)], 1))

@@ -120,6 +120,7 @@ class ChatSpec(LanguageSpec):
     name = "chat"
     problem = "snugfit.tasks.language.chat:Chat"
     models = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+    settings = LanguageSpec.settings | {"teacher"}
     extra_columns = ("system", "history", "tools", "functions")
     takes_conversations = True
 
@@ -145,6 +146,7 @@ class CausalLmSpec(LanguageSpec):
     name = "causal-lm"
     problem = "snugfit.tasks.language.causal_lm:CausalLm"
     models = ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M")
+    settings = LanguageSpec.settings | {"teacher"}
     reads_plain_text = True
 
     def chat_input(self, schema: Schema, messages: list[dict[str, Any]]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.batching import Rows
-from snugfit.config import Generation, Recipe
+from snugfit.config import Execution, Generation, Recipe
 from snugfit.data.checks.findings import Finding, report
 from snugfit.data.examples import Examples
 from snugfit.data.splits import DatasetSplits
@@ -20,6 +20,7 @@ from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import DataError, shortened
+from snugfit.inference.predictor import Predictor
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models import quantized
@@ -31,6 +32,7 @@ from snugfit.speedups import prefixes
 from snugfit.speedups.networks import Packed
 from snugfit.speedups.tuning import choose_vocabulary, probe_places
 from snugfit.speedups.vocabulary import Vocabulary
+from snugfit.tasks.language import teacher
 from snugfit.tasks.language.fixed_generator import FixedShapeGenerator
 from snugfit.tasks.language.generator import TextGenerator
 from snugfit.tasks.language.inherited_rules import broken_rules, generation_config
@@ -66,9 +68,11 @@ def speedups_of(way: Vocabulary, memory: ModelMemory) -> list[str]:
 
 
 class LanguageTask(Task):
+    _top_tokens: teacher.TopTokens | None = None
+
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
         super().__init__(splits, source, recipe)
-        schema = splits.schema
+        schema, self.has_programs = splits.schema, not recipe.teacher
         self.problem = problem_class(schema).for_training(source, schema, recipe)
         self.recipe = replace(recipe, prompt=schema.prompt, **asdict(self.problem.limits))
         self.metric_names, self.literals = self.problem.metric_names, self.problem.literals
@@ -189,10 +193,24 @@ class LanguageTask(Task):
             self.problem.steer(model)
         return model, new
 
+    def check_teacher(self) -> None:
+        teacher.check_teacher(str(self.recipe.teacher), self.source, int(self.lengths.max()))
+
+    def ask_teacher(self, execution: Execution, base: int) -> tuple[Array, dict[str, Any]]:
+        validated = self._owned_by(self.eval_rows)
+        return teacher.ask_teacher(str(self.recipe.teacher), self.problem, self.sequences, validated, execution, base)
+
+    def learn_from(self, logits: Array) -> None:
+        self._top_tokens = teacher.TopTokens(logits, self.counts)
+
+    def measure(self, predictor: Predictor) -> dict[str, Any]:
+        return teacher.Tutor.of(predictor, self.problem).measure(self.sequences)
+
     def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
         probe = probe_of(self.sequences.take(*probe_places(self.lengths[:, 0])))
         way = choose_vocabulary(model, self.head, probe, memory.target, memory.chunked, training=True)
         objective = LanguageObjective(way, memory.cost, self.problem, self.sequences, self.recipe.label_smoothing)
+        objective.teacher = self._top_tokens
         return objective, speedups_of(way, memory)
 
     def common_prefix(self) -> int:
