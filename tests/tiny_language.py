@@ -57,6 +57,18 @@ def pairs(count=32, source="prompt", target="completion"):
     return [{source: word + "." * generator.randint(0, 12), target: WORDS[word]} for word in words]
 
 
+def preferences(count=24):
+    """The translation is chosen, and an echo rejected."""
+    rows = enumerate(pairs(count))
+    return [{"prompt": f"{n} {r['prompt']}", "chosen": r["completion"], "rejected": r["prompt"][:9]} for n, r in rows]
+
+
+def vowels(completions, **columns):
+    """A reward that a random model's samples differ in."""
+    texts = (one if isinstance(one, str) else one[0]["content"] for one in completions)
+    return [sum(map(text.lower().count, "aeiou")) / 4 for text in texts]
+
+
 def rows_for(family, count=32):
     """The rows and the settings of the task that suits a family."""
     if head_of(family) is Head.MASKED:

@@ -63,6 +63,13 @@ BENCHMARKS = {
         memory_gib=4,
         one_thread=True,
     ),
+    "alignment": Benchmark(
+        "benchmarks.alignment",
+        "DPO's and GRPO's speed beside TRL, and their scores",
+        ("pandalm", "politeness-pairs"),
+        memory_gib=10,
+        one_thread=True,
+    ),
     "compat": Benchmark(
         "benchmarks.compat", "Trainer scripts' speed, beside snugfit.train", (TWEETS, "squad", "mrpc", "wnut17", "chat")
     ),

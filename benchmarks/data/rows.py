@@ -65,6 +65,7 @@ _READERS = {
     "squad": _read_squad,
     "dialogsum": _read_jsonl,
     "chat": _read_jsonl,
+    "pandalm": _read_jsonl,
 }
 
 

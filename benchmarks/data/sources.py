@@ -23,6 +23,8 @@ SQUAD = f"{_GITHUB}/rajpurkar/SQuAD-explorer/eee5fdbf62f8613a7812b03419e6b29617b
 DIALOGSUM = f"{_GITHUB}/cylnlp/dialogsum/848cc8c05e0a04def79326539de827f1b28786a0/DialogSum_Data"
 GSM8K = f"{_GITHUB}/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data"
 SCIFACT = "https://public.ukp.informatik.tu-darmstadt.de/thakur/BEIR/datasets/scifact.zip"
+PANDALM = f"{_GITHUB}/WeOpenML/PandaLM/main/data"
+POLITENESS = f"{_GITHUB}/rasbt/LLMs-from-scratch/main/ch07/04_preference-tuning-with-dpo"
 MRPC = "https://download.microsoft.com/download/D/4/6/D46FF87A-F6B9-4252-AA8B-3604ED519838/MSRParaphraseCorpus.msi"
 MRPC_DEV_IDS = "https://dl.fbaipublicfiles.com/glue/data/mrpc_dev_ids.tsv"
 # The name that msr_paraphrase_train.txt has inside Microsoft's installer.

@@ -169,7 +169,7 @@ def sweep(
         if earlier and overwrite:
             for path in [*(folder.path / name for name in earlier.runs), *folder.path.glob(f"{OUT_OF_FOLD}*")]:
                 files.remove(path)
-        functions = {"metric": given.own_metric, "loss": given.own_loss}
+        functions = {"metric": given.own_metric, "loss": given.own_loss, "reward": given.own_rewards}
         shared = {**given.execution, "quiet": quiet} | {name: own for name, own in functions.items() if own}
         sweep_runner = SweepRunner(
             folder.path, ledger, sources, shared, callbacks, began + (seconds or math.inf), train

@@ -70,7 +70,7 @@ def _add_settings(parser: Any, kind: type, only: Collection[str] | None = None) 
     for setting in fields(kind):
         if setting.metadata["help"] and (only is None or setting.name in only):
             metavar = setting.metadata["metavar"]
-            valued = {"metavar": metavar, "action": "append" if metavar == "COL" else _Store}
+            valued = {"metavar": metavar, "action": "append" if metavar in ("COL", "REWARD") else _Store}
             shape = valued if metavar else {"action": argparse.BooleanOptionalAction}
             parser.add_argument(flag(setting.name), help=help_text(setting), **shape)
 
@@ -166,6 +166,9 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", nargs="+", action=_Data, help=_DATA)
     _add_json(parser)
     _add_settings(parser, Recipe, ["text", "label", "header", "encoding", "prompt", "special_tokens"])
+    parser.add_argument(
+        "--reward", metavar="REWARD", action="append", help="For a grpo run, its rewards again, if any is a function."
+    )
     parser.add_argument("--metric", metavar="NAME", help="An extra metric: auc, kappa or FILE.py:FUNCTION.")
     parser.add_argument(
         "--unknown-labels",

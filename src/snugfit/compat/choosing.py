@@ -47,7 +47,7 @@ class Chooser:
                 path = self.paths[False] = self._proven(batch, tried, training=False)
         elif is_stock and not self.paths:
             with self.machine.sharding.trying() if self.machine.sharding else nullcontext():
-                path = self._offered(batch, loss, training=False)
+                path = self.offered(batch, loss, training=False)
         return self._objective(loss, path, False, False)
 
     def _objective(self, loss: ScriptLoss, path: Path | None, sums: bool, keeps_gradients: bool) -> StepObjective:
@@ -63,7 +63,7 @@ class Chooser:
         with sharding.trying() if sharding else self.machine.on_host():
             yield replace(loss, device=self.machine.device.torch)
 
-    def _offered(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:
+    def offered(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:
         machine, precision, smoothing = self.machine, self.machine.precision, self.machine.args.label_smoothing_factor
         if machine.is_fixed:
             if not (found := readable(loss.model, batch)):
@@ -79,7 +79,7 @@ class Chooser:
             return Path.choose(loss.model, batch, Target(loss.device, kernels, precision), smoothing, training)
 
     def _proven(self, batch: Batch, loss: ScriptLoss, training: bool) -> Path | None:
-        path = self._offered(batch, loss, training)
+        path = self.offered(batch, loss, training)
         return path if all(self.machine.process_group.gather(bool(path and path.gives(loss, batch)))) else None
 
 

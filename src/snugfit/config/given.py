@@ -1,6 +1,7 @@
 """The settings that a user gave, from keywords or a config file, told apart from the defaults."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from os import PathLike
@@ -26,26 +27,28 @@ _TRAINER_NAMES = trainer_config.SAME | {
 @dataclass(frozen=True)
 class UserSettings:
     """Checked values, by the kind that they belong to. `own_metric` and `own_loss` are the user's functions, or where
-    to find them."""
+    to find them. `own_rewards` are all the rewards as they were given."""
 
     recipe: dict[str, Any]
     execution: dict[str, Any]
     own_metric: object = None
     own_loss: object = None
+    own_rewards: tuple[object, ...] = ()
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], allowed: Collection[str] = RECIPE + EXECUTION) -> "UserSettings":
         _require_known(settings, allowed)
         metric, own_metric = named_function(settings.get("metric"), "own_metric")
         loss, own_loss = named_function(settings.get("loss"), "own_loss")
-        settings = {**settings, "metric": metric, "loss": loss}
+        rewards = listed_rewards(settings.get("reward"))
+        settings = {**settings, "metric": metric, "loss": loss, "reward": [*map(reward_name, rewards)] or None}
 
         def checked(kind: type, names: Collection[str]) -> dict[str, Any]:
             chosen = {name: value for name, value in settings.items() if name in names and value is not None}
             parsed = kind(**chosen)
             return {name: getattr(parsed, name) for name in chosen}
 
-        return cls(checked(Recipe, RECIPE), checked(Execution, EXECUTION), own_metric, own_loss)
+        return cls(checked(Recipe, RECIPE), checked(Execution, EXECUTION), own_metric, own_loss, rewards)
 
 
 def named_function(given: Any, nameless: str) -> tuple[Any, object]:
@@ -54,6 +57,16 @@ def named_function(given: Any, nameless: str) -> tuple[Any, object]:
         name = getattr(getattr(given, "func", given), "__name__", "")
         return name if name.isidentifier() else nameless, given
     return (given.rpartition(":")[2], given) if isinstance(given, str) and ":" in given else (given, None)
+
+
+def listed_rewards(given: Any) -> tuple[object, ...]:
+    return () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
+
+
+def reward_name(given: Any) -> Any:
+    """What a run stores. A function becomes NAME(), which no built-in reward is called."""
+    is_function = callable(given) or (isinstance(given, str) and re.fullmatch(r"(?!regex=).+:\w+", given))
+    return f"{named_function(given, 'own_reward')[0]}()" if is_function else given
 
 
 def generation_of(settings: Mapping[str, Any]) -> Generation | None:

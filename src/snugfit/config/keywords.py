@@ -13,7 +13,16 @@ _NUMBERS = {"trials", "seeds", "folds", "min_precision", "min_score"}
 _KEYWORDS = {*_SETTINGS, *_SWITCHES, *_NUMBERS, "data", "eval", "test", "out", "config", "resume_from", "search"}
 _KEYWORDS |= {"unknown_labels", "slice_by", "dimensions", "gguf"}
 # These take any word, so they cannot tell a value from the rest of the sentence.
-_OPEN = (values.name, values.model, values.text, values.names, values.column, values.columns, values.label_names)
+_OPEN = (
+    values.name,
+    values.model,
+    values.text,
+    values.names,
+    values.column,
+    values.columns,
+    values.label_names,
+    values.rewards,
+)
 _PROSE = {"again", "alone", "and", "instead", "once", "or", "out", "too", "twice"}
 
 _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*")(?!\w)"""

@@ -158,7 +158,8 @@ class Recipe(_Settings):
         None,
         values.number(0, above=True),
         "N",
-        "Passes over the training data. Default: 3; up to 20 on a small dataset if the task adds a new head.",
+        "Passes over the training data. Default: 3; up to 20 on a small dataset if the task adds a new head; 1 in "
+        "preference, reward and grpo.",
     )
     max_steps: int | None = _setting(
         None, values.whole(1), "N", "Train for this many optimizer steps. Overrides --epochs."
@@ -174,7 +175,8 @@ class Recipe(_Settings):
         None,
         values.number(0, above=True),
         "X",
-        "Peak learning rate. Default: chosen by model size; 3e-4 with LoRA (5e-4 for T5).",
+        "Peak learning rate. Default: chosen by model size and task; with LoRA 3e-4 (5e-4 for T5; 1e-4 in preference "
+        "and grpo).",
     )
     head_factor: float | None = _setting(
         None,
@@ -209,7 +211,10 @@ class Recipe(_Settings):
         "Overlap in tokens between the sliding windows of a long text. Default: a third of a window.",
     )
     max_target_length: int | None = _setting(
-        None, values.whole(2), "N", "Maximum length in tokens of a seq2seq target. Default: 256."
+        None,
+        values.whole(2),
+        "N",
+        "Maximum length in tokens of a seq2seq target, or of an answer that grpo samples. Default: 256.",
     )
     source_language: str | None = _setting(
         None,
@@ -332,6 +337,30 @@ class Recipe(_Settings):
     unlabelled: str | None = _setting(
         None, values.name, "FILE", "A file of further texts, with no labels, on which to learn from the --teacher."
     )
+    method: str | None = _setting(
+        None,
+        values.one_of("dpo", "ipo", "simpo", "orpo", "kto"),
+        "NAME",
+        "Preference tuning method: dpo, ipo, simpo, orpo or kto. Default: dpo for pairs, kto for labelled answers.",
+    )
+    beta: float | None = _setting(
+        None,
+        values.number(0),
+        "X",
+        "How closely the model is held to the one that it starts from. Default: 0.1; 2 for simpo; in grpo, where it "
+        "weighs the KL penalty, 0.",
+    )
+    reward: tuple[str, ...] | None = _setting(
+        None,
+        values.rewards,
+        "REWARD",
+        "A reward for grpo: FILE.py:FUNCTION, exact, regex=PATTERN, json, or a reward model's run; repeat for several.",
+    )
+    reward_weights: tuple[float, ...] | None = _setting(
+        None, values.numbers, "WEIGHTS", "A weight for each --reward, such as 1,0.5. Default: 1 for each."
+    )
+    group_size: int = _setting(8, values.whole(2), "N", "Number of answers that grpo samples for each prompt.")
+    sample_temperature: float = _setting(1.0, values.number(0, above=True), "X", "Temperature of grpo's samples.")
     class_weights: str | dict[str, float] | None = _setting(
         None,
         values.class_weights,
@@ -368,7 +397,7 @@ class Recipe(_Settings):
     )
     # No flag sets this. A run stored before format 6 has 1, and resumes with the rows and tokens that it started with.
     # One of format 6 has 2. Both calibrate without cross-validation. One of format 7 has 3, and the defaults of then.
-    # One of format 8 has 4, with which no table is inferred to be for an embedding model.
+    # One of format 8 has 4, with which no table is inferred to be for an embedding model or for KTO.
     data_version: int = _setting(5, values.whole(1), "N", "")
 
     @property

@@ -3,11 +3,12 @@
 None stands for the default. tests/api/test_typed_keywords.py holds these to the fields in `settings`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
 Columns = str | int | list[str] | list[int] | list[str | int] | tuple[str | int, ...]
+Reward = str | PathLike[str] | Callable[..., Any]
 Names = str | list[str] | tuple[str, ...]
 
 
@@ -87,6 +88,12 @@ class SweepSettings(FitSettings, total=False):
     matryoshka: str | int | list[int] | tuple[int, ...] | None
     query_prompt: str | None
     document_prompt: str | None
+    method: Literal["dpo", "ipo", "simpo", "orpo", "kto"] | None
+    beta: float | None
+    reward: Reward | Sequence[Reward] | None
+    reward_weights: str | Sequence[float] | None
+    group_size: int | None
+    sample_temperature: float | None
     class_weights: str | Mapping[Any, float] | None
     eval_cap: int | None
     metric: str | Callable[..., float] | None

@@ -96,6 +96,24 @@ def names(value: Any) -> tuple[str, ...]:
     return tuple(item.strip() for item in given)
 
 
+def rewards(value: Any) -> tuple[str, ...]:
+    """Not split at commas, which a pattern may have."""
+    try:
+        return tuple(map(name, (value or [None]) if isinstance(value, list | tuple) else [value]))
+    except ValueError:
+        raise ValueError("FILE.py:FUNCTION, exact, regex=PATTERN, json, or a reward model's run") from None
+
+
+def numbers(value: Any) -> tuple[float, ...]:
+    try:
+        found = tuple(map(float, value if isinstance(value, list | tuple) else str(value).split(",")))
+    except (TypeError, ValueError):
+        found = ()
+    if not (found and all(map(math.isfinite, found))):
+        raise ValueError("numbers separated by commas, such as 1,0.5")
+    return found
+
+
 def sizes(value: Any) -> tuple[int, ...]:
     """From the largest down."""
     try:

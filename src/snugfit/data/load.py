@@ -36,7 +36,7 @@ from snugfit.utils import rng as keys
 
 log = logging.getLogger(__name__)
 _READING = ("label_names", "header", "encoding", "sample", "split_by", "skip_bad_rows", "data_version", "weight")
-_INFERRING = ("model", "task", "text", "label", "prompt", "max_target_length")
+_INFERRING = ("model", "task", "text", "label", "prompt", "max_target_length", "method", "reward")
 
 
 @dataclass(frozen=True)

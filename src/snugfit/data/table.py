@@ -39,6 +39,13 @@ class Nested(str):
     value: Any
 
 
+class TypedCells(dict[str, Cell]):
+    """A row from a source that has types. `given` has each column's value before it became text."""
+
+    __slots__ = ("given",)
+    given: list[Any]
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where rows come from. A row's number is that of its line, or other `unit`.
@@ -177,6 +184,12 @@ def _unquoted(item: str) -> str:
 def as_given(cell: Cell) -> Any:
     """With the objects in it as objects again."""
     return _plain(cell) if isinstance(cell, Nested | list) else cell
+
+
+def with_types(cells: dict[str, Cell]) -> dict[str, Any]:
+    """Numbers, booleans, lists and objects as the source has them. In a CSV file, all are texts."""
+    given = dict(zip(cells, getattr(cells, "given", ()), strict=False))
+    return {name: _plain(given.get(name, cell)) for name, cell in cells.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -135,6 +135,7 @@ class Loop:
             "seconds": time.perf_counter() - started,
             "row_ids": self.sampler.name(rows).tolist(),
             "row_losses": losses.tolist(),
+            "stats": self.step_runner.objective.stats,
         }
 
     def _evaluate(self) -> Result:

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows
+from snugfit.batching import PLAIN, Cost, ForwardOptions, Rows, cut, share
 from snugfit.utils.rng import RngKey
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from snugfit.engine.step_runner import StepRunner
     from snugfit.runtime.program import Program
 
 
@@ -29,9 +30,26 @@ class Objective(ABC):
     """Whether every step reaches the same weights, so that gradients can stay allocated."""
     couples_rows = False
     """Whether a row's loss depends on the other rows of its step, as with in-batch negatives."""
+    stats: dict[str, float] | None = None
+    """What to log of the latest step, where its loss says little."""
 
     def prepare(self, rows: Rows, rng_key: RngKey) -> None:  # noqa: B027
         """Before a step's passes: sample, or look up what they need. Each process is given all the step's rows."""
+
+    def roll_out(self, step_runner: StepRunner, rows: Rows, rng_key: RngKey) -> tuple[StepRunner, Rows] | None:
+        """Run the model before the step's passes, in every process.
+
+        To train on other rows, such as samples, return a runner whose objective has those, and each one's slot.
+        """
+        return None
+
+    def share(self, rows: Rows, count: int) -> list[Rows]:
+        """The places among a step's rows that each of so many processes trains on."""
+        return share(self.lengths[rows], self.cost.in_training, count)
+
+    def cut(self, rows: Rows, limit: float) -> list[Rows]:
+        """The places among these rows of each micro-batch."""
+        return cut(self.lengths[rows], self.cost.in_training, limit)
 
     @abstractmethod
     def forward(

@@ -47,6 +47,7 @@ class Step:
         row_losses: The loss of each of those rows.
         eval: The validation scores, if there was an evaluation after this step.
         retries: How often the step was retried after running out of memory.
+        stats: In reinforcement learning, the step's rewards and more. Otherwise None.
         stop_requested: Whether a callback has called `stop`.
 
     Example:
@@ -75,6 +76,7 @@ class Step:
     row_losses: list[float]
     eval: dict[str, float] | None = None
     retries: int = 0
+    stats: dict[str, float] | None = None
     stop_requested: bool = field(default=False, init=False)
 
     def stop(self) -> None:

@@ -87,7 +87,12 @@ class StepRunner:
         """
         from snugfit.engine.two_pass import TwoPassStep
 
-        self.objective.prepare(rows, keys.RngKey(seed, step, np.arange(len(rows))))
+        self.objective.prepare(rows, rng_key := keys.RngKey(seed, step, np.arange(len(rows))))
+        if rolled_out := self.objective.roll_out(self, rows, rng_key):
+            runner, owners = rolled_out
+            losses, norm = runner.gradient(np.arange(len(owners)), seed, step, updater, scale)
+            ratio = self.objective.weights[rows].sum() / runner.objective.weights.sum()
+            return np.bincount(owners, losses, len(rows)) * ratio, norm
         while True:
             losses = np.empty(len(rows))
             if self.objective.couples_rows:
@@ -189,12 +194,11 @@ class StepRunner:
 
     def parts(self, rows: Rows, microbatch: MicrobatchConfig) -> tuple[list[Rows], int]:
         """This process's micro-batches, and how many more it must run to keep in step."""
-        lengths, cost = self.objective.lengths[rows], self.objective.cost.in_training
-        count = 1 if self.shard == "tensor" else self.process_group.size
-        shares = share(lengths, cost, count)
+        objective, count = self.objective, 1 if self.shard == "tensor" else self.process_group.size
+        shares = objective.share(rows, count)
         own = shares[self.process_group.rank % count]
-        parts = [own[part] for part in cut(lengths[own], cost, microbatch.tokens)]
-        most = max(len(cut(lengths[other], cost, microbatch.tokens)) for other in shares) if self.shard else len(parts)
+        parts = [own[part] for part in objective.cut(rows[own], microbatch.tokens)]
+        most = max(len(objective.cut(rows[other], microbatch.tokens)) for other in shares) if self.shard else len(parts)
         return parts, most - len(parts)
 
     def backward(

@@ -53,6 +53,10 @@ class Predictor(ABC):
             f"This is a {self.schema.task} model, which does not rank documents. Use a reranker or an embedding model."
         )
 
+    def with_rewards(self, given: Sequence[object]) -> "Predictor":
+        """One that scores its answers with these."""
+        raise SettingsError(f"--reward is for a grpo run, not {self.schema.task}. Leave it out.")
+
     def suited_to(self, table: Table) -> "Predictor":
         """The one to score this table with, where a model that snugfit did not train may be for several tasks."""
         return self

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.config import Execution, Generation, Recipe
-from snugfit.config.given import generation_of, named_function
+from snugfit.config.given import generation_of, listed_rewards, named_function
 from snugfit.config.settings import parsed
-from snugfit.config.typed import GenerationSettings
+from snugfit.config.typed import GenerationSettings, Reward
 from snugfit.config.values import columns, whole
 from snugfit.data.conversations import holds_turns
 from snugfit.data.formats.sources import Source, label_file
@@ -263,7 +263,8 @@ class Run:
         self, data: Source, *, text: Columns = None, label: Columns = None, header: bool | None = None,
         prompt: str | None = None, generate: bool = False, encoding: str | None = None,
         metric: str | Callable[..., float] | None = None, unknown_labels: Literal["error", "wrong"] = "error",
-        slice_by: str | int | None = None, **generation: Unpack[GenerationSettings],
+        slice_by: str | int | None = None, reward: Reward | Sequence[Reward] | None = None,
+        **generation: Unpack[GenerationSettings],
     ) -> dict[str, float]:  # fmt: skip
         """Score the model on labelled data.
 
@@ -279,6 +280,7 @@ class Run:
             unknown_labels: For a classifier, `"wrong"` scores a label that the model lacks as an error. By default
                 such a label is refused.
             slice_by: A column. The rows that share each of its values are also scored by themselves.
+            reward: For a `grpo` run, the rewards to score with. By default its own, unless any is a function.
             **generation: Any field of `Generation`, such as `max_new_tokens` or `temperature`.
 
         Returns:
@@ -301,6 +303,7 @@ class Run:
             how = generation_of(generation) or (Generation() if generate else None)
             labels = label_file(data, _columns(label))
             table = open_table(data, predictor.schema, header, _encoding(encoding), scored=True, labels=labels)
+            predictor = predictor.with_rewards(listed_rewards(reward)) if reward else predictor
             predictor = predictor if label else predictor.suited_to(table)
             schema = predictor.match(table, _columns(text), None if labels else _columns(label))
             schema, slices = with_unknown_labels(table, schema, unknown_labels), slices_of(table, slice_by)

@@ -54,6 +54,23 @@ def own_weights(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
     return {layer: weights for layer, weights in found.items() if weights}
 
 
+def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each module's attribute that has a rate of dropout or of router noise above 0."""
+    return [
+        (part, name)
+        for part in model.modules()
+        for name, rate in vars(part).items()
+        if "drop" in name or "jitter" in name or (name == "p" and isinstance(part, nn.Dropout))
+        if isinstance(rate, float) and rate
+    ]
+
+
+def disable_dropout(model: nn.Module) -> None:
+    """The config keeps its rates."""
+    for part, name in dropout_rates(model):
+        setattr(part, name, 0.0)
+
+
 def through_hooks(module: nn.Module, run: Callable[..., Any], *inputs: Tensor) -> Any:
     """`run` in place of the module's `forward`. A sharded layer gathers its weights in hooks around that."""
     if not module._forward_pre_hooks:

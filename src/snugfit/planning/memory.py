@@ -203,6 +203,10 @@ class ModelMemory:
         left = (1 + SLACK) / 2 * room - max(tokens, prompt) * self._layer - rows * logits
         return int(left / (self.shape.cached * self._width)), rows, tokens
 
+    def generation_cost(self, microbatch: MicrobatchConfig) -> int:
+        """What generation may take between two steps, in the memory of this micro-batch's activations."""
+        return int(microbatch.tokens * 2.4 if microbatch.recompute else self.kept(microbatch.tokens) / self._layer) + 1
+
     def cost_within(self, activations: float) -> int:
         return max(1, int(activations / SLACK / self._layer))
 

@@ -65,6 +65,8 @@ def _of_run(run: StoredRun) -> dict[str, Any]:
         "names": {split: metrics.names_in(found) for split, found in run.metrics.items()},
         "references": {split: metrics.references_in(found) for split, found in run.metrics.items()},
         "changes": drawn.get("changes"),
+        "answers": drawn.get("answers"),
+        "has_stats": any("stats" in line for line in run.log[:1]),
         "depth": DEPTH,
         "slices": comparison.sliced([run], run.split, run.metric),
         "curves": [*filter(None, _curves(run))],
@@ -94,8 +96,13 @@ def _curves(run: StoredRun) -> list[dict[str, Any] | None]:
     if budget and used and budget / 2**30 < 4 * max(used):
         memory.append(Series("budget", [steps[0] + 1, steps[-1] + 1], [budget / 2**30] * 2, "guide"))
     scored = [Series("validation", *run.evaluations(metric), "line dots")] * (metric != "loss")
+    stats = [name for line in run.log[:1] for name in line.get("stats", ()) if "/" not in name]
     return [
-        chart("Loss", "step", losses, zero=True),
+        *(
+            chart(f"{name} of each step's samples", "step", [Series("training", *run.training_loss(name))])
+            for name in stats
+        ),
+        None if stats else chart("Loss", "step", losses, zero=True),
         chart(f"{metric} during training", "step", scored),
         chart("Memory in GiB" + (f", of a budget of {show_size(budget)}" if budget else ""), "step", memory, zero=True),
     ]
@@ -119,6 +126,8 @@ def settings_of(record: Record) -> dict[str, str]:
     for name in ("model", "teacher", "unlabelled"):
         if (path := Path(str(chosen.get(name, "")))).is_absolute():
             chosen[name] = path.name
+    if record.recipe.reward:
+        chosen["reward"] = tuple(Path(name).name if Path(name).is_absolute() else name for name in chosen["reward"])
     return {
         flag(name): ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
         for name, value in chosen.items()

@@ -21,6 +21,9 @@ def show_score(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
 
 
+_SHOWN = ("step", "loss", "eval", "stats")
+
+
 @dataclass(frozen=True)
 class StoredRun:
     """`metrics` and `details` are empty until the run has finished. `memory` has the bytes in use after each step."""
@@ -41,7 +44,7 @@ class StoredRun:
         # The last line may be half written.
         with suppress(OSError, ValueError), (folder.path / "log.jsonl").open("rb") as file:
             for line in file:
-                lines.append({key: value for key, value in json.loads(line).items() if key in ("step", "loss", "eval")})
+                lines.append({key: value for key, value in json.loads(line).items() if key in _SHOWN})
         is_done = record.status == "finished"
         memory = StepFile(folder.path).read()[: len(lines), 0]
         metrics, details = (folder.metrics(), folder.details()) if is_done else ({}, {})
@@ -73,9 +76,10 @@ class StoredRun:
         scores, chosen = self.scores, str(self.record.recipe.metric)
         return chosen if chosen in scores or not scores else next(iter(scores))
 
-    def training_loss(self) -> tuple[Array, Array]:
-        """Steps and losses, as the means of at most 150 stretches."""
-        points = np.array([(line["step"], line["loss"]) for line in self.log]).reshape(-1, 2)
+    def training_loss(self, stat: str | None = None) -> tuple[Array, Array]:
+        """Steps and losses, or one of the steps' `stats`, as the means of at most 150 stretches."""
+        points = np.array([(line["step"], line["stats"][stat] if stat else line["loss"]) for line in self.log])
+        points = points.reshape(-1, 2)
         parts = np.array_split(points, min(150, len(points))) if len(points) else []
         steps, losses = np.array([part.mean(0) for part in parts]).reshape(-1, 2).T
         return steps, losses

@@ -35,6 +35,9 @@ class LogitRule:
         scale = 1.0 if math.isclose(tiny, _TINY, rel_tol=1e-6) else tiny / _TINY
         return cls(scale, huge if huge < scale * _HUGE / 2 else None)
 
+    def divided(self, temperature: float) -> "LogitRule":
+        return LogitRule(self.scale / temperature, self.cap and self.cap / temperature)
+
     def apply(self, logits: Tensor) -> Tensor:
         """In place."""
         if self.cap:

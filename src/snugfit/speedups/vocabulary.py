@@ -38,6 +38,7 @@ class Vocabulary:
     chunked: bool
     in_place: bool = True
     rule: LogitRule = field(default_factory=LogitRule)
+    temperature: float = 1.0
 
     def losses(
         self, batch: Sequences, smoothing: float = 0.0, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN,
@@ -51,7 +52,7 @@ class Vocabulary:
         targets = batch.targets.ids[batch.places]
         if not self.chunked:
             assert isinstance(self.network, Padded)
-            logits = self.network.logits(batch, rng_key, options.recompute).float()
+            logits = self.network.logits(batch, rng_key, options.recompute).float() / self.temperature
             wanted = upload(targets, logits.device).long()
             losses = functional.cross_entropy(logits, wanted, reduction="none", label_smoothing=smoothing)
             losses = losses + soft.further_loss(logits, wanted[:, None])[:, 0] if soft else losses
@@ -70,7 +71,7 @@ class Vocabulary:
         """`factors` must be the gradient that will reach the losses. Without them, any may."""
         kernels = self.network.kernels if isinstance(self.network, Fused) else TWINS
         output = self.model.get_output_embeddings()
-        loss = _Loss(self.model, kernels, self.rule, targets, soft, smoothing, chunk)
+        loss = _Loss(self.model, kernels, self.rule.divided(self.temperature), targets, soft, smoothing, chunk)
 
         def run(states: Tensor) -> tuple[Tensor, Tensor]:
             weights = (output.weight, output.bias)
@@ -107,10 +108,12 @@ class _Loss:
     soft: SoftTargets | None
     smoothing: float
     chunk: int
+    has_gradient: bool = field(default_factory=torch.is_grad_enabled)
 
 
 class _Chunked(torch.autograd.Function):
-    """With `factors` the gradients are worked out in the forward pass. Without, the backward pass runs it again.
+    """With `factors` the gradients are worked out in the forward pass. Without, the backward pass runs it again,
+    unless the output layer is frozen: each state's gradient is then a multiple of the one for a factor of 1.
 
     The output layer's `weight` and `bias` are given if their gradients go through autograd, as where LoRA trains a few
     rows, and so makes the weight anew in each pass.
@@ -127,6 +130,9 @@ class _Chunked(torch.autograd.Function):
             output = SimpleNamespace(weight=weight, bias=bias)
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else output.weight.dtype
         ctx.run = partial(_by_chunk, loss, output, dtype)
+        is_frozen = not any(one is not None and one.requires_grad for one in (output.weight, output.bias))
+        ctx.is_unit = factors is None and is_frozen and loss.has_gradient and dtype != torch.float16
+        factors = states.new_ones(len(states)) if ctx.is_unit else factors
         losses, hits, ctx.gradient = ctx.run(states, factors)
         ctx.save_for_backward(states if factors is None else None)
         ctx.mark_non_differentiable(hits)
@@ -135,6 +141,7 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradient = ctx.run(ctx.saved_tensors[0], incoming.contiguous())[2] if ctx.gradient is None else ctx.gradient
+        gradient = gradient * incoming[:, None].to(gradient.dtype) if ctx.is_unit else gradient
         return gradient, *(None if one is None else one.grad for one in ctx.given), None, None
 
 

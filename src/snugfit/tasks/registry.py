@@ -21,6 +21,9 @@ _TASKS: dict[str, "str | TaskSpec"] = {
     "masked-lm": "snugfit.tasks.language.spec:MaskedLmSpec",
     "embedding": "snugfit.tasks.search.spec:EmbeddingSpec",
     "reranking": "snugfit.tasks.search.spec:RerankingSpec",
+    "preference": "snugfit.tasks.alignment.spec:PreferenceSpec",
+    "reward": "snugfit.tasks.alignment.spec:RewardSpec",
+    "grpo": "snugfit.tasks.alignment.spec:GrpoSpec",
 }
 MAXIMISE, MINIMISE = 1, -1
 

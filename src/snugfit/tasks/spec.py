@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 QUESTION_KINDS = ("unanswerable", "answerable")
 MANY_LABELS = 10
+EPOCHS = {"fast": 1, "balanced": 3, "best": 5}
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 Reader = Callable[[Row], tuple[tuple[str, ...], Any]]
@@ -69,6 +70,9 @@ class TaskSpec(ABC):
     has_new_head: ClassVar[bool] = True
     highest_lr: ClassVar[float] = math.inf
     """That its default may be, without LoRA."""
+    highest_lora_lr: ClassVar[float] = math.inf
+    epochs: ClassVar[Mapping[str, int]] = EPOCHS
+    """The default, by preset."""
     held_out: ClassVar[float | None] = None
     """The default share of validation rows, if it does not depend on their number."""
 
@@ -79,6 +83,8 @@ class TaskSpec(ABC):
     reads_plain_text: ClassVar[bool] = False
     reads_words: ClassVar[bool] = False
     """Whether a row is one text, or a list of its words; a file may then have a word a line."""
+    reads_pairs: ClassVar[bool] = False
+    """Whether it knows what to do with a table of chosen and rejected answers, in which prompts rightly repeat."""
     target_noun: ClassVar[str] = "targets"
     extra_columns: ClassVar[tuple[str, ...]] = ()
     """Those that it reads whenever they are there."""

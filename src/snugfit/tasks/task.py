@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.batching import Rows
-from snugfit.config import Recipe
+from snugfit.config import Execution, Recipe
 from snugfit.data.checks.findings import Finding
 from snugfit.data.examples import Examples
 from snugfit.data.splits import DatasetSplits
@@ -23,6 +23,7 @@ from snugfit.data.store.tokens import Tokens
 from snugfit.engine.loop import Evaluation, Result
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
+from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
@@ -59,6 +60,8 @@ class Task(ABC):
     """As its objective does."""
     has_programs = True
     """Whether its objective can run in fixed shapes, for CUDA graphs and XLA."""
+    work_factor = 1.0
+    """A step's work, as a multiple of one training pass over its rows' `lengths`."""
 
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
         self.splits = splits
@@ -149,6 +152,13 @@ class Task(ABC):
 
     def use_loss(self, own: object) -> None:  # noqa: B027
         """For a task that takes --loss. `own` is any function of the user's, or says where it is."""
+
+    def use_rewards(self, given: Sequence[object], execution: Execution) -> None:  # noqa: B027
+        """In the leader, for a task that takes --reward. `given` is empty if a resumed run does not repeat them."""
+
+    def for_test(self, predictor: Predictor) -> Predictor:
+        """The saved model, with whatever else scoring it needs that its files do not hold."""
+        return predictor
 
     def check_teacher(self) -> None:  # noqa: B027
         """For a task that takes --teacher: refuse one that does not suit the data."""

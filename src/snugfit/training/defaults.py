@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from snugfit.batching import BatchSampler
@@ -14,7 +15,7 @@ from snugfit.models.shape import Shape
 from snugfit.models.source import ModelSource
 from snugfit.optim import galore
 from snugfit.runtime.device import Device
-from snugfit.tasks.spec import MANY_LABELS, TaskSpec
+from snugfit.tasks.spec import EPOCHS, MANY_LABELS, TaskSpec
 
 log = logging.getLogger(__name__)
 # A new head and its warm-up need about this many steps, however few the rows.
@@ -24,7 +25,6 @@ _SMALL_BODY = 25e6
 _MOST_FITTED_LABELS, _FITTED_ROWS_A_CLASS = 500, 100
 # A higher rate undoes what the embeddings know, which few rows cannot teach again.
 _AFTER_A_FITTED_HEAD = 5e-5
-_EPOCHS = {"fast": 1, "balanced": 3, "best": 5}
 # Under these, a batch of 32 leaves too few steps.
 _FEW_ROWS, _FEW_ROWS_FAST = 1000, 5000
 
@@ -72,7 +72,7 @@ def frozen_layers(recipe: Recipe, spec: TaskSpec, layers: int) -> int | None:
 def learning_rate(recipe: Recipe, shape: Shape, source: ModelSource, schema: Schema) -> float:
     """Larger models diverge at lower rates. T5 and adapters take higher ones."""
     if recipe.lora:
-        return 5e-4 if source.is_t5 else 3e-4
+        return min(5e-4 if source.is_t5 else 3e-4, schema.spec.highest_lora_lr)
     body = shape.weights - shape.table
     lr = next(lr for most, lr in ((_SMALL_BODY, 2e-4), (60e6, 5e-5), (150e6, 3e-5), (math.inf, 1e-5)) if body < most)
     lr = (3e-4 if body < 150e6 else 1e-4) if source.is_t5 and shape.has_source else lr
@@ -115,12 +115,18 @@ def base_precision(recipe: Recipe, source: ModelSource, device: Device, is_shard
     return "fp16" if passes == "fp16" and not source.is_t5 else "bf16"
 
 
-def with_length(recipe: Recipe, rows: int, usual_batch: int = 32, has_new_head: bool = True) -> Recipe:
+def with_length(
+    recipe: Recipe,
+    rows: int,
+    usual_batch: int = 32,
+    has_new_head: bool = True,
+    usual_epochs: Mapping[str, int] = EPOCHS,
+) -> Recipe:
     """Settle the batch size and the length of training."""
     is_small = rows < (_FEW_ROWS_FAST if recipe.preset == "fast" else _FEW_ROWS)
     batch_size = recipe.batch_size or (min(16, usual_batch) if is_small else usual_batch)
     enough = math.ceil(_ENOUGH_STEPS / math.ceil(rows / batch_size)) if has_new_head and not recipe.fit_head else 0
-    epochs = recipe.epochs or (None if recipe.max_steps else min(20, max(_EPOCHS[recipe.preset], enough)))
+    epochs = recipe.epochs or (None if recipe.max_steps else min(20, max(usual_epochs[recipe.preset], enough)))
     return replace(recipe, batch_size=batch_size, epochs=epochs)
 
 

@@ -99,6 +99,7 @@ def score_test(folder: RunFolder, run_spec: RunSpec, process_group: ProcessGroup
                 "The whole model does not fit the memory budget, so the test file is scored on the CPU, with no budget."
             )
             predictor = open_predictor(str(folder.path), replace(execution, device="cpu", memory=None))
+        predictor = run_spec.task.for_test(predictor)
         schema = predictor.match(table, test.schema.text_columns, test.schema.label_columns)
         found = assess(predictor, table, schema, Generation() if run_spec.task.writes else None, run_spec.extra_metric)
         del predictor

@@ -33,10 +33,13 @@ from snugfit.planning.planner import MemoryPlan
 from snugfit.planning.timing import measure_step
 from snugfit.runtime.device import Device, changing_shapes
 from snugfit.runtime.offload import OffloadStore, offload_store_for
+from snugfit.speedups import prefixes
 from snugfit.speedups.bucketed import Bucketed
 from snugfit.speedups.families import family_of
+from snugfit.speedups.families.base import Decoder
 from snugfit.speedups.fixed import Fixed
 from snugfit.speedups.fused import Fused
+from snugfit.speedups.networks import Packed
 from snugfit.speedups.projections import WeightCopies
 from snugfit.speedups.tuning import probe_places, slice_rows
 from snugfit.training import trials
@@ -84,6 +87,9 @@ def loaded(
                 loaded_model = process_group.each(
                     lambda: load(run_spec, folder, offload_store, timing_seconds, process_group)
                 )
+        network = getattr(loaded_model.objective, "network", None)
+        if isinstance(network, Packed) and network.shares and isinstance(network.family, Decoder):
+            loaded_model.speedups.append(prefixes.NAME)
         # A machine with no compiler adds the same gradients as the others.
         shared = [name for name in loaded_model.speedups if name != cpu.NAME]
         if len(set(process_group.gather((loaded_model.base_checksum, *shared)))) > 1:

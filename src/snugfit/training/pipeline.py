@@ -80,7 +80,7 @@ def lead_run(
     if not (finished := start.has_nothing_to_do(run_spec.steps)):
         # The others need the leader's choices, and to know of the user's metric without being able to call it.
         settled = replace(run_spec.start.execution, shard=run_spec.shard or "none")
-        told = replace(start, execution=settled, own_metric=start.own_metric and float)
+        told = replace(start, execution=settled, own_metric=start.own_metric and float, own_rewards=())
         _require_portable(start.own_loss, process_group)
         with process_group.summoned(_follow, folder.path, told, sharing.bare(splits), model):
             sharing.send(process_group, splits)

@@ -36,8 +36,10 @@ class Progress:
         if now - self._shown >= (0.1 if self._live else _SECONDS_BETWEEN_LINES) or step.step == step.steps:
             self._shown = now
             left = (now - self._started) / max(1, step.step - self._first) * (step.steps - step.step)
+            stats = ", ".join(f"{name} {value:.3g}" for name, value in (step.stats or {}).items() if "/" not in name)
             status = (
-                f"step {step.step}/{step.steps}, loss {step.mean_loss:.4f}, {self._rows / self._seconds:,.1f} rows/s, "
+                f"step {step.step}/{step.steps}, {stats or f'loss {step.mean_loss:.4f}'}, "
+                f"{self._rows / self._seconds:,.1f} rows/s, "
                 f"{show_size(self._memory())}, {show_duration(left)} left"
             )
             if self._live:

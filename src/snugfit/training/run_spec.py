@@ -146,7 +146,8 @@ class RunSpec:
         cost, lengths, sampler = self.memory.cost.in_training, self.task.lengths, self.sampler
         most = np.max([block.max(0) for block in blocks(lengths, sampler.rows)], axis=0)
         limited = slice(1 if self.memory.shape.has_source else None)
-        most[limited] = np.minimum(most[limited], self.recipe.max_length or 0)
+        sampled = 0 if self.memory.shape.has_source else self.recipe.max_target_length or 0
+        most[limited] = np.minimum(most[limited], (self.recipe.max_length or 0) + sampled)
         longest = cost.of(most[None])
         steps = (np.minimum(lengths[sampler.at(n)], most) for n in range(min(sampler.steps_per_epoch, 200)))
         heaviest = heapq.nlargest(_STEPS_SHARED, steps, key=cost.of)
@@ -160,7 +161,7 @@ class RunSpec:
             return sharded(whole, self.memory, self.shard, self.processes, bool(self.start.execution.offload))
 
         # A share is at most one row over the mean. A sharded run, where memory is short, looks at real shares.
-        largest = min(step_cost := cost.of(heaviest[0]), step_cost / self.sharers + longest)
+        largest = min(step_cost := self.task.work_factor * cost.of(heaviest[0]), step_cost / self.sharers + longest)
         if self.shard:
             largest = max(
                 cost.of(step[own]) for step in heaviest for own in share(step, cost, self.sharers) if len(own)
@@ -236,7 +237,7 @@ class RunSpec:
         every = self.recipe.eval_every or self.sampler.steps_per_epoch
         evaluations = -(-steps // every) if len(self.task.eval_rows) else 0
         # A run times two micro-batches before its first step.
-        trained = steps * self.step_tokens / self.processes + 2 * min(
+        trained = steps * self.task.work_factor * self.step_tokens / self.processes + 2 * min(
             self.step_tokens, memory_plan.microbatches[0].tokens
         )
         forward = 1 / (1 / FORWARD_SHARE + memory_plan.microbatches[0].recompute - 0.6 * self.recipe.lora)
@@ -339,10 +340,10 @@ def _set_up(
             "--fixed-shapes, and use a --device other than xla."
         )
     task.use_loss(start.own_loss)
-    if recipe.teacher and process_group.leads:
-        task.check_teacher()
+    if process_group.leads:
+        _use_other_models(task, start, device)
     recipe = replace(
-        defaults.with_length(task.recipe, len(task.train_rows), spec.batch_size, spec.has_new_head),
+        defaults.with_length(task.recipe, len(task.train_rows), spec.batch_size, spec.has_new_head, spec.epochs),
         metric=_metric(recipe, task, extra),
     )
     census = task.census()
@@ -403,6 +404,13 @@ def _set_up(
         extra,
         process_group.size,
     )
+
+
+def _use_other_models(task: Task, start: RunStart, device: Device) -> None:
+    """Only the leader asks a teacher or a reward."""
+    task.use_rewards(start.own_rewards, replace(start.execution, device=device.name, micro_tokens=None))
+    if task.recipe.teacher:
+        task.check_teacher()
 
 
 def _eval_size(recipe: Recipe, splits: DatasetSplits) -> float | None:

@@ -286,7 +286,7 @@ class Runner:
 
     def _note(self, step: Step, callbacks: Sequence[Callback]) -> tuple[bool, bool, bool]:
         """Return whether training ends here, a checkpoint is due, and the time is up."""
-        names = [*_LOGGED, *(name for name in ("eval", "retries") if getattr(step, name))]
+        names = [*_LOGGED, *(name for name in ("eval", "retries", "stats") if getattr(step, name))]
         self._unwritten.append({name: getattr(step, name) for name in names})
         try:
             self._write_log()

@@ -41,12 +41,13 @@ class RunStart:
     keeps_microbatch: bool = False
     own_metric: object = None
     own_loss: object = None
+    own_rewards: tuple[object, ...] = ()
     began: float = field(default_factory=time.monotonic)
 
     @classmethod
     def fresh(cls, given: UserSettings) -> RunStart:
         recipe, execution = Recipe(**given.recipe), Execution(**given.execution)
-        return cls(recipe, execution, own_metric=given.own_metric, own_loss=given.own_loss)
+        return cls(recipe, execution, None, None, False, given.own_metric, given.own_loss, given.own_rewards)
 
     @property
     def first_step(self) -> int:
@@ -182,7 +183,7 @@ def _going_on(given: UserSettings, previous: Record, checkpoint: Found | None) -
         for name in ("device", "memory", "speedups", "processes", "shard", "fixed_shapes")
     )
     same &= all(given.execution.get(name, before[name]) == before[name] for name in _MICROBATCH)
-    functions = given.own_metric, given.own_loss
+    functions = given.own_metric, given.own_loss, given.own_rewards
     return RunStart(Recipe(**stored | asked), Execution(**execution), previous, checkpoint, same, *functions)
 
 

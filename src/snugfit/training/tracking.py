@@ -102,6 +102,7 @@ class Tracking:
     def __call__(self, step: Step) -> None:
         self._step = step.step
         values = {f"train/{name}": getattr(step, name) for name in ("loss", "lr", "grad_norm", "epoch", "seconds")}
+        values |= {f"train/{name}": value for name, value in (step.stats or {}).items()}
         values |= {f"eval/{name}": value for name, value in (step.eval or {}).items()}
         self._each(lambda tracker: tracker.log(values, step.step))
 

@@ -27,9 +27,12 @@ _TASK_SETTINGS = {
     "stride": "a task that splits long texts into windows (tagging or extractive-qa), not {task}",
     "keep": "a task with labels or seq2seq, not {task}",
     "prompt": "a generative model, not {task}",
-    "max_target_length": "the seq2seq task, not {task}, where --max-length covers the whole row",
+    "max_target_length": "the seq2seq or the grpo task, not {task}, where --max-length covers the whole row",
     "source_language": "the seq2seq task, not {task}",
     "target_language": "the seq2seq task, not {task}",
+    "method": "the preference task, not {task}",
+    "beta": "the preference or the grpo task, not {task}",
+    **dict.fromkeys(["reward", "reward_weights", "group_size", "sample_temperature"], "the grpo task, not {task}"),
     "mask_share": "the masked-lm task, not {task}",
 }
 

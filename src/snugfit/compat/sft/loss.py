@@ -67,8 +67,8 @@ class SftChooser(Chooser):
     loss: TokenLoss = field(default_factory=TokenLoss)
     needs_whole_batches: bool = False
 
-    def _offered(self, *arguments: Any, **keywords: Any) -> Path | None:
-        path = None if self.needs_whole_batches else super()._offered(*arguments, **keywords)
+    def offered(self, *arguments: Any, **keywords: Any) -> Path | None:
+        path = None if self.needs_whole_batches else super().offered(*arguments, **keywords)
         if not (path and path.vocabulary):
             return None if self.loss.is_dynamic else path
         return replace(path, vocabulary=_SftVocabulary(**vars(path.vocabulary), loss=self.loss))

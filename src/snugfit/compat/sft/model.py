@@ -9,14 +9,13 @@ from typing import Any
 import torch
 import transformers
 
-from snugfit.compat.sft.config import SFTConfig
 from snugfit.errors import ModelError, SettingsError
 from snugfit.tasks.language.chat_format import ChatFormat
 
 _VOCABULARY_MULTIPLE = 64
 
 
-def load_model(model: Any, args: SFTConfig, quantization: Any) -> Any:
+def load_model(model: Any, args: Any, quantization: Any) -> Any:
     options = _options(args) | ({"quantization_config": quantization} if quantization else {})
     if not isinstance(model, str | Path):
         if options:
@@ -30,7 +29,7 @@ def load_model(model: Any, args: SFTConfig, quantization: Any) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(model, **usual | options)
 
 
-def load_tokenizer(given: Any, model: Any, args: SFTConfig) -> Any:
+def load_tokenizer(given: Any, model: Any, args: Any) -> Any:
     if given is None and not model.config.name_or_path:
         raise SettingsError("The model has no name by which to find its tokenizer. Give processing_class.")
     if given is None:
@@ -39,13 +38,13 @@ def load_tokenizer(given: Any, model: Any, args: SFTConfig) -> Any:
         )
     if not isinstance(given, transformers.PreTrainedTokenizerBase):
         raise SettingsError(
-            f"SFTTrainer trains on text alone, so processing_class cannot be a {type(given).__name__}. "
+            f"This trainer trains on text alone, so processing_class cannot be a {type(given).__name__}. "
             "Give a tokenizer."
         )
     return given
 
 
-def _options(args: SFTConfig) -> dict[str, Any]:
+def _options(args: Any) -> dict[str, Any]:
     return args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
 
 

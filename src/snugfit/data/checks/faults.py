@@ -75,9 +75,9 @@ def faults_between(first: Scan, second: Scan, use: str) -> Iterator[Finding]:
 
 
 def _repeats(scan: Scan) -> Iterator[Finding]:
-    texts, targets = scan.arrays["texts"], scan.arrays["targets"]
-    # A query may rightly have a row for each of its documents.
-    firsts = first_alike(texts - targets if scan.schema.spec.has_corpus(scan.schema) else texts)
+    texts, targets, spec = scan.arrays["texts"], scan.arrays["targets"], scan.schema.spec
+    # A query may rightly have a row for each of its documents, and a prompt for each pair of answers.
+    firsts = first_alike(texts - targets if spec.has_corpus(scan.schema) or spec.reads_pairs else texts)
     repeats = firsts != np.arange(len(firsts), dtype=firsts.dtype)
     repeats &= scan.arrays["sizes"][:, 1] > 0
     if repeats.any():

@@ -26,9 +26,11 @@ _WARNINGS = {
     "repeated-header": "rows that repeat the header, which are left out",
     "contradictory-documents": "rows with a document that is both positive and negative, which counts as positive",
     "query-as-positive": "rows with a positive that is the query itself, which teaches little",
+    "equal-answers": "pairs whose two answers are equal, which teach nothing",
+    "blank-chosen": "rows whose preferred answer is blank, which teach the model to say nothing",
     "merged-rows": "cells that seem to contain other rows, probably because of a stray quote",
 }
-_NOTES = {"no-label": "rows to which no label applies"}
+_NOTES = {"no-label": "rows to which no label applies", "blank-rejected": "rows whose rejected answer is blank"}
 
 
 class BadRow(DataError):

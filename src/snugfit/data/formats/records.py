@@ -9,7 +9,7 @@ from snugfit.data.formats import layouts
 from snugfit.data.formats.columnar import rows_of
 from snugfit.data.formats.hub import dataset_rows, is_dataset
 from snugfit.data.formats.spool import Spool
-from snugfit.data.table import Origin, Row, Table, to_cell, to_text
+from snugfit.data.table import Cell, Origin, Row, Table, TypedCells, to_cell, to_text
 from snugfit.errors import DataError, listing
 
 Records = Callable[[], Iterable[tuple[int, Any]]]
@@ -58,7 +58,12 @@ def from_records(name: str, records: Records, unit: str = "row") -> Table:
     def scan() -> Iterator[Row]:
         for number, record in layouts.spread(records()):
             values = [*map(record.get, columns)]
-            cells = dict(zip(columns.values(), values if _are_plain(values) else map(to_cell, values), strict=True))
+            cells: dict[str, Cell]
+            if _are_plain(values):
+                cells = dict(zip(columns.values(), values, strict=True))
+            else:
+                cells = typed = TypedCells(zip(columns.values(), map(to_cell, values), strict=True))
+                typed.given = values
             for path, field in fields.items():
                 cells[field] = to_cell(_inside(record, path))
             yield number, cells

@@ -9,6 +9,7 @@ from snugfit.data.schema import Schema, unsupported
 from snugfit.data.schema.columns import informative
 from snugfit.data.schema.names import USUAL_NAMES
 from snugfit.data.schema.outline import Outline
+from snugfit.data.schema.preferences import refuse_half_of_pairs
 from snugfit.data.schema.prompts import prompted_columns
 from snugfit.data.schema.reading import Evidence, Reading
 from snugfit.data.schema.sample import Sample
@@ -25,7 +26,7 @@ def infer_task(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[
     named = [*map(table.column, (*prompted_columns(recipe.prompt, recipe.text), *(recipe.label or ())))]
     options = {"--split-by": recipe.split_by, "--weight": recipe.weight}
     used = [table.require(column, option) for option, column in options.items() if column]
-    unsupported.refuse_preferences(table, sample.cells, recipe)
+    refuse_half_of_pairs(table, sample.cells, recipe)
     media = unsupported.media_columns({name: sample.cells[name] for name in table.columns if name not in named})
     left_out = {*media, *(field for field in table.fields if field.partition(".")[0] in media), *used} - {*named}
     cells = informative(table, {name: sample.cells[name] for name in sample.cells if name not in left_out}, named)

@@ -24,6 +24,8 @@ class Evidence(IntEnum):
     """Conversations, spans, tags, or the columns of a well-known format."""
     LABEL = 6
     """The column is called `label`."""
+    SETTING = 7
+    """A setting was given that only this task takes."""
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,14 @@
 """Data for tasks that snugfit does not have. It is named as such, and never read as some other task unasked."""
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 
 from snugfit.config import Recipe
 from snugfit.data.checks.findings import Finding
-from snugfit.data.conversations import holds_turns
 from snugfit.data.schema import values
-from snugfit.data.schema.names import CONVERSATION_NAMES, SOURCE_NAMES
 from snugfit.data.schema.values import Cells
-from snugfit.data.table import Table, as_structure, as_text
+from snugfit.data.table import Table, as_text
 from snugfit.errors import DataError
-from snugfit.tasks.registry import spec_of
 
 _PATH = r"^[^\n]{{0,500}}\.({})([?#]\S*)?$"
 _MEDIA = {
@@ -21,35 +17,6 @@ _MEDIA = {
     "videos": _PATH.format("mp4|avi|mov|mkv|webm") + "|VideoDecoder",
 }
 _STORED_FILE = re.compile(r'\{"(bytes|path|array)": ')
-
-
-def refuse_preferences(table: Table, cells: Cells, recipe: Recipe) -> None:
-    chosen, rejected = (
-        next(
-            (
-                name
-                for name in table.columns
-                if re.fullmatch(rf"(?i)(\w+_)?({words})(_\w+)?", name) and values.is_written(cells[name])
-            ),
-            "",
-        )
-        for words in ("chosen|preferred|accepted|winning", "rejected|dispreferred|non_preferred|losing")
-    )
-    targets = {*map(table.column, recipe.label or ())}
-    is_told = recipe.task and (recipe.text or (targets and spec_of(recipe.task).generates))
-    if not (chosen and rejected) or is_told or targets - {chosen, rejected}:
-        return
-    prompt = next((name for name in table.columns if name.lower() in (*CONVERSATION_NAMES, *SOURCE_NAMES)), None)
-    first = values.spread(cells[chosen])[0]
-    if holds_turns(first) and len(as_structure(first)) > 1:
-        flags = ["--task=chat", f"--text={chosen}"]
-    else:
-        flags = ["--task=chat", f"--label={chosen}"] if prompt else ["--task=causal-lm", f"--text={chosen}"]
-    advice = shlex.join(word for flag in flags for word in flag.split("=", 1))
-    raise DataError(
-        f"{table.name} holds preference pairs, in {chosen!r} and {rejected!r}. snugfit has no preference training. "
-        f"To train on the chosen answers alone, give {advice}."
-    )
 
 
 def media_columns(cells: Cells) -> dict[str, str]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from snugfit.models.layers import dropout_rates
 from snugfit.models.source import Head, Model
 from snugfit.speedups.copies import Copies
 from snugfit.speedups.ops import FusedOps, LayerPass, Stream
@@ -134,14 +135,14 @@ class Decoder(Family):
     @cached_property
     def shares_prefixes(self) -> bool:
         """Not with dropout or router noise, which differ from row to row."""
-        for part in self.model.modules():
-            rates = (value for name, value in vars(part).items() if "drop" in name or "jitter" in name)
-            if (isinstance(part, nn.Dropout) and part.p) or any(isinstance(rate, float) and rate for rate in rates):
-                return False
-        return True
+        return not dropout_rates(self.model)
 
     def states(self, hidden: Tensor) -> Tensor:
         return self.predictors(hidden)
+
+    def marks(self, hidden: Tensor) -> Tensor:
+        """A classifier's logits, if it were to read these tokens."""
+        return self.head(self.predictors(hidden))
 
     def pooled_token(self, layout: Layout) -> Tensor:
         """The last that is not the padding token, which a text may spell out."""

@@ -39,7 +39,7 @@ class Llama(Decoder):
             rotate(query, *shared),
             rotate(key, *shared),
             value,
-            config.attention_dropout,
+            attention.attention_dropout,
             key.shape[-1] ** -0.5,
             reach=window - 1 if window and window < layout.length else None,
             causal=True,
@@ -70,7 +70,7 @@ class Llama(Decoder):
             heads = torch.cat([query, key, value], 1)
         cos, sin = step.shared
         query, key, value = every.kernels.rotate(heads, cos, sin, sum(sizes[:2])).split(sizes, 1)
-        rate, scale = config.attention_dropout, key.shape[-1] ** -0.5
+        rate, scale = attention.attention_dropout, key.shape[-1] ** -0.5
         attended = every.attend(query, key, value, rate, scale, causal=True, window=window - 1 if window else None)
         branch = ops.linear(ops.pick(attended), attention.o_proj)
         hidden, normed = ops.add_norm(ops.pick(hidden), branch, 0, layer.post_attention_layernorm)

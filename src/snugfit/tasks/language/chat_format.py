@@ -97,6 +97,10 @@ class ChatFormat:
         """The whole conversation comes first."""
         return [Rendered(*self._answered(self._suited(conversation), where))]
 
+    def whole(self, conversation: Conversation, where: str) -> str:
+        """As the template writes it for a model that only reads it."""
+        return self._checked(self._suited(conversation), where, ask=False)
+
     def sample_call(self) -> str:
         """What the model writes to call a tool named probe_tool."""
         rendered = self.answered(Conversation([ASKED, CALLED], [_OFFERED]), "A tool call")[0]

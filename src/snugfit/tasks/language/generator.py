@@ -120,7 +120,7 @@ class TextGenerator:
             written, sums = zip(*self._write(prompts, how, first, sequences if is_shared else None), strict=True)
             findings.outputs += [prediction["text"] for prediction in written]
             findings.references += examples.targets.tolist()
-        findings.tokens.append(np.array(sums) if is_shared else self._measure(sequences))
+        findings.tokens.append(np.array(sums) if is_shared else self.measure(sequences))
         losses, _, counts = findings.tokens[-1][: len(examples.texts)].T
         findings.losses.append(losses / np.maximum(counts, 1))
 
@@ -247,7 +247,7 @@ class TextGenerator:
     def _job(self, sequences: Sequences) -> LanguageObjective:
         return LanguageObjective(self.vocabulary, self.memory.cost, self.problem, sequences)
 
-    def _measure(self, sequences: Sequences) -> Array:
+    def measure(self, sequences: Sequences) -> Array:
         objective = self._job(sequences)
         rows = np.flatnonzero(objective.weights)
         if not len(rows):

@@ -26,6 +26,7 @@ from snugfit.generation.search import Request
 from snugfit.inference.loading import PROBE, InferenceBudget, load
 from snugfit.inference.predictor import Predictor
 from snugfit.inference.runtimes import CTranslateModel, OnnxModel
+from snugfit.metrics import Array
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Head, Model, ModelSource
@@ -175,6 +176,10 @@ class LanguagePredictor(Predictor):
         findings = predictor._writer(schema).examine(parts, how)
         return findings.assess(schema.kind), findings.spelt() if keeps else None
 
+    def measure(self, sequences: Sequences) -> Array:
+        """The summed loss, the hits and the targets of each sequence that has any."""
+        return self._writer(self.schema).measure(sequences)
+
     def _with_languages(self, schema: Schema, what: str) -> Limits:
         """A translation model that snugfit did not train takes them from the table."""
         if not languages.codes_of(self.source.tokenizer):
@@ -188,7 +193,7 @@ class LanguagePredictor(Predictor):
         return replace(self.limits, source_language=read, target_language=written)
 
     def _for_conversations(self) -> Schema:
-        if self.schema.task != "chat" and (self.schema.text_columns or self.schema.task == "seq2seq"):
+        if not self.schema.spec.takes_conversations and (self.schema.text_columns or self.schema.task == "seq2seq"):
             raise SettingsError(f"This is a {self.schema.task} model, which takes no conversation. Give it texts.")
         return replace(self.schema, task="chat", prompt=None)
 

@@ -34,7 +34,7 @@ def prompt_of(schema: Schema, texts: Sequence[str]) -> str:
 def request_of(schema: Schema, texts: Sequence[str]) -> str:
     """What the model is given for texts that come with no table."""
     prompt = prompt_of(schema, texts)
-    return Conversation([{"role": "user", "content": prompt}]).to_text() if schema.task == "chat" else prompt
+    return Conversation([{"role": "user", "content": prompt}]).to_text() if schema.spec.takes_conversations else prompt
 
 
 class PairReader:
@@ -48,8 +48,8 @@ class PairReader:
 
     def request(self, row: Row) -> str:
         """What the model is given, with no target."""
-        if self.schema.task == "chat":
-            return self._conversation(row).question().to_text()
+        if self.schema.spec.takes_conversations:
+            return self.conversation(row).question().to_text()
         return prompt_of(self.schema, [as_text(row[1][column]) for column in self.texts])
 
     def read(self, row: Row) -> tuple[tuple[str], tuple[str, ...]]:
@@ -59,7 +59,7 @@ class PairReader:
     def _pair(self, row: Row) -> tuple[str, tuple[str, ...]]:
         if self.schema.task != "chat":
             return self.request(row), self._references(row) if self.targets else ()
-        conversation, where = self._conversation(row), self.table.where(row[0])
+        conversation, where = self.conversation(row), self.table.where(row[0])
         turns, references = conversation.turns, None
         if self.targets and holds_turns(row[1][self.targets[0]]):
             turns += read_turns(row[1][self.targets[0]], where)
@@ -85,7 +85,7 @@ class PairReader:
             )
         return references
 
-    def _conversation(self, row: Row) -> Conversation:
+    def conversation(self, row: Row) -> Conversation:
         where, cells = self.table.where(row[0]), row[1]
         first = self.texts[0]
         turns: list[Turn]

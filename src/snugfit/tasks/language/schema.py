@@ -52,7 +52,7 @@ def language_readings(table: Table, cells: Cells, recipe: Recipe, outline: Calla
 
     if recipe.task:
         yield reading(recipe.task, given, Evidence.LABEL)
-    elif _conversations(cells, texts) and (not given or holds_objects(cells[given[0]])):
+    elif conversation_columns(cells, texts) and (not given or holds_objects(cells[given[0]])):
         yield reading("chat", given, Evidence.LAYOUT)
     elif recipe.prompt:
         yield reading(_task(cells, outline), given, Evidence.LABEL)
@@ -69,7 +69,7 @@ def language_readings(table: Table, cells: Cells, recipe: Recipe, outline: Calla
 def language_schema(table: Table, cells: Cells, recipe: Recipe, outline: Callable[[], Outline]) -> Schema:
     """For the recipe's task."""
     texts, targets = given_columns(table, prompted_columns(recipe.prompt, recipe.text), recipe.label)
-    talks, task = _conversations(cells, texts, targets), str(recipe.task)
+    talks, task = conversation_columns(cells, texts, targets), str(recipe.task)
     if talks and task != "chat":
         raise DataError(f"Column {talks[0]!r} holds conversations, which {task} cannot read. Give --task chat.")
     if talks and not (texts and targets):
@@ -171,7 +171,7 @@ def _is_text(cells: Cells, name: str) -> bool:
     return is_prose(cells[name]) and not holds_objects(cells[name])
 
 
-def _conversations(cells: Cells, texts: Sequence[str], targets: Sequence[str] = ()) -> list[str]:
+def conversation_columns(cells: Cells, texts: Sequence[str], targets: Sequence[str] = ()) -> list[str]:
     """The columns that hold them: those of the prompt first, and those of an answer last."""
 
     def is_conversation(name: str) -> bool:
@@ -243,7 +243,7 @@ def match_requests(table: Table, schema: Schema, text: Columns, outline: Outline
     """For a table that need have no targets."""
     cells = first_cells(table)
     talks = [name for name in text or cells if holds_turns(cells[table.require(name, "--text")][0])]
-    if talks and (schema.task == "chat" or (outline.form == "decoder" and not schema.text_columns)):
+    if talks and (schema.spec.takes_conversations or (outline.form == "decoder" and not schema.text_columns)):
         return replace(schema, task="chat", text_columns=(talks[0],), prompt=None)
     given = text or present(table, schema.text_columns)
     found = given or source_columns(

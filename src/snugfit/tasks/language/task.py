@@ -61,10 +61,8 @@ _TEMPLATE_LOSSES = {
 }
 
 
-def speedups_of(way: Vocabulary, memory: ModelMemory) -> list[str]:
-    is_packed = isinstance(way.network, Packed)
-    shares = is_packed and bool(memory.saved_by_sharing)
-    return ["packing"] * is_packed + ["chunked loss"] * way.chunked + [prefixes.NAME] * shares
+def speedups_of(way: Vocabulary) -> list[str]:
+    return ["packing"] * isinstance(way.network, Packed) + ["chunked loss"] * way.chunked
 
 
 class LanguageTask(Task):
@@ -211,7 +209,7 @@ class LanguageTask(Task):
         way = choose_vocabulary(model, self.head, probe, memory.target, memory.chunked, training=True)
         objective = LanguageObjective(way, memory.cost, self.problem, self.sequences, self.recipe.label_smoothing)
         objective.teacher = self._top_tokens
-        return objective, speedups_of(way, memory)
+        return objective, speedups_of(way)
 
     def common_prefix(self) -> int:
         return prefixes.common_to_all(self.tokens, self.train_rows) if self.head is Head.CAUSAL else 0

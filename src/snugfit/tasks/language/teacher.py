@@ -112,7 +112,8 @@ def ask_teacher(
             found = tutor.read(sequences.take(np.arange(start, min(start + _ROWS_A_BLOCK, len(validated)))))
             writer.append({"top": np.concatenate(found)[:, : 2 * TOP]})
             sums += [row[:, 2 * TOP :].sum(0) for row in found]
-        scores = text_metrics.tokens(*np.transpose(sums), sequences.counts)(validated.astype(float))
+        losses, hits = np.transpose(sums)
+        scores = text_metrics.tokens(losses, hits, sequences.counts)(validated.astype(float))
         return {"checksum": checksum, "scores": {"eval": scores} if validated.any() else {}} | tutor.measure(sequences)
 
     stored, found = cached([checksum, rows.hexdigest(), TOP, execution.device], make)

@@ -1,0 +1,1 @@
+"""TRL's DPOTrainer and GRPOTrainer, over the objectives of `tasks.alignment`."""
