@@ -8,8 +8,9 @@ import json
 import random
 import resource
 import sys
+from difflib import SequenceMatcher
 from functools import partial
-from itertools import combinations, takewhile
+from itertools import combinations
 from pathlib import Path
 
 from benchmarks import data, jobs, markdown, side_by_side
@@ -34,10 +35,10 @@ def right(completions: list, answer: list, **columns) -> list[float]:
     return [float(one[0]["content"].strip() == wanted) for one, wanted in zip(completions, answer, strict=True)]
 
 
-def start(completions: list, answer: list, **columns) -> list[float]:
-    """The share of the sentence that is right up to the first mistake. The untrained model never samples all of it."""
+def alike(completions: list, answer: list, **columns) -> list[float]:
+    """The share of words that the two have in common. The untrained model never samples the very sentence."""
     words = ((one[0]["content"].split(), wanted.split()) for one, wanted in zip(completions, answer, strict=True))
-    return [len([*takewhile(bool, map(str.__eq__, found, wanted))]) / len(wanted) for found, wanted in words]
+    return [SequenceMatcher(None, found, wanted).ratio() for found, wanted in words]
 
 
 def sums() -> tuple[list[dict], list[dict]]:
@@ -104,8 +105,8 @@ def politeness(seed: int, folder: Path) -> dict:
 
 def arithmetic(seed: int, folder: Path) -> dict:
     train, test = (write_jsonl(folder / f"{number}.jsonl", rows) for number, rows in enumerate(sums()))
-    options = ["--reward", f"{__name__}:right", "--reward", f"{__name__}:start"]
-    options += ["--max-target-length", NEW_TOKENS, "--eval-size", 0]
+    options = ["--reward", f"{__name__}:right", "--reward", f"{__name__}:alike"]
+    options += ["--max-target-length", NEW_TOKENS, "--eval-size", 0, "--lr", 4e-4]
     figures = trained(folder, seed, train, "--test", test, *options, "--max-steps", GRPO_STEPS)
     return figures | {"passed": figures["test"]["reward_right_before"] < 0.3 and figures["test"]["reward_right"] > 0.8}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks import jobs
-from benchmarks.alignment import NEW_TOKENS, PAIRS, right, start
+from benchmarks.alignment import NEW_TOKENS, PAIRS, alike, right
 
 GRPO_STEPS = 4
 
@@ -20,7 +20,7 @@ def ours(task: str, path: str, out: str) -> float:
     usual = {"model": jobs.SMOLLM, "lora": True, "batch_size": 8, "eval_size": 0, "precision": "fp32", "out": out}
     usual |= {"callbacks": [lambda step: ticks.append(time.process_time())]}
     if task == "grpo":
-        snugfit.train(path, reward=[right, start], max_target_length=NEW_TOKENS, max_steps=GRPO_STEPS, **usual)
+        snugfit.train(path, reward=[right, alike], max_target_length=NEW_TOKENS, max_steps=GRPO_STEPS, **usual)
         return (GRPO_STEPS - 1) / (ticks[-1] - ticks[0])
     with patch.object(
         PreferenceTask, "precompute", lambda *given: ticks.append(time.process_time()) or precompute(*given)
@@ -54,7 +54,7 @@ def peer(task: str, path: str, out: str, settings: dict) -> float:
     args = trl.GRPOConfig(
         out, per_device_train_batch_size=64, max_completion_length=NEW_TOKENS, max_steps=GRPO_STEPS, **usual
     )
-    trl.GRPOTrainer(jobs.SMOLLM, [right, start], args, **given).train()
+    trl.GRPOTrainer(jobs.SMOLLM, [right, alike], args, **given).train()
     return (GRPO_STEPS - 1) / (ticks[-1] - ticks[1])
 
 
