@@ -25,6 +25,8 @@ nav:
       - tasks/question-answering.md
       - tasks/seq2seq.md
       - tasks/chat.md
+      - tasks/preference.md
+      - tasks/grpo.md
       - tasks/language-modeling.md
       - tasks/embedding.md
       - tasks/reranking.md
@@ -50,6 +52,7 @@ nav:
       - how-to/export.md
       - how-to/trainer.md
       - how-to/sft-trainer.md
+      - how-to/trl-trainers.md
   - troubleshooting.md
   - support.md
   - Reference:

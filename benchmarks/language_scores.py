@@ -83,15 +83,7 @@ def founding(folder: Path) -> dict:
 def chat(folder: Path) -> dict:
     held_out, run = sample_file(folder, "chat/gsm8k-test.jsonl", 200), folder / "run"
     options = ["--model", SMOL, "--lora", "--epochs", 1, "--memory", "2GiB", "--out", run]
-    figures = train(("loss",), sample_file(folder, GSM8K, 500), "--eval", held_out, *options)
-    written = run_snugfit("predict", run, held_out, "--memory", "2GiB")
-    answers = [json.loads(line) for line in written.stdout.splitlines()]
-    return figures | {
-        "answers": len(answers),
-        "answers_that_stop": sum(answer["finish_reason"] == "stop" for answer in answers),
-        "max_new_tokens": json.loads((run / "model" / "snugfit.json").read_text(encoding="utf-8"))["max_new_tokens"],
-        "writing_minutes": written.seconds / 60,
-    }
+    return train(("loss",), sample_file(folder, GSM8K, 500), "--eval", held_out, *options)
 
 
 def summaries(folder: Path) -> dict:
@@ -178,10 +170,7 @@ def notes(figures: dict) -> str:
         f"fine-tuning, t5-small's F1 on them is {100 * figures['prompt']['f1_with_usual_prompt']:.1f}. The published "
         "scores for the t5-base settings, 81.56 and 89.96, are after 4 epochs and on the whole dev set. The t5-base "
         f"run peaked at {t5_base['peak_gib']:.2f} GiB, against an estimate of {t5_base['planned_gib']:.2f} GiB.",
-        f"The SmolLM2 run peaked at {smol['peak_gib']:.2f} GiB. Of its {smol['answers']} greedy answers, "
-        f"{smol['answers_that_stop']} end with the stop token, and the others reach the maximum of "
-        f"{smol['max_new_tokens']} new tokens. Generating them took {smol['writing_minutes']:.0f} minutes, because "
-        "each batch ends with a few long rows that use the CPU poorly.",
+        f"The SmolLM2 run peaked at {smol['peak_gib']:.2f} GiB.",
     ]
     return "\n\n".join(map(markdown.paragraph, paragraphs))
 

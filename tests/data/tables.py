@@ -104,6 +104,12 @@ CLEAN = {
         ["anchor"],
         ["positive", "negative"],
     ),
+    "preference pairs": Clean(
+        each(lambda n, a, b: {"prompt": f"Where is {a} {n}?", "chosen": sentence(a, b), "rejected": f"No {a} {n}"}),
+        "preference",
+        ["prompt"],
+        ["chosen", "rejected"],
+    ),
     "translations": Clean(
         each(lambda n, a, b: {"translation": {"en": sentence(a, b), "nl": f"De {a} ging vorige week naar {b}"}}),
         "seq2seq",

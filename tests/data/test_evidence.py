@@ -131,11 +131,11 @@ PREFERENCES = {
 
 
 @pytest.mark.parametrize("name", PREFERENCES)
-@pytest.mark.parametrize("given", [{}, {"label": "chosen"}])
-def test_preference_pairs_are_named_and_the_advice_trains_on_the_chosen(name, given, tmp_path, capsys):
+def test_preference_pairs_are_found_and_the_advice_trains_on_the_chosen_alone(name, tmp_path, capsys):
     path = write_rows(tmp_path / "pairs.jsonl", PREFERENCES[name])
+    assert snugfit.check(path).task == "preference"
     with pytest.raises(DataError, match="preference pairs") as caught:
-        snugfit.check(path, **given)
+        snugfit.check(path, label="chosen")
     found = checked(capsys, path, re.search(r"give (--.*)\.$", str(caught.value))[1])
     used = found["text_columns"] + found["label_columns"]
     assert "chosen" in used and "rejected" not in used

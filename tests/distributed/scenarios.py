@@ -130,6 +130,16 @@ def search():
                 assert prediction["embedding"] == pytest.approx(alone.embed(row["query"], as_query=True), abs=1e-4)
 
 
+def alignment():
+    rows = tiny_language.preferences(16)
+    given = PLAIN | {"data": rows[:9], "eval": rows[9:], "test": rows[11:], "model": "qwen3"}
+    sampling = {"task": "grpo", "reward": tiny_language.vowels, "max_target_length": 4, "group_size": 3}
+    for own in ({"shard": "fsdp"}, {"method": "kto"}, {"method": "orpo"}, {"task": "reward"}, sampling):
+        run = snugfit.train(out="team", **given | own)
+        if not RANK:
+            assert_same_steps(run, snugfit.train(out="alone", processes=1, **given | own | {"shard": None}))
+
+
 def stream():
     """Only the leader's is read."""
     seen = []

@@ -89,6 +89,7 @@ ON_TWO_NODES = [
     "data_parallel",
     "other_tasks",
     "search",
+    "alignment",
     "fsdp",
     "tensor",
     "planned_sharding",

@@ -116,6 +116,33 @@ def test_search_tasks_in_half_precision_with_every_kernel_are_near(train, tmp_pa
     assert_same_run(train, run, rows, settings, 0.1)
 
 
+ALIGNMENT = {
+    "dpo": {"lora": True, "base_precision": "fp32"},
+    "kto": {"method": "kto", "micro_tokens": 120},
+    "reward": {"task": "reward"},
+    "grpo": {"task": "grpo", "reward": tiny_language.vowels, "max_target_length": 4, "group_size": 3},
+}
+
+
+@pytest.mark.parametrize("name", ALIGNMENT)
+def test_alignment_gives_the_updates_and_scores_of_the_cpu(train, tmp_path, name, twins, fallbacks):
+    rows, model = tiny_language.preferences(16), tiny_language.save_model(tmp_path / "base", "llama")
+    settings = PLAIN | {"model": model, "test": rows[:4], "max_steps": 2, "epochs": None, "eval_size": 0}
+    settings |= ALIGNMENT[name]
+    run = train(rows, **settings)
+    assert not fallbacks
+    expected = assert_same_run(train, run, rows, settings, 1e-3).metrics["test"]
+    assert run.metrics["test"] == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def test_preferences_in_half_precision_with_every_kernel_are_near(train, tmp_path, fallbacks):
+    rows, model = tiny_language.preferences(2), tiny_language.save_model(tmp_path / "base", "llama")
+    settings = PLAIN | {"model": model, "precision": None, "max_steps": 1, "epochs": None, "eval_size": 0}
+    run = train(rows, **settings)
+    assert not fallbacks
+    assert_same_run(train, run, rows, settings, 0.1)
+
+
 def test_the_stock_model_is_recorded_in_padded_shapes(train, tmp_path, twins, replays):
     rows, settings = job("classification", tmp_path)
     run = train(rows, fixed_shapes=True, speedups=False, **settings)

@@ -20,6 +20,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_task.py"
 PROBLEM_TYPES = {("models/source.py", "regression"), ("compat/paths.py", "regression")}
 # So has the key of a prediction that holds a vector.
 VECTOR_KEYS = {(path, "embedding") for path in ("inference/arrays.py", "inference/run.py", "serving/search_api.py")}
+# And the setting `reward`, and TRL's `loss_type`.
+WITH_REWARD = ["reporting/pages", "config/given", "training/validation", "api/fitting", "api/sweep", "data/load"]
+SETTINGS = {(f"{path}.py", "reward") for path in WITH_REWARD}
+TRLS_NAMES = {("compat/alignment/config.py", "grpo"), *(("compat/alignment/grpo.py", n) for n in ("grpo", "reward"))}
 
 
 def nodes():
@@ -30,7 +34,7 @@ def nodes():
 def test_no_code_outside_tasks_names_a_task():
     named = {(path, node.value) for path, node in nodes() if isinstance(node, ast.Constant)}
     found = {(path, name) for path, name in named if name in registry.task_names() and not path.startswith("tasks/")}
-    assert found == PROBLEM_TYPES | VECTOR_KEYS
+    assert found == PROBLEM_TYPES | VECTOR_KEYS | SETTINGS | TRLS_NAMES
 
 
 def test_no_class_name_is_used_twice():

@@ -26,13 +26,19 @@ ROWS = {
     "masked-lm": ("distilbert", TEXTS),
     "embedding": ("mpnet", tiny.searches(negatives=1)),
     "reranking": ("bert", tiny.searches()),
+    "preference": ("llama", tiny_language.preferences()),
+    "reward": ("llama", tiny_language.preferences()),
+    "grpo": ("llama", tiny_language.pairs()),
 }
+NOT_LANGUAGE = [*list(ROWS)[:5], "embedding", "reranking"]
+OWN = {"grpo": {"reward": "tests.tiny_language:vowels", "max_target_length": 4, "group_size": 3}}
 
 
 def results(task, folder):
-    (family, rows), is_language = ROWS[task], 5 <= list(ROWS).index(task) < 9
-    model = (tiny_language if is_language else tiny).save_model(folder / "base", family)
+    family, rows = ROWS[task]
+    model = (tiny if task in NOT_LANGUAGE else tiny_language).save_model(folder / "base", family)
     settings = {"task": task, "device": "cpu", "optimizer": "sgd", "lr": 0.1, "batch_size": 8, "max_steps": 6}
+    settings |= OWN.get(task, {})
     run = snugfit.train(rows, test=rows[:8], model=model, out=folder / "run", quiet=True, **settings)
     record = tiny.record_of(run.path)
     found = {name: record[name] for name in ("schema", "data", "held_out", "steps", "speedups")}

@@ -11,7 +11,7 @@ import snugfit
 from snugfit.engine.step_runner import StepRunner
 from snugfit.runs.folder import RunFolder
 from snugfit.runs.record import FORMAT
-from tests import tiny
+from tests import tiny, tiny_language
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -295,6 +295,18 @@ def test_stored_search_runs_still_open(version, task, tmp_path, monkeypatch):
     assert finished.evaluate("searches.csv")["ndcg@10"] == pytest.approx(finished.metrics["test"]["ndcg@10"])
     resumed = snugfit.train("searches.csv", out=f"{task}-stopped", resume=True)
     assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4)
+
+
+@pytest.mark.parametrize("task", ["preference", "reward", "grpo"])
+@pytest.mark.parametrize("version", sorted(path.parent.name for path in FIXTURES.glob("format-*/preferences.csv")))
+def test_stored_alignment_runs_still_open(version, task, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / version, tmp_path / version))
+    own, score = ({"reward": tiny_language.vowels}, "mean_reward") if task == "grpo" else ({}, "margin")
+    finished = snugfit.load(f"{task}-finished", device="cpu")
+    expected = pytest.approx(finished.metrics["test"][score], rel=1e-3, abs=1e-6)
+    assert finished.evaluate("preferences.csv", **own)[score] == expected
+    resumed = snugfit.train("preferences.csv", out=f"{task}-stopped", resume=True, **own)
+    assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4, abs=1e-6)
 
 
 def test_a_later_format_is_refused(train, stopped):

@@ -149,7 +149,7 @@ class LanguageTask(Task):
                 "balance-loss",
                 "note",
                 "The model's config asks for an expert-balance loss, which is left out: it would change with the "
-                "micro-batch size. With --lora, the routers stay as they are.",
+                "micro-batch size.",
             )
         if self.splits.schema.task != "masked-lm":
             yield from self._drop_rules(generation_config(self.source))
