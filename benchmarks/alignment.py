@@ -18,7 +18,7 @@ from benchmarks.data.rows import sample, write_jsonl
 from benchmarks.harness import GIB, run_python, run_snugfit
 
 POLITENESS = "politeness-pairs/instruction-data-with-preference.json"
-PAIRS, NEW_TOKENS, GRPO_STEPS, SEEDS = 40, 16, 40, (1, 2)
+PAIRS, NEW_TOKENS, GRPO_STEPS, SEEDS = 40, 16, 80, (1, 2)
 DPO_PEERS = {
     "DPOTrainer, as written": {"per_device_train_batch_size": 8},
     "DPOTrainer, fastest settings": {

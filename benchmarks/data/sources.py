@@ -205,7 +205,7 @@ SOURCES = {
     ),
     "politeness-pairs": Source(
         lambda fetch: _copies(fetch, POLITENESS, "instruction-data-with-preference.json"),
-        "Sebastian Raschka (2024). Llama 3.1 70B rewrote each answer to be more or less polite, so it is model-labelled",
+        "Sebastian Raschka (2024). Model-labelled: Llama 3.1 70B rewrote each answer to be more or less polite",
         "Apache-2.0",
     ),
     "chat": Source(

@@ -111,6 +111,18 @@ def test_products_of_any_shape_and_layout_write_only_their_output(kernels, half,
         )
 
 
+def test_products_of_few_rows_are_exact_and_write_only_their_output(kernels, threads, monkeypatch):
+    products = replace(kernels, products=Products()).for_decoding().products
+    monkeypatch.delattr(torch, "addmm")
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    for rows, columns, depth in itertools.product([2, 9, 24, 67], [1, 7, 203], [1, 77]):
+        inputs, weight, around = draw(depth, rows).T, draw(columns, depth), draw(rows + 2, columns + 2)
+        bias, expected = draw(columns) if rows % 2 else None, around.clone()
+        expected[1:-1, 1:-1] = inputs.double() @ weight.double().T + (0 if bias is None else bias)
+        products.multiply(inputs, weight.T, around[1:-1, 1:-1], bias=bias)
+        torch.testing.assert_close(around, expected, rtol=1e-5, atol=1e-4)
+
+
 @pytest.mark.parametrize("family", tiny.TUNED)
 def test_a_classifier_has_the_stock_loss_and_gradient_under_any_split(family, kernels):
     model = tiny.classifier(family).train()

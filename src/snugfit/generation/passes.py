@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from snugfit.batching import Rows
 from snugfit.data.store.tokens import Tokens
 from snugfit.generation.cache import CachedAttention, KvCache, Reading
 from snugfit.kernels import CachedRows
+from snugfit.kernels.cpu import CpuKernels
 from snugfit.runtime import graphs
 from snugfit.runtime.device import is_out_of_memory, upload
 from snugfit.speedups.fused import Fused
@@ -47,6 +48,9 @@ class Passes:
         network = vocabulary.network
         assert isinstance(network, Packed)
         self.network = network if isinstance(network, Fused) else Fused(network.family, network.device)
+        if isinstance(self.network.kernels, CpuKernels):
+            self.network = replace(self.network, kernels=self.network.kernels.for_decoding())
+            vocabulary = replace(vocabulary, network=self.network)
         self.vocabulary, self.cache, self.device = vocabulary, cache, network.device
         self.records = records and self.device.type == "cuda"
         self._graphs: dict[tuple[int, int], Callable[[Rows], Tensor]] = {}

@@ -1,6 +1,6 @@
 """The kernels for x86 CPUs, in C++. They hold every tensor in fp32, also where their products are in bf16."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -24,6 +24,9 @@ class CpuKernels(Kernels):
     names: frozenset[str] = frozenset(["norm", "activation", "rotary", "attention", "loss"])
     library: Library
     products: Products = field(default_factory=Products)
+
+    def for_decoding(self) -> "CpuKernels":
+        return self if self.products.half else replace(self, products=replace(self.products, few_rows=self.library))
 
     def add_norm(
         self, residual: Tensor, branch: Tensor | None, dropout: Dropout | None, norm: Norm, dtype: torch.dtype,

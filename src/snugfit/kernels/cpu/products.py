@@ -11,14 +11,20 @@ from snugfit.runtime import matmul
 
 # The multiplications of one product in a batch, below which a call for each costs more than it saves.
 LEAST_BATCHED = 2**19
+# The rows for which reading the weights in place is faster than torch's product, as measured on Zen 3.
+FEW_ROWS = range(2, 257)
 
 
 @dataclass(frozen=True)
 class Products:
-    """Without a `library`, torch multiplies. With `half`, both sides are rounded to bf16, and their sum is fp32."""
+    """Without a `library`, torch multiplies. With `half`, both sides are rounded to bf16, and their sum is fp32.
+
+    `few_rows` has the kernel for decoding. It is not for training, where a sum's order must not depend on the rows.
+    """
 
     library: Library | None = None
     half: bool = False
+    few_rows: Library | None = None
 
     def multiply(
         self, left: Tensor, right: Tensor, out: Tensor | None = None, *, adds: bool = False, scale: float = 1.0,
@@ -26,6 +32,10 @@ class Products:
     ) -> Tensor:  # fmt: skip
         """`left @ right` times `scale`, plus `bias`; or if it `adds`, plus what `out` holds."""
         out = left.new_empty(len(left), right.shape[1]) if out is None else out
+        if self.few_rows and not adds and scale == 1 and _suits_few_rows(left, right, out):
+            given = left.contiguous(), right, bias, out, out.stride(0)
+            self.few_rows.call("few_rows", *given, *out.shape, len(right))
+            return out
         if not (self.library and left.numel() and right.numel() and out.stride(1) == 1):
             base = out if bias is None else bias
             return torch.addmm(base, left, right, beta=adds or bias is not None, alpha=scale, out=out)
@@ -47,7 +57,7 @@ class Products:
         return _Batched.apply(left, right, self) if pays else left @ right
 
     def serves(self, inputs: Tensor, weight: Tensor) -> bool:
-        return bool(self.library) and inputs.dtype == weight.dtype == torch.float32
+        return bool(self.library or self.few_rows) and inputs.dtype == weight.dtype == torch.float32
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         out = inputs.new_empty(*inputs.shape[:-1], len(weight))
@@ -64,6 +74,12 @@ class Products:
 
     def add_gradient(self, gradient: Tensor, slopes: Tensor, inputs: Tensor) -> None:
         self.multiply(slopes.T, inputs, gradient, adds=True)
+
+
+def _suits_few_rows(left: Tensor, right: Tensor, out: Tensor) -> bool:
+    fits = (len(out), left.shape[1], out.shape[1]) == (len(left), *right.shape) and right.numel() > 0
+    is_dense = right.T.is_contiguous() and out.stride(1) == 1
+    return fits and is_dense and len(left) in FEW_ROWS and left.dtype == right.dtype == out.dtype == torch.float32
 
 
 class _Batched(torch.autograd.Function):
