@@ -189,3 +189,29 @@ def test_a_merged_qlora_model_scores_as_it_did_in_training(train, tmp_path):
     scores = run.metrics["eval"]
     assert scores["loss"] < 0.9 * scores["loss_before"]
     assert snugfit.load(run.path / "model").evaluate(rows[:8])["loss"] == pytest.approx(scores["loss"], rel=3e-3)
+
+
+@pytest.mark.parametrize("storage", ["bf16", "fp16"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_merging_keeps_a_change_that_is_smaller_than_the_bases_precision(train, tmp_path, family, storage):
+    base, dtype = save_model(tmp_path / "base", family), {"bf16": torch.bfloat16, "fp16": torch.float16}[storage]
+    settings = {"lora": True, "base_precision": storage, "max_steps": 2, "warmup": 0, "eval_size": 0, "device": "cpu"}
+    run = train(tiny_language.pairs(), model=base, lr=torch.finfo(dtype).eps / 400, **settings)
+
+    def loaded(folder):
+        return Head.CAUSAL.loader.from_pretrained(folder, dtype=dtype).float()
+
+    start, saved, exact, nearest = (
+        torch.cat([weight.detach().flatten() for name, weight in model.named_parameters() if ".mlp." in name])
+        for model in (
+            loaded(base),
+            loaded(run.path / "model"),
+            PeftModel.from_pretrained(loaded(base), run.path / "adapter").merge_and_unload(),
+            PeftModel.from_pretrained(loaded(base), run.path / "adapter").merge_and_unload().to(dtype).float(),
+        )
+    )
+    change = exact - start
+    kept, kept_by_peft = ((merged - start) @ change / (change @ change) for merged in (saved, nearest))
+    assert kept_by_peft < 0.6
+    assert kept == pytest.approx(1, abs=0.1)
+    torch.testing.assert_close(saved, exact, rtol=torch.finfo(dtype).eps, atol=1e-7)

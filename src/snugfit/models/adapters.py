@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
@@ -16,6 +17,7 @@ from snugfit.errors import FolderError, SettingsError, did_you_mean, listing, pl
 from snugfit.models import tokens
 from snugfit.models.hub import quietly
 from snugfit.models.layers import matrices, stacks
+from snugfit.models.quantized import rounded_without_bias
 from snugfit.models.saving import writing
 from snugfit.models.source import Head, Model, output_layer
 
@@ -70,10 +72,25 @@ class Adapter:
         is_tied = getattr(config, "tie_word_embeddings", False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # Flan-T5's never were.
+            warnings.filterwarnings("ignore", "All adapters are already merged")
+            self._merge_into_half_precision()
             self.wrapper.merge_and_unload()
         if is_tied and not hasattr(config, "scale_decoder_outputs"):
             # peft compares only those two, and clears the flag that ties others too, as in T5Gemma and LUKE.
             config.tie_word_embeddings = True
+
+    def _merge_into_half_precision(self) -> None:
+        """Much of an adapter's change is under half a bf16 step, and peft's rounding to the nearest would drop it."""
+        from peft.tuners.lora import LoraLayer
+
+        generator = torch.Generator().manual_seed(0)
+        for layer in self.wrapper.modules():
+            if isinstance(layer, LoraLayer):
+                weight = getattr(layer.get_base_layer(), "weight", None)
+                if weight is not None and (dtype := weight.dtype).itemsize == 2:
+                    weight.data = weight.data.float()
+                    layer.merge()
+                    weight.data = rounded_without_bias(weight.data, dtype, generator)
 
 
 def adapt(

@@ -12,6 +12,7 @@ from snugfit.models.layers import matrices
 BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "4bit": 0.5625}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "4bit": torch.bfloat16}
 """What a model is loaded and saved in."""
+_ROUNDED_AT_ONCE = 2**18
 
 
 def quantizable(model: nn.Module) -> list[Any]:
@@ -45,6 +46,17 @@ def restore(model: nn.Module) -> None:
         if isinstance(linear.forward, QuantizedLinear):
             linear.weight.data = linear.forward.stored().cpu()
             del linear.forward
+
+
+def rounded_without_bias(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Stochastic rounding: each value goes to one of its two neighbours, with odds that keep its mean."""
+    rounded = values.contiguous().to(dtype)
+    for exact, near in zip(*(whole.flatten().split(_ROUNDED_AT_ONCE) for whole in (values, rounded)), strict=True):
+        error = exact - near
+        other = near.nextafter(torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
+        goes = torch.rand(len(near), generator=generator) * (other - near).float().abs() < error.abs()
+        near.copy_(other.where(goes, near))
+    return rounded
 
 
 @dataclass(frozen=True)
