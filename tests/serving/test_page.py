@@ -13,7 +13,7 @@ from snugfit.serving.service import Service
 from snugfit.tasks.labels.spec import ClassificationSpec
 from snugfit.tasks.language.generator import Partial
 from snugfit.tasks.spec import TaskSpec
-from tests import tiny
+from tests import tiny, tiny_language
 from tests.browser import fits_its_width
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -88,6 +88,15 @@ def test_an_example_gets_its_tasks_view_offline(tab, served, runs, task, shown):
     assert json.loads(tab.inner_text("#json"))
     assert fits_its_width(tab)
     assert all(asked.startswith(url) for asked in tab.requested)
+
+
+def test_a_reward_model_shows_its_score_for_a_prompt_and_an_answer(tab, served, train):
+    run = train(tiny_language.preferences(), task="reward", max_steps=1)
+    tab.goto(served(run.path))
+    send(tab, "w1 w2", "red")
+    expect(tab.locator(".headline")).to_contain_text("score: ")
+    [expected] = run.predict([("w1 w2", "red")])
+    assert float(tab.inner_text(".headline").split()[1]) == pytest.approx(expected["score"], rel=1e-3)
 
 
 def test_labels_have_bars_with_the_models_percentages_and_a_curl_line_that_works(tab, served, runs):

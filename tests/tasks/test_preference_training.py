@@ -96,7 +96,7 @@ def test_a_collapse_of_the_chosen_answers_is_a_warning(train, base):
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_a_reward_model_is_a_stock_classifier_with_one_logit(train, tmp_path, family, serve_folder):  # noqa: F811
+def test_a_reward_model_is_a_stock_classifier_with_one_logit(train, tmp_path, cli, family, serve_folder):  # noqa: F811
     base = tiny_language.save_model(tmp_path / "base", family)
     run = train(ROWS[:24], test=ROWS[24:], model=base, task="reward", epochs=12)
     assert run.metrics["test"]["preference_accuracy"] > 0.8
@@ -113,13 +113,14 @@ def test_a_reward_model_is_a_stock_classifier_with_one_logit(train, tmp_path, fa
     found = [
         run.predict([(prompt, chosen)])[0],
         run.predict(talk),
+        json.loads(cli("predict", run.path, "--input", prompt, "--input", chosen)[1]),
         run.predict(ROWS[30]),
         run.predict({"messages": talk}),
     ]
     found += [
         ask(serve_folder(run.path), {"inputs": given})[1] for given in (talk, {"prompt": prompt, "completion": chosen})
     ]
-    assert [one["score"] for one in found] == pytest.approx([expected] * 6, abs=1e-4)
+    assert [one["score"] for one in found] == pytest.approx([expected] * 7, abs=1e-4)
     assert "preference_accuracy" in snugfit.report(run.path).read_text()
     assert json.loads((folder / "config.json").read_text())["id2label"] == {"0": "reward"}
 
@@ -137,3 +138,12 @@ def test_a_reward_model_is_a_stock_classifier_with_one_logit(train, tmp_path, fa
 def test_settings_that_cannot_work_are_refused(train, base, settings, cause):
     with pytest.raises(snugfit.SettingsError, match=cause):
         train(ROWS, model=base, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["preference", "reward"])
+def test_an_export_scores_as_its_run_did(train, base, tmp_path, task):
+    run = train(ROWS[:24], test=ROWS[24:], model=base, task=task, max_steps=3, lr=1e-3)
+    snugfit.export(run.path, out=tmp_path / "export")
+    found = snugfit.load(tmp_path / "export").evaluate(ROWS[24:])
+    assert found["margin"] == pytest.approx(run.metrics["test"]["margin"], rel=1e-2)

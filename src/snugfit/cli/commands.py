@@ -147,7 +147,9 @@ def completion(shell: str) -> None:
 
 
 def _takes_prompts(model: "snugfit.Run") -> bool:
-    return "prompt" in spec_of(model.task).settings
+    """A classifier with a prompt, as a reward model is, also reads the answer."""
+    spec = spec_of(model.task)
+    return "prompt" in spec.settings and spec.pipeline != "text-classification"
 
 
 def _columns_for(model: "snugfit.Run", prompt: str | None) -> list[str]:

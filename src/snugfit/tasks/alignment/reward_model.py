@@ -24,6 +24,7 @@ from snugfit.engine.fallback import MicrobatchConfig
 from snugfit.engine.objective import Objective
 from snugfit.inference.loading import InferenceBudget, load, refuse_writing, tuned_network
 from snugfit.inference.predictor import Predictor
+from snugfit.inference.runtimes import OnnxModel
 from snugfit.metrics import Array
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.source import Head, Model, ModelSource
@@ -140,8 +141,9 @@ class RewardPredictor(Predictor):
         objective = RewardObjective(self.model, self.network, self.room.memory.cost, tokens, width)
 
         def work(rows: Rows, microbatch: MicrobatchConfig) -> Array:
-            found = objective.rewards(rows)
-            return found if isinstance(found, np.ndarray) else found.float().cpu().numpy()
+            if isinstance(self.model, OnnxModel):
+                return self.model.logits(objective.take(rows)).reshape(-1, width)
+            return objective.rewards(rows).float().cpu().numpy()
 
         with self.room.running(objective, objective.cost.of_longest(objective.lengths)) as step_runner:
             return np.array(step_runner.each(objective.lengths, objective.cost, work))

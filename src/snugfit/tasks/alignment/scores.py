@@ -97,7 +97,7 @@ class Rewarded:
             return found
         mean = _mean(self.totals, weights)
         parts = {f"reward_{name}": _mean(own, weights) for name, own in self.parts.items() if len(self.parts) > 1}
-        return {"mean_reward": mean, **parts, **found, "loss": -mean}
+        return {"mean_reward": mean, **parts, **found, "loss": 0 - mean}
 
     def scores(self) -> dict[str, float]:
         return self.score(np.ones(len(self.texts)))
