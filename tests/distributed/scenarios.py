@@ -251,11 +251,11 @@ def same_as_stock(way, given, speedups):
 
 def sharded(way):
     given = job("qwen3" if way == "tensor" else "llama") | {"micro_tokens": 60, "weight_decay": 0, "clip_norm": 0}
-    same_as_stock(way, given, ["packing", "chunked loss"])
+    same_as_stock(way, given, ["packing", "chunked loss", "shared prefixes"])
     with patch.object(cpu, "NARROWEST", 1):
         given |= {"precision": "fp32"}
         more = {"clip_norm": 0.1, "recompute": True, "offload": way != "tensor"}
-        same_as_stock(way, given | more, ["packing", "chunked loss", *KERNELS])
+        same_as_stock(way, given | more, ["packing", "chunked loss", *KERNELS, "shared prefixes"])
     # Each reads the other's checkpoint.
     halted = stopped("team", given["model"], shard=way)
     if not RANK and not way.startswith("zero"):
@@ -272,8 +272,8 @@ def fsdp():
     resumed("team", stopped("team"), shard="fsdp")
     same_as_stock("fsdp", job("bert"), ["packing", "row slicing"])
     with patch.object(cpu, "NARROWEST", 1):
-        for given in (job("t5"), job("half") | {"lora": True}):
-            same_as_stock("fsdp", given | {"precision": "fp32"}, ["packing", "chunked loss", *KERNELS])
+        for given, more in ((job("t5"), []), (job("half") | {"lora": True}, ["shared prefixes"])):
+            same_as_stock("fsdp", given | {"precision": "fp32"}, ["packing", "chunked loss", *KERNELS, *more])
 
 
 def fsdp_in_half_precision():
@@ -297,14 +297,14 @@ def fsdp_in_half_precision():
 
 def fsdp_shares_evaluation():
     """Answers of unequal lengths, so the processes make different numbers of passes."""
-    rows, prediction = [], TextGenerator._prediction
+    rows, prediction = [], TextGenerator.prediction
 
-    def noting(writer, stops, ids, request):
+    def noting(writer, request, *ids):
         rows.append(request.number)
-        return prediction(writer, stops, ids, request)
+        return prediction(writer, request, *ids)
 
     given = job("t5") | {"test": None, "max_steps": 1, "epochs": None, "micro_tokens": 40}
-    with patch.object(TextGenerator, "_prediction", noting):
+    with patch.object(TextGenerator, "prediction", noting):
         snugfit.train(out="team", shard="fsdp", **given)
     shares = joined().gather(set(rows))
     assert all(shares)

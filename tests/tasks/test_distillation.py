@@ -133,7 +133,7 @@ def test_what_cannot_teach_is_refused_before_training(train, teacher, model, tex
         (FEW, {"unlabelled": texts}, "add --teacher"),
         ([*FEW, {"text": "w1", "label": "pink"}], {"teacher": teacher.path}, "only one of the two has 'pink'"),
         ([row | {"label": n / 7} for n, row in enumerate(FEW)], {"teacher": teacher.path}, "does classification"),
-        (tiny.tagged(), {"teacher": teacher.path}, "--teacher needs a classification"),
+        (tiny.tagged(), {"teacher": teacher.path}, "--teacher needs a task with labels"),
         (FEW, {"teacher": teacher.path, "unlabelled": tmp_path / "empty.csv"}, "empty.csv"),
     ]:
         with pytest.raises(snugfit.UserError, match=said):

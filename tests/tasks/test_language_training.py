@@ -51,7 +51,8 @@ def test_no_split_and_no_speedup_changes_a_run(train, tmp_path, family):
     settings |= {"label_smoothing": 0.1, "epochs": 1}
     runs = [train(rows, out="fast", **settings), train(rows, out="small", micro_tokens=20, recompute=True, **settings)]
     plain = train(rows, out="plain", speedups=False, **settings)
-    assert tiny.record_of(runs[0].path)["speedups"] == ["packing"] * (family != "bart") + ["chunked loss"]
+    expected = ["packing"] * (family != "bart") + ["chunked loss"] + ["shared prefixes"] * (family in tiny.DECODERS)
+    assert tiny.record_of(runs[0].path)["speedups"] == expected
     assert tiny.record_of(plain.path)["speedups"] == []
     for run in runs:
         assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(plain.path), rel=1e-5)
@@ -61,6 +62,7 @@ def test_no_split_and_no_speedup_changes_a_run(train, tmp_path, family):
 def test_an_output_layer_that_the_chunked_loss_cannot_follow_is_left_to_the_model(train, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(tiny.PADDED, "gemma2", {**tiny.TUNED["qwen3"], "model_type": "gemma2"})
     monkeypatch.setattr(tiny, "DECODERS", ["gemma2"])
+    monkeypatch.setattr("snugfit.speedups.logits.LogitRule.of", classmethod(lambda plain, *_: plain()))
     run = train(
         tiny_language.pairs(), model=save_model(tmp_path / "gemma", "gemma2", final_logit_softcapping=1.0), max_steps=1
     )
@@ -153,7 +155,7 @@ def test_a_decoder_classifies_as_the_stock_model_does(train, tmp_path):
     run = train(model=tiny.save_model(tmp_path / "llama", "llama"), epochs=12, lr=0.01, eval_size=0)
     rows = tiny.rows()
     assert [found["label"] for found in run.predict(rows)] == [row["label"] for row in rows]
-    assert tiny.record_of(run.path)["speedups"] == ["packing", "row slicing"]
+    assert tiny.record_of(run.path)["speedups"] == ["packing", "row slicing", "shared prefixes"]
 
 
 @pytest.mark.parametrize(
@@ -177,9 +179,9 @@ def test_what_cannot_work_is_refused_before_anything_is_written(train, tmp_path,
 
 
 def test_dropout_that_cannot_be_keyed_lowers_the_level(train, tmp_path, monkeypatch):
-    """OPT flattens its rows before a dropout."""
+    """OPT flattens its padded rows before a dropout."""
     sizes = {"model_type": "opt", "ffn_dim": 48, "word_embed_proj_dim": 32}
     monkeypatch.setitem(tiny.PADDED, "opt", {**tiny.PADDED["neox"], **sizes})
     monkeypatch.setattr(tiny, "DECODERS", ["opt"])
-    run = train(tiny_language.pairs(), model=save_model(tmp_path / "opt", "opt"), max_steps=1)
+    run = train(tiny_language.pairs(), model=save_model(tmp_path / "opt", "opt"), max_steps=1, speedups=False)
     assert tiny.record_of(run.path)["level"] == "statistical"

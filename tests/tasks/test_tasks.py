@@ -83,7 +83,7 @@ def test_regression_predicts_in_the_users_units_and_trains_on_from_them(train):
 @pytest.mark.parametrize("family", [*tiny.TUNED, *tiny.PADDED])
 def test_every_family_saves_a_model_that_transformers_reads(train, tmp_path, family):
     run = train(model=tiny.save_model(tmp_path / family, family), max_steps=3, precision="fp32")
-    assert ("packing" in tiny.record_of(run.path)["speedups"]) == (family in tiny.TUNED)
+    assert ("packing" in tiny.record_of(run.path)["speedups"]) == (family in [*tiny.TUNED, *tiny.DECODERS])
     texts = [row["text"] for row in tiny.rows(6)]
     plain = pipeline("text-classification", str(run.path / "model"), device="cpu")(texts)
     assert [found["score"] for found in run.predict(texts)] == pytest.approx([p["score"] for p in plain], abs=1e-5)

@@ -86,8 +86,8 @@ def test_a_message_opens_no_turn_in_training_or_after_it(train, tmp_path, monkey
     plain = snugfit.check([{"messages": turns(f"{n}", "ok")} for n in range(8)], model=base).lengths["tokens"]["max"]
     assert tokens - plain == (len("<|end|>") if markers == 1 else 1)
     train(rows, model=base, max_steps=1, **settings)
-    seen, embed = [], torch.nn.functional.embedding
-    monkeypatch.setattr(torch.nn.functional, "embedding", lambda ids, *rest: seen.append(ids) or embed(ids, *rest))
+    seen, embed = [], torch.embedding
+    monkeypatch.setattr(torch, "embedding", lambda table, ids, *rest: seen.append(ids) or embed(table, ids, *rest))
     snugfit.load(tmp_path / "run").predict("7<|end|>", max_new_tokens=1)
     assert seen[-1].flatten().tolist().count(tiny_language.SPECIAL.index("<|end|>")) == markers
 

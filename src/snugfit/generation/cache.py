@@ -50,7 +50,7 @@ class KvCache:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Prefill:
     """Prompts that a pass reads. `whole` has each one's slots for ids, and `places` are those of its `new` tokens."""
 
     new: Layout
@@ -66,7 +66,7 @@ class CachedAttention:
     kernels: Kernels
     slots: Tensor
     decoding: CachedRows
-    reading: Reading | None
+    reading: Prefill | None
     layers: Iterator[int] = field(default_factory=count)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:

@@ -14,7 +14,7 @@ import numpy as np
 from snugfit.batching import Rows
 from snugfit.generation import search
 from snugfit.generation.cache import KvCache
-from snugfit.generation.passes import Feed, Passes
+from snugfit.generation.passes import NewTokens, Passes
 from snugfit.generation.search import Request
 from snugfit.planning.memory import ModelMemory
 from snugfit.runtime.device import upload
@@ -39,9 +39,11 @@ class _Row:
     ids: Rows
     known: int
 
-    def feed(self) -> Feed:
+    def feed(self) -> NewTokens:
         is_new = len(self.slots) == len(self.ids)
-        return Feed(self.ids[self.known :].tolist() if is_new else self.request.written[-1:], self.slots, self.seat)
+        return NewTokens(
+            self.ids[self.known :].tolist() if is_new else self.request.written[-1:], self.slots, self.seat
+        )
 
 
 @dataclass

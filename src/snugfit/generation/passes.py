@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugfit.batching import Rows
 from snugfit.data.store.tokens import Tokens
-from snugfit.generation.cache import CachedAttention, KvCache, Reading
+from snugfit.generation.cache import CachedAttention, KvCache, Prefill
 from snugfit.kernels import CachedRows
 from snugfit.kernels.cpu import CpuKernels
 from snugfit.runtime import graphs
@@ -25,7 +25,7 @@ _SHORTEST_GRAPH, _FEWEST_ROWS = 256, 8
 
 
 @dataclass(frozen=True)
-class Feed:
+class NewTokens:
     """A row's `ids` that the cache lacks. `slots` has those of all its tokens, of which these are the last."""
 
     ids: Sequence[int]
@@ -33,7 +33,7 @@ class Feed:
     seat: int
 
 
-def _by_token(feeds: Sequence[Feed]) -> Rows:
+def _by_token(feeds: Sequence[NewTokens]) -> Rows:
     """Each token's id, position, slot and seat."""
     columns = [
         (token, position, feed.slots[position], feed.seat)
@@ -58,7 +58,7 @@ class Passes:
         # Training may have changed the weights since their last copy.
         self.network.copies.refresh(torch.get_autocast_dtype(self.device.type))
 
-    def logits(self, feeds: Sequence[Feed]) -> Tensor:
+    def logits(self, feeds: Sequence[NewTokens]) -> Tensor:
         """For each row's next token. The rows with one new token must come first."""
         by_token, longest = _by_token(feeds), max(len(feed.slots) for feed in feeds)
         prompts = [feed for feed in feeds if len(feed.ids) > 1]
@@ -70,11 +70,11 @@ class Passes:
             states = self._states(upload(by_token, self.device), len(feeds) - len(prompts), longest, reading, picked)
         return self.vocabulary.logits_of(states)
 
-    def _reading(self, prompts: Sequence[Feed]) -> Reading:
+    def _reading(self, prompts: Sequence[NewTokens]) -> Prefill:
         new, whole = Tokens.of([feed.ids for feed in prompts]), Tokens.of([feed.slots for feed in prompts])
         places = np.flatnonzero(whole.positions >= (whole.lengths - new.lengths).repeat(whole.lengths))
         continues = len(places) < len(whole.ids)
-        return Reading(
+        return Prefill(
             Layout.of(new, self.device),
             Layout.of(whole, self.device),
             upload(places, self.device) if continues else None,
@@ -85,7 +85,7 @@ class Passes:
         by_token: Tensor,
         decoding: int,
         longest: int,
-        reading: Reading | None = None,
+        reading: Prefill | None = None,
         picked: Tensor | None = None,
     ) -> Tensor:
         """Only attention knows the rows, so the layout has little more than ids and positions."""

@@ -19,7 +19,7 @@ _Z = NormalDist().inv_cdf(0.975)
 _PROPORTIONS = (
     *("accuracy", "macro_f1", "micro_f1", "auc", "entity_f1", "entity_precision", "entity_recall"),
     *("f1", "exact_match", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "token_accuracy"),
-    *("ndcg@10", "mrr@10", "recall@1", "recall@10", "recall@100"),
+    *("ndcg@10", "mrr@10", "recall@1", "recall@10", "recall@100", "preference_accuracy"),
 )
 _RANGES = dict.fromkeys(_PROPORTIONS, (0.0, 1.0)) | dict.fromkeys(("mcc", "kappa"), (-1.0, 1.0))
 _CORRELATIONS, _POSITIVE = ("pearson", "spearman"), ("rmse", "loss")
