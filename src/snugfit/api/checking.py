@@ -30,7 +30,8 @@ class Check:
         text_columns: The columns that the model reads.
         label_columns: The columns that it learns to predict.
         labels: The number of rows with each label, or in tagging the number of entities of each type.
-        lengths: The spread of text lengths in `characters` and `words`, and with a model in `tokens`.
+        lengths: The spread of text lengths in `characters` and `words`, or of the sizes of images or clips; and with a
+            model in `tokens`.
         findings: A `Finding` for each problem, errors first.
         max_length: With a model, the most tokens that a row keeps.
         truncated: With a model, the share of rows that are truncated.
@@ -62,8 +63,9 @@ class Check:
         lines = list(self.summary)
         for unit, spread in self.lengths.items():
             lines.append(f"Length:  {unit}: " + ", ".join(f"{name} {size:,}" for name, size in spread.items()))
-        if self.example is not None:
+        if self.max_length:
             lines.append(f"Tokens:  {self.truncated:.1%} of the rows are truncated at {self.max_length} tokens")
+        if self.example is not None:
             lines.append(f"Example: {shortened(self.example, 1000)}")
         lines.append("")
         lines += [f"{finding.level.title()}: {finding.message}" for finding in self.findings] or ["No problems found."]
@@ -112,7 +114,7 @@ def check(
         most = _STREAM_ROWS if recipe.max_steps else None
         found = load_data(data, eval, test, recipe, lambda: source().outline if recipe.model else Outline(), most)
         scan, schema = found.training, found.training.schema
-        sizes = zip(("characters", "words"), scan.arrays["sizes"].T if scan.size else (), strict=False)
+        sizes = zip(schema.spec.size_units, scan.arrays["sizes"].T if scan.size else (), strict=False)
         lengths, tokenized = {unit: spread_of(column) for unit, column in sizes}, dict[str, Any]()
         findings = list(found.findings)
         if recipe.model and scan.size:

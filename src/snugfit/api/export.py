@@ -26,7 +26,7 @@ from snugfit.inference.run import Run
 from snugfit.inference.running import open_predictor
 from snugfit.models.saved_source import open_source
 from snugfit.models.saving import writing
-from snugfit.models.source import EXPORT, SCOPE, Head, ModelSource
+from snugfit.models.source import EXPORT, SCOPE, ModelSource
 from snugfit.runs import manifest
 from snugfit.runs.folder import RunFolder
 from snugfit.tasks.registry import MINIMISE, direction_of
@@ -129,8 +129,10 @@ def export(
         if gguf:
             return _export_gguf(opened, folder, "f16" if gguf is True else gguf, int8 or data is not None)
         run, original = opened.path, opened._predictor
-        source, head = original.source, Head(original.schema.spec.auto_class)
+        source, head = original.source, original.source.head_for(original.schema.spec)
         _refuse_export(source, run)
+        if head.reads_media and head.has_vocabulary:
+            raise ModelError(f"{original.schema.task} has no export. You can serve the model as it is: snugfit serve")
         rows = held_out.read(data, original) if data is not None else held_out.stored(RunFolder(run))
         if not rows:
             log.warning(

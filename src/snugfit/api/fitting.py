@@ -33,6 +33,7 @@ _FOR_TEXT_ONLY = {
     *("encoding", "sample", "split_by", "keep", "stride", "eval_cap", "calibrate", "fold", "split_seed"),
     *("processes", "shard", "fixed_shapes", "preset", "time", "head_factor", "keep_labels", "weight", "loss"),
     *("out_of_scope", "few_shot", "fit_head", "teacher", "unlabelled"),
+    *("augment", "image_size"),
     *("hard_negatives", "matryoshka", "query_prompt", "document_prompt"),
     *("method", "beta", "reward", "reward_weights", "group_size", "sample_temperature"),
     *("lora", "lora_rank", "lora_alpha", "lora_targets", "lora_variant", "base_precision", "freeze"),

@@ -96,6 +96,10 @@ def predict(
         if not _takes_prompts(model) or out:
             raise SettingsError(_ONE_INPUT)
         return chat(model, {name: value for name, value in options.items() if name in (*GENERATION, "prompt")})
+    if inputs and spec_of(model.task).medium:
+        raise SettingsError(
+            f"A {model.task} model reads files, not --input. Give an image, a clip, a folder or a table as FILE."
+        )
     columns = _columns_for(model, options.get("prompt"))
     if inputs and len(inputs) == 1 < len(columns) and _takes_prompts(model):
         columns, options["prompt"] = ["text"], "{text}"  # One text in place of several is the finished prompt.

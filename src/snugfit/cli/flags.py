@@ -20,7 +20,7 @@ _RUN = "A run folder, an exported model, a Hugging Face model folder or a Hub na
 _FOR_DATA = (
     *("model", "task", "text", "label", "label_names", "prompt", "header", "encoding", "sample", "split_by", "seed"),
     *("max_length", "max_target_length", "keep", "stride", "skip_bad_rows", "keep_labels", "weight"),
-    *("source_language", "target_language", "special_tokens", "query_prompt", "document_prompt"),
+    *("source_language", "target_language", "special_tokens", "query_prompt", "document_prompt", "image_size"),
 )
 
 

@@ -78,7 +78,7 @@ class Recipe(_Settings):
         None,
         values.columns,
         "COL",
-        "Input text column, by name or by position from 1; repeat for several. Default: inferred.",
+        "Input column of text, images or audio, by name or by position from 1; repeat for several. Default: inferred.",
     )
     label: tuple[str, ...] | None = _setting(
         None,
@@ -195,7 +195,7 @@ class Recipe(_Settings):
         values.whole(4),
         "N",
         "Maximum sequence length in tokens; longer texts are truncated or split, depending on the task. Default: the "
-        "model's limit, at most 512; 384 in extractive-qa; 1,024 in chat.",
+        "model's limit, at most 512; 384 in extractive-qa; 1,024 in chat. In audio-classification a second has 50.",
     )
     keep: str = _setting(
         "head",
@@ -220,7 +220,8 @@ class Recipe(_Settings):
         None,
         values.name,
         "CODE",
-        "Language that M2M100, mBART or NLLB translates from, such as en. Default: from the column's name.",
+        "Language that M2M100, mBART or NLLB translates from, or that is spoken in speech-recognition, such as en. "
+        "Default: from the column's name, or from the transcripts.",
     )
     target_language: str | None = _setting(
         None,
@@ -230,6 +231,20 @@ class Recipe(_Settings):
     )
     special_tokens: bool | None = _switch(
         None, "Read a special token in a text, such as </s>, as that token. Default: treat it as plain text."
+    )
+    augment: str | None = _setting(
+        None,
+        values.one_of("none", "crop", "crop-flip"),
+        "KIND",
+        "Augmentation of training images: none, crop for random crops, or crop-flip to mirror half of them too. "
+        "Default: crop in image-classification, unless only the output layer trains.",
+    )
+    image_size: int | None = _setting(
+        None,
+        values.whole(1),
+        "PIXELS",
+        "In image-chat, the longest side that images are scaled to. Default: enough for the data's images, up to the "
+        "model's own.",
     )
     mask_share: float = _setting(
         0.15, values.number(0, 1, above=True), "X", "Masking probability: the fraction of tokens that masked-lm masks."

@@ -74,6 +74,8 @@ class SweepSettings(FitSettings, total=False):
     source_language: str | None
     target_language: str | None
     special_tokens: bool | None
+    augment: Literal["none", "crop", "crop-flip"] | None
+    image_size: int | None
     mask_share: float | None
     lora: bool | None
     lora_rank: int | None

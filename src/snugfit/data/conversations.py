@@ -53,16 +53,17 @@ def holds_turns(cell: Any) -> bool:
     return any(keys >= {"role", "content"} or keys >= {"from", "value"} for keys in turns)
 
 
-def read_turns(cell: Any, where: str) -> list[Turn]:
+def read_turns(cell: Any, where: str, with_images: bool = False) -> list[Turn]:
+    """`with_images`, a user's turn that has any keeps a list of parts: texts, and images with what each was given."""
     listed = as_structure(cell)
     if not listed:
         raise DataError(f"{where}: the conversation is empty. Give it turns, or remove the row.")
     if not isinstance(listed, list) or not all(isinstance(turn, dict) for turn in listed):
         raise DataError(f'{where}: the conversation is not a list of turns like {{"role": "user", "content": "..."}}.')
-    return [_turn(turn, f"{where}, turn {number}") for number, turn in enumerate(listed, 1)]
+    return [_turn(turn, f"{where}, turn {number}", with_images) for number, turn in enumerate(listed, 1)]
 
 
-def read_history(turns: list[Turn], where: str) -> list[Turn]:
+def read_history(turns: list[Turn], where: str, with_images: bool = False) -> list[Turn]:
     """Turns that a model is only to read. The assistant's may be empty, and none of them is an answer to take away."""
 
     def as_history(turn: Turn) -> Turn:
@@ -73,7 +74,7 @@ def read_history(turns: list[Turn], where: str) -> list[Turn]:
         is_empty = is_answer and turn.get("content") is None and "value" not in turn
         return turn | {"weight": 0} | ({"content": ""} if is_empty else {}) if is_answer else turn
 
-    return read_turns([*map(as_history, turns)], where)
+    return read_turns([*map(as_history, turns)], where, with_images)
 
 
 def read_tools(cell: Any, where: str) -> list[Any]:
@@ -83,7 +84,7 @@ def read_tools(cell: Any, where: str) -> list[Any]:
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
 
 
-def _turn(given: dict[str, Any], where: str) -> Turn:
+def _turn(given: dict[str, Any], where: str, with_images: bool) -> Turn:
     speaker = to_text(given.get("role") or given.get("from")).strip().lower()
     if speaker not in _ROLES:
         raise DataError(
@@ -96,6 +97,8 @@ def _turn(given: dict[str, Any], where: str) -> Turn:
         content, calls = "", content
     if content is None and not calls:
         raise DataError(f"{where}: the turn has no content. Give it one, or remove the turn.")
+    if with_images and _ROLES[speaker] == "user" and has_images(content):
+        return {"role": "user", "content": [_part(part, where) for part in content]}
     turn: Turn = {"role": _ROLES[speaker], "content": _content(content, where)}
     turn |= {key: given[key] for key in ("name", "tool_call_id", "reasoning_content", "weight") if _has(given, key)}
     if thinking := _thinking(given, content):
@@ -105,6 +108,21 @@ def _turn(given: dict[str, Any], where: str) -> Turn:
     elif is_trained(turn) and not turn["content"].strip():
         raise DataError(f"{where}: the assistant's turn is empty, so the target is missing. Fill it in, or remove it.")
     return turn
+
+
+def has_images(content: Any) -> bool:
+    return isinstance(content, list) and any(map(_is_image, content))
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image")
+
+
+def _part(part: Any, where: str) -> dict[str, str]:
+    if not _is_image(part):
+        return {"type": "text", "text": _content([part], where)}
+    given = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), "")
+    return {"type": "image", "image": to_text(given.get("url", given) if isinstance(given, dict) else given)}
 
 
 def _has(given: dict[str, Any], key: str) -> bool:

@@ -64,12 +64,13 @@ class Fingerprint:
 
     def __init__(self, schema: Schema) -> None:
         self._digest = hashlib.sha256(json.dumps(schema.labels).encode())
-        self._rows = 0
+        self._rows, self._spec = 0, schema.spec
 
     def add(self, examples: Examples) -> tuple[list[str], list[str]]:
         """Return each row's texts and target as JSON."""
         texts, targets = _texts_as_json(examples.texts), _targets_as_json(examples.targets)
-        self._digest.update("".join(map("[{}, {}]".format, texts, targets)).encode())
+        contents = _texts_as_json(self._spec.contents(examples.texts)) if self._spec.medium else texts
+        self._digest.update("".join(map("[{}, {}]".format, contents, targets)).encode())
         self._rows += len(texts)
         return texts, targets
 

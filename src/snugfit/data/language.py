@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from snugfit.data.scan import Scan
@@ -21,6 +22,11 @@ def foreign_language(scan: Scan) -> str | None:
     english = found.pop("en", 0)
     is_foreign = found.total() >= max(_FEWEST_FOREIGN, _FOREIGN_SHARE * (found.total() + english))
     return found.most_common(1)[0][0] if is_foreign else None
+
+
+def commonest_language(texts: Iterable[str]) -> str | None:
+    """Its ISO code. Short texts say little each, so they are read together."""
+    return next(iter(_languages([" ".join(text[:_CHARACTERS] for text in islice(texts, _ROWS))])), None)
 
 
 def is_english(tokenizer: Any) -> bool:

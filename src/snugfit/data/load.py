@@ -14,8 +14,8 @@ from snugfit.data.checks import faults
 from snugfit.data.checks.findings import Finding, gathering
 from snugfit.data.checks.near_duplicates import near_duplicates
 from snugfit.data.formats.annotations import annotated
+from snugfit.data.formats.named_splits import split_for_testing, validation_split
 from snugfit.data.formats.plain_text import read_table_or_text
-from snugfit.data.formats.retrieval import split_of, validation_split
 from snugfit.data.formats.sources import Source, identity, label_file, settled
 from snugfit.data.formats.spool import Spool
 from snugfit.data.scan import Grouping, Scan, weight_of, write_scan
@@ -67,7 +67,7 @@ def load_data(
         evaluation = validation_split(evaluation) or evaluation
     elif not (recipe.split_by or recipe.fold or recipe.eval_size == 0):
         evaluation = validation_split(data)
-    test = split_of(data, "test") if test is None else test
+    test = split_for_testing(data) if test is None else test
     with reading_as(recipe.data_version):
         return _load(settled(data, most), evaluation, test, recipe, outline, most)
 
@@ -101,8 +101,10 @@ def _training(data: Source, recipe: Recipe, outline: Callable[[], Outline]) -> S
     key = [content, settings, recipe.sample and recipe.data_seed] if content and not recipe.keep_labels else None
 
     def serves(facts: dict[str, Any]) -> bool:
-        """A resume names what the first run inferred."""
+        """A resume names what the first run inferred. Files that a table only names may have changed."""
         schema = Schema.from_json(facts["schema"])
+        if schema.spec.medium:
+            return False
         inferred = schema.task, schema.text_columns, schema.label_columns, schema.prompt
         return facts["asked"] == asked or inferred == (recipe.task, recipe.text, recipe.label or (), recipe.prompt)
 
@@ -124,7 +126,7 @@ def _read(data: Source, recipe: Recipe, outline: Callable[[], Outline], writer: 
         schema = infer_task(table, sample, recipe, outline)
         if recipe.keep_labels:
             schema = schema.spec.keeping_labels(schema, outline().labels)
-        grouping, rows = _grouping(table, sample, recipe), sample.rows
+        grouping, rows = _grouping(table, sample, recipe) or _usual_grouping(schema, sample), sample.rows
         has_unlabelled = any(Unlabelled in map(type, sample.cells[name]) for name in schema.label_columns)
         del sample
         if recipe.skip_bad_rows or has_unlabelled:
@@ -167,6 +169,11 @@ def _grouping(table: Table, sample: Sample, recipe: Recipe) -> Grouping | None:
         return None
     column = table.require(recipe.split_by, "--split-by")
     return Grouping(column, clock_for(column, [*map(as_text, sample.cells[column])], table.name))
+
+
+def _usual_grouping(schema: Schema, sample: Sample) -> Grouping | None:
+    column = schema.spec.group_column(schema, sample)
+    return Grouping(column, None) if column else None
 
 
 def scanned(table: Table, schema: Schema) -> Scan:

@@ -28,7 +28,7 @@ _KEPT = ("bad-date", "bad-weight")
 
 @dataclass(frozen=True)
 class Grouping:
-    """The column of --split-by, and its clock if it holds dates."""
+    """The column of --split-by, or the one that a task splits by, and its clock if it holds dates."""
 
     column: str
     clock: Clock | None
@@ -62,7 +62,7 @@ def weight_of(origin: Origin, column: str, row: Row) -> float:
 class Scan:
     """The arrays have a row for each good row of the table:
 
-    `numbers`: where it is in `origin`. `sizes`: its characters and words.
+    `numbers`: where it is in `origin`. `sizes`: its two sizes, in the task's `size_units`.
     `texts`, `targets`: hashes of these. Texts that differ only in case or spacing have the same.
     `groups`: what the split must not part, or its moment.
     `classes`: what `TaskSpec.classes` gives. `weights`: those of --weight.
@@ -79,6 +79,7 @@ class Scan:
     dated: bool
     findings: list[Finding]
     arrays: Arrays
+    grouped_by: str | None = None
 
     @classmethod
     def of(cls, stored: Stored) -> "Scan":
@@ -90,6 +91,7 @@ class Scan:
             schema=Schema.from_json(stored.facts["schema"]),
             findings=[Finding(**finding) for finding in stored.facts["findings"]],
             arrays=stored.arrays,
+            grouped_by=stored.facts.get("grouped_by"),
             **facts,
         )
 
@@ -143,12 +145,12 @@ def write_scan(
             corpus.add(spec.documents(schema, examples))
         texts, targets = fingerprint.add(examples)
         lines = [*map("[{}]".format, texts)] if spec.has_array_targets else [*map("[{},{}]".format, texts, targets)]
-        plain = [normalised("\0".join(row)) for row in examples.texts]
+        plain = [normalised("\0".join(row)) for row in spec.contents(examples.texts)]
         arrays = {
             "rows": np.frombuffer("".join(lines).encode(), np.uint8),
             "ends": end + np.cumsum([*map(len, lines)]),
             "numbers": np.array(examples.numbers, np.int64),
-            "sizes": _sizes(examples.texts, plain),
+            "sizes": spec.sizes(examples.texts, plain),
             "texts": hashes(plain),
             "targets": _repeating_hashes(targets),
             "classes": spec.classes(schema, examples, counts),
@@ -176,13 +178,9 @@ def write_scan(
         "counts": {name: counts[name] for name in spec.class_names(schema)},
         "bad_rows": sum(found.count for found in findings if found.level == "error" and found.kind not in _KEPT),
         "dated": bool(grouping and grouping.clock),
+        "grouped_by": grouping and grouping.column,
         "findings": [*map(asdict, findings)],
     }
-
-
-def _sizes(rows: Sequence[tuple[str, ...]], plain: Sequence[str]) -> Array:
-    words = [text.count(" ") + len(row) if text else 0 for row, text in zip(rows, plain, strict=True)]
-    return np.stack([[*map(len, map("".join, rows))], words], axis=1).astype(np.int32)
 
 
 def _repeating_hashes(texts: Sequence[str]) -> Array:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from snugfit.data.media.embedded import is_stored_file, location_of
 from snugfit.errors import DataError, did_you_mean, listing
 
 Cell = str | list[str]
@@ -128,6 +129,8 @@ def to_text(value: Any) -> str:
         return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
+    if not isinstance(value, str | int | float | list) and (location := location_of(value)):
+        return location
     if isinstance(value, dict | list | tuple):
         nested = Nested(_whole_characters(_to_json(value) if isinstance(value, dict) else str(value)))
         nested.value = value
@@ -198,7 +201,7 @@ def _plain(value: Any) -> Any:
             return int(value) if len(value) < 18 and value.isdecimal() else json.loads(value)
         return _plain(value.value) if isinstance(value, Nested) else to_text(value)
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not is_stored_file(value):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

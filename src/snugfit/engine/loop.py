@@ -106,6 +106,9 @@ class Loop:
     def _learn(self) -> dict[str, Any]:
         started, state = time.perf_counter(), self.state
         rows, lr = self.sampler.at(state.step), self.schedule.at(state.step)
+        if self.step_runner.objective.reads_ahead:
+            for step in range(state.step, min(state.step + 2, self.schedule.end)):
+                self.step_runner.read_ahead(self.sampler.at(step), self.recipe.seed, step)
         losses, norm = self.step_runner.gradient(rows, self.recipe.seed, state.step, self.updater, state.scale)
         loss = float(losses.sum() / self.step_runner.objective.weights[rows].sum())
         if not (math.isfinite(loss) and math.isfinite(norm)):

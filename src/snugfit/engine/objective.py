@@ -30,11 +30,16 @@ class Objective(ABC):
     """Whether every step reaches the same weights, so that gradients can stay allocated."""
     couples_rows = False
     """Whether a row's loss depends on the other rows of its step, as with in-batch negatives."""
+    reads_ahead = False
+    """Whether its rows are files to decode."""
     stats: dict[str, float] | None = None
     """What to log of the latest step, where its loss says little."""
 
     def prepare(self, rows: Rows, rng_key: RngKey) -> None:  # noqa: B027
         """Before a step's passes: sample, or look up what they need. Each process is given all the step's rows."""
+
+    def read_ahead(self, rows: Rows, rng_key: RngKey) -> None:  # noqa: B027
+        """Start to read these rows in the background. They are this process's share of a step that is still to come."""
 
     def roll_out(self, step_runner: StepRunner, rows: Rows, rng_key: RngKey) -> tuple[StepRunner, Rows] | None:
         """Run the model before the step's passes, in every process.

@@ -105,6 +105,10 @@ class StepRunner:
             if not (overflowed and scale.lower()):
                 return losses, norm
 
+    def read_ahead(self, rows: Rows, seed: int, step: int) -> None:
+        own = self.objective.share(rows, self.process_group.size)[self.process_group.rank]
+        self.objective.read_ahead(rows[own], keys.RngKey(seed, step, own))
+
     def together(
         self, work: Callable[[MicrobatchConfig], Output],
         around: Callable[[], AbstractContextManager[None]] = nullcontext,

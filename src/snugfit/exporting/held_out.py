@@ -22,12 +22,12 @@ _MOST_ROWS = 2000
 
 def to_json(scan: Scan, rows: Rows | None) -> dict[str, Any]:
     """`rows` are those of the scan that were held out, if not all."""
-    examples = _sample(scan, rows)
+    examples = scan.schema.spec.portable(_sample(scan, rows))
     return {"schema": asdict(scan.schema), "texts": examples.texts, "targets": examples.targets.tolist()}
 
 
 def stored(folder: RunFolder) -> tuple[Schema, Examples] | None:
-    if not (kept := folder.details().get("held_out")):
+    if not (kept := folder.details().get("held_out")) or not kept["texts"]:
         return None
     schema = Schema.from_json(kept["schema"])
     targets = np.array(kept["targets"]) if schema.spec.has_array_targets else objects(kept["targets"])

@@ -1,4 +1,4 @@
-"""A model that reads text in one pass, as an ONNX graph with the stock model's inputs and outputs."""
+"""A model that reads a row in one pass, as an ONNX graph with the stock model's inputs and outputs."""
 
 import logging
 import warnings
@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from snugfit.data.media.audio import RATE
 from snugfit.errors import ModelError
 from snugfit.inference.runtimes import ONNX_FILE
 from snugfit.models.hub import quietly
@@ -42,8 +44,7 @@ def write(source: ModelSource, head: Head, folder: Path, int8: bool) -> None:
     with quietly():
         model.set_attn_implementation("eager")
     model.config.use_cache = False
-    encoded = source.tokenizer(["Rows of unequal length .", "One .", "And a third ."], padding=True)
-    example = {name: torch.tensor(rows) for name, rows in encoded.items()}
+    example = _example(source, head)
     graph = _Graph(model, list(example), _OUTPUTS.get(head, ["logits"])).eval()
     if head is Head.LABELS:
         _trim_last_layer(graph, list(example.values()))
@@ -57,6 +58,17 @@ def write(source: ModelSource, head: Head, folder: Path, int8: bool) -> None:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     is_large = sum(value.const_value.nbytes for value in traced.graph.initializers.values()) > _LARGEST_WHOLE_FILE
     onnxscript.ir.save(traced, folder / ONNX_FILE, external_data=f"{ONNX_FILE}.data" if is_large else None)
+
+
+def _example(source: ModelSource, head: Head) -> dict[str, Tensor]:
+    """A clip's graph takes no attention mask, so the clips of a batch must be of one length."""
+    if head is Head.IMAGE_LABELS:
+        encoded = source.tokenizer([np.zeros((64, 64, 3), np.uint8)] * 3, return_tensors="np")
+    elif head is Head.AUDIO_LABELS:
+        encoded = source.tokenizer([np.zeros(RATE, np.float32)] * 3, sampling_rate=RATE, return_attention_mask=False)
+    else:
+        encoded = source.tokenizer(["Rows of unequal length .", "One .", "And a third ."], padding=True)
+    return {name: torch.from_numpy(np.array(rows)) for name, rows in encoded.items()}
 
 
 @torch.no_grad()
@@ -79,7 +91,7 @@ def _trace(graph: _Graph, example: list[Tensor], name: str) -> Any:
                 (example,),
                 input_names=graph.inputs,
                 output_names=graph.outputs,
-                dynamic_shapes=([{0: "batch", 1: "sequence"}] * len(example),),
+                dynamic_shapes=([{0: "batch"} | ({1: "sequence"} if one.dim() == 2 else {}) for one in example],),
                 opset_version=_OPSET,
                 verbose=False,
             )

@@ -108,6 +108,8 @@ def _load_weights(
 
     device = choose_device(execution.device, process_group.local_rank, process_group.local_size)
     is_fixed = device.kind == "xla"
+    if is_fixed and head.reads_media:
+        raise SettingsError("A model for images or audio cannot run on XLA. Give --device cpu.")
     execution = replace(execution, speedups=execution.speedups and not is_fixed)
     precision = stored["precision"] if stored.get("precision") == device.default_precision() else "fp32"
     storage = stored.get("storage", "fp32")
@@ -130,7 +132,7 @@ def _load_weights(
         kernels=kernels,
     )
     execution = replace(execution, memory=execution.memory or device.default_budget(process_group.local_size))
-    is_tight = memory.inference(4 * (stored.get("max_length") or source.max_length(None))).peak > (
+    is_tight = shape.table and memory.inference(4 * (stored.get("max_length") or source.max_length(None))).peak > (
         execution.memory or 0
     )
     if is_tight and not head.has_vocabulary and not (device.is_cpu or is_fixed):
@@ -143,7 +145,7 @@ def _load_weights(
     model = source.load_trained(head, storage)
     if storage != "fp32":
         quantized.narrow(model, storage, device.torch)
-    if memory.table:
+    if memory.table == shape.table:
         move(model, device.torch)
     else:
         _move_all_but_the_table(model, device)

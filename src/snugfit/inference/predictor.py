@@ -31,6 +31,11 @@ class Predictor(ABC):
     ) -> "Predictor":  # fmt: skip
         """`stored` is the manifest, which is empty for a model that snugfit did not train."""
 
+    @property
+    def language(self) -> str | None:
+        """The one that a speech model was trained on."""
+        return None
+
     def with_prompt(self, prompt: str | None) -> "Predictor":
         refuse_writing(self.schema.task, prompt)
         return self

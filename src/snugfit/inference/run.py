@@ -18,6 +18,7 @@ from snugfit.config.typed import GenerationSettings, Reward
 from snugfit.config.values import columns, whole
 from snugfit.data.conversations import holds_turns
 from snugfit.data.formats.sources import Source, label_file
+from snugfit.data.media.embedded import is_stored_file, medium_of
 from snugfit.data.schema import Schema
 from snugfit.data.schema.matching import open_table
 from snugfit.data.table import Table, as_given
@@ -117,7 +118,8 @@ class Run:
         Args:
             inputs: One text, dict or conversation; a list of those; a list of tuples for a model that reads several
                 texts; lists of words for a tagger; or any table that `train` takes. A file must be a `Path`, since a
-                `str` is read as a text.
+                `str` is read as a text. An image or a clip is its path, its file's bytes, a Pillow image, or
+                `{"array": samples, "sampling_rate": rate}`.
             text: The text column or columns of a table. By default those used in training.
             prompt: For a generative model, a template such as `"summarize: {dialogue}"`. By default the trained one.
             min_precision: For a classifier, answer only where it reached this precision on the validation data.
@@ -145,7 +147,7 @@ class Run:
             inputs = list(inputs)
             if not inputs:
                 return []
-            if not isinstance(inputs[0], Mapping):
+            if not isinstance(inputs[0], Mapping) or self._is_media(inputs[0]):
                 with showing_messages(quiet=True):
                     predictor = self._for(self._predictor, **options)
                     with threads.chosen():
@@ -374,12 +376,23 @@ class Run:
         return predictor if min_precision is None else predictor.abstaining(min_precision)
 
     def _is_one(self, inputs: Any) -> bool:
-        """Whether this is one row or one conversation."""
+        """Whether this is one row, one conversation, or one image or clip."""
+        if self._is_media(inputs):
+            return True
         if isinstance(inputs, Mapping):
             words = inputs.get("tokens") if self._predictor.schema.spec.reads_words else None
             has_words = isinstance(words, list) and all(isinstance(word, str) for word in words)
-            return has_words or any(isinstance(value, str) or self._is_conversation(value) for value in inputs.values())
+            is_cell = (
+                isinstance(one, str) or self._is_conversation(one) or self._is_media(one) for one in inputs.values()
+            )
+            return has_words or any(is_cell)
         return self._is_conversation(inputs)
+
+    def _is_media(self, value: Any) -> bool:
+        is_file = isinstance(value, PathLike) and medium_of(str(value))
+        is_pillows = hasattr(value, "getpixel")
+        is_stored = isinstance(value, bytes) or (isinstance(value, dict) and is_stored_file(value))
+        return bool((is_file or is_pillows or is_stored) and self._predictor.schema.spec.medium)
 
     def _is_conversation(self, value: Any) -> bool:
         return isinstance(value, list) and holds_turns(value[:1]) and not self.labels

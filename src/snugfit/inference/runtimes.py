@@ -39,6 +39,10 @@ class OnnxModel:
         found = self.runner.run(None, fed)
         return found[0] if len(found) == 1 else np.stack(found, -1)
 
+    def logits_of_one(self, inputs: dict[str, Array]) -> Array:
+        """Of one image or clip."""
+        return self.runner.run(None, {name: array[None] for name, array in inputs.items()})[0][0]
+
     def at_targets(self, batch: Sequences) -> Array:
         """The logits of the tokens that have a target."""
         grid, cells = self.logits(batch.inputs), np.flatnonzero(batch.inputs.padded(0)[1])[batch.places]

@@ -31,7 +31,7 @@ def screen(run: Run, data: Any, options: Mapping[str, Any], how: Generation | No
         if "schema" not in stored or (folder / EXPORT).is_file():  # An export loads at once anyway.
             return
         schema, prompt = Schema.from_json(stored["schema"]), options.get("prompt")
-        if "prompt" not in schema.spec.settings:
+        if not schema.spec.takes_generation_options:
             refuse_writing(schema.task, prompt or how or options.get("generate"))
         # Only language tasks ask for the outline.
         outline = saved_outline(str(folder)) or (Outline() if schema.spec.has_new_head else None)

@@ -22,7 +22,7 @@ _PROPORTIONS = (
     *("ndcg@10", "mrr@10", "recall@1", "recall@10", "recall@100", "preference_accuracy"),
 )
 _RANGES = dict.fromkeys(_PROPORTIONS, (0.0, 1.0)) | dict.fromkeys(("mcc", "kappa"), (-1.0, 1.0))
-_CORRELATIONS, _POSITIVE = ("pearson", "spearman"), ("rmse", "loss")
+_CORRELATIONS, _POSITIVE = ("pearson", "spearman"), ("rmse", "loss", "wer", "cer")
 _ROUNDING, _LARGEST_EXPONENT = 1e-9, 700
 
 

@@ -16,7 +16,7 @@ from snugfit.config import Recipe
 from snugfit.errors import FolderError, SettingsError, did_you_mean, listing, plural
 from snugfit.models import tokens
 from snugfit.models.hub import quietly
-from snugfit.models.layers import matrices, stacks
+from snugfit.models.layers import language_part, main_stack, matrices, stacks
 from snugfit.models.quantized import rounded_without_bias
 from snugfit.models.saving import writing
 from snugfit.models.source import Head, Model, output_layer
@@ -101,6 +101,12 @@ def adapt(
     `new` names the weights that the checkpoint lacks, and `added` the tokens. Both are always trained.
     """
     frozen = _frozen_layers(model, recipe.freeze)
+    if head.reads_media:
+        frozen = _frozen_in_media(model, head, recipe.freeze)
+        for part in frozen:
+            for weight in part.parameters(recurse=False):
+                weight.requires_grad_(False)
+        return _add_lora(model, head, recipe, frozen, new, added) if recipe.lora else None
     if head is Head.STATES and (pooler := getattr(model, "pooler", None)):  # No embedding reads it.
         pooler.requires_grad_(False)
     if recipe.lora:
@@ -128,13 +134,30 @@ def _frozen_layers(model: Model, count: int | None) -> set[nn.Module]:
     return {part for stack in stacks(model) for layer in stack[: count or 0] for part in layer.modules()}
 
 
+def _frozen_in_media(model: Model, head: Head, count: int | None) -> set[nn.Module]:
+    """Always a vision tower, and the convolutions that read a waveform. With every layer, all but the output layer."""
+    parts, stack = [*model.modules()], main_stack(model)
+    if head is Head.IMAGE_TEXT:
+        return {*parts} - {*language_part(model).modules()} | _frozen_layers(language_part(model), count)
+    convolutions = {*getattr(model.base_model, "feature_extractor", nn.Module()).modules()}
+    if count is None:
+        return convolutions
+    if count > len(stack):
+        raise SettingsError(
+            f"--freeze is {count}, and the model has {plural(len(stack), 'layer')}. Give {len(stack)} or fewer."
+        )
+    if count == len(stack) and not head.has_vocabulary:
+        return {*parts} - {output_layer(model)}
+    return {*parts[: parts.index(stack)], *stack[:count].modules()}
+
+
 def _add_lora(
     model: Model, head: Head, recipe: Recipe, frozen: set[nn.Module], new: Collection[str], added: Sequence[int]
 ) -> Adapter:
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(
-        task_type=_PEFT_TASKS[head],
+        task_type=_PEFT_TASKS.get(head),
         r=recipe.lora_rank,
         lora_alpha=recipe.lora_alpha or 2 * recipe.lora_rank,
         use_dora=recipe.lora_variant == "dora",
@@ -143,7 +166,7 @@ def _add_lora(
         modules_to_save=_whole_modules(model, head, new) or None,
         trainable_token_indices={name: list(added) for name in tokens.tables(model)} if added else None,
     )
-    table = model.get_input_embeddings()
+    table = model.get_input_embeddings() if added else None
     names = [name for name, part in model.named_modules(remove_duplicate=False) if part is table and added]
     with quietly(), tokens.tied_as_it_is(model) if added else nullcontext(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it rightly for GPT-2, and says so.
@@ -190,6 +213,9 @@ def _whole_modules(model: Model, head: Head, new: Collection[str]) -> list[str]:
     names = {name.rpartition(".")[0] for name in new}
     if head is Head.STATES:
         return sorted(names)
+    if head in (Head.IMAGE_LABELS, Head.AUDIO_LABELS, Head.CTC):
+        heads = [name for name, part in model.named_children() if [*part.parameters()] and not stacks(part)]
+        return [*heads, *sorted(name for name in names if name.partition(".")[0] not in heads)]
     if not head.has_vocabulary:
         heads = [name for name, part in model.named_children() if part is not model.base_model and [*part.parameters()]]
         others = sorted(name for name in names if name.partition(".")[0] not in heads)

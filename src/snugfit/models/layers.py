@@ -5,14 +5,29 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from transformers.pytorch_utils import Conv1D
 
 
 def stacks(module: nn.Module) -> list[nn.ModuleList]:
     """The outermost lists of layers: one, or an encoder's and a decoder's."""
     if isinstance(module, nn.ModuleList):
-        return [module] if len(module) else []
+        return [module] if len(module) and not isinstance(module, ParametrizationList) else []
     return [stack for child in module.children() for stack in stacks(child)]
+
+
+def main_stack(model: Any) -> nn.ModuleList:
+    """Of a model for images or audio: an encoder's, before a decoder's; otherwise the one with the most weights."""
+    found = stacks(model)
+    if model.config.is_encoder_decoder:
+        return found[0]
+    return max(found, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
+
+
+def language_part(model: Any) -> nn.Module:
+    """Of a vision-language model: the module that holds its token embedding and the layers that read it."""
+    table = model.get_input_embeddings()
+    return [part for part in model.modules() if stacks(part) and table in part.modules()][-1]
 
 
 def matrices(model: nn.Module) -> dict[str, Any]:

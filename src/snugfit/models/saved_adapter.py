@@ -72,6 +72,11 @@ class SavedAdapter:
             raise ModelError(
                 f"The adapter in {folder} needs its base model. {error.args[0]} If it has moved: {fix}"
             ) from None
+        if base.tokenizer is None:
+            raise ModelError(
+                f"{folder} is an adapter for a model of {base.form}, which snugfit loads only merged. Give its run, or "
+                "merge it with peft's merge_and_unload."
+            )
         tokenizer = (
             fetch(str(folder), load_tokenizer) if (folder / "tokenizer_config.json").is_file() else base.tokenizer
         )

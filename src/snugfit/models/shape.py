@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from snugfit.models.source import Head, Model
@@ -36,33 +37,63 @@ class Shape:
     """The trained ones inside the layers."""
     by_layer: tuple[tuple[int, int], ...] = ()
     """Each layer's weights that sharding cuts, and the trained ones among them."""
+    keeps_pairs: bool = True
+    """Whether stock attention holds a score for each pair of tokens."""
 
     @classmethod
     def of(cls, model: Model, head: Head) -> "Shape":
-        from snugfit.models.layers import matrices, own_weights, sides, stacks
+        from snugfit.models.layers import matrices, own_weights, sides
         from snugfit.models.quantized import quantizable
 
-        config = model.config.get_text_config()
-        table = model.get_input_embeddings().weight
-        outer = cls.of_config(config, head, getattr(config, "hidden_size", table.shape[1]))
+        table = None if head.reads_media else model.get_input_embeddings().weight
         trained = [weight for weight in model.parameters() if weight.requires_grad]
-        frozen = [not any(w.requires_grad for w in layer.parameters()) for stack in stacks(model) for layer in stack]
         return replace(
-            outer,
-            frozen_layers=0 if config.is_encoder_decoder else min(sum(frozen), outer.layers - 1),
-            vocabulary=len(table) if head.has_vocabulary else 0,
+            cls._of_media(model, head) if table is None else cls._of_text(model, head, table),
             weights=sum(weight.numel() for weight in model.parameters()),
             trained=sum(weight.numel() for weight in trained),
             quantizable=sum(math.prod(sides(linear)) for linear in quantizable(model)),
-            table=table.numel(),
-            table_width=table.shape[1],
-            trains_table=table.requires_grad,
             largest=max((weight.numel() for weight in trained if weight is not table), default=0),
             matrices=tuple(sides(linear) for linear in matrices(model).values() if linear.weight.requires_grad),
             by_layer=tuple(
                 (sum(w.numel() for w in own), sum(w.numel() for w in own if w.requires_grad))
                 for own in own_weights(model).values()
             ),
+        )
+
+    @classmethod
+    def _of_text(cls, model: Model, head: Head, table: Any) -> "Shape":
+        from snugfit.models.layers import stacks
+
+        config = model.config.get_text_config()
+        outer = cls.of_config(config, head, getattr(config, "hidden_size", table.shape[1]))
+        frozen = sum(_is_frozen(layer) for stack in stacks(model) for layer in stack)
+        return replace(
+            outer,
+            frozen_layers=0 if config.is_encoder_decoder else min(frozen, outer.layers - 1),
+            vocabulary=len(table) if head.has_vocabulary else 0,
+            table=table.numel(),
+            table_width=table.shape[1],
+            trains_table=table.requires_grad,
+        )
+
+    @classmethod
+    def _of_media(cls, model: Model, head: Head) -> "Shape":
+        """A model in stages, such as ResNet or Swin, counts as a transformer that keeps about as much for an image."""
+        from snugfit.models.layers import dropout_rates, language_part, main_stack
+
+        config = model.config.get_text_config() if head is Head.IMAGE_TEXT else model.config
+        stack = main_stack(language_part(model) if head is Head.IMAGE_TEXT else model)
+        if is_in_stages(config := getattr(config, "vision_config", config)):
+            layers = max(4, sum(getattr(config, "depths", ())) // 2)
+            outer = replace(cls.of_config(SimpleNamespace(is_encoder_decoder=False), head, 1024), layers=layers)
+        else:
+            outer = cls.of_config(config, head, config.hidden_size)
+        frozen = outer.layers * sum(map(_is_frozen, stack)) // len(stack)
+        drops_scores = any("Attention" in type(part).__name__ for part, _ in dropout_rates(model))
+        return replace(
+            outer,
+            frozen_layers=min(frozen, outer.layers - 1),
+            keeps_pairs=not is_in_stages(config) and (drops_scores or config._attn_implementation != "sdpa"),
         )
 
     @classmethod
@@ -92,6 +123,15 @@ class Shape:
             largest=0,
             matrices=(),
         )
+
+
+def is_in_stages(config: Any) -> bool:
+    """Whether a model for images shrinks them from layer to layer, and does not read one sequence of patches."""
+    return hasattr(config, "depths") or not _size(config, "hidden_size") or not _size(config, "num_attention_heads")
+
+
+def _is_frozen(layer: Any) -> bool:
+    return not any(weight.requires_grad for weight in layer.parameters())
 
 
 def _size(config: Any, *names: str, every: bool = False) -> int:

@@ -23,6 +23,7 @@ from snugfit.utils.deferred import nn, torch, transformers
 
 if TYPE_CHECKING:
     from snugfit.models.saved_adapter import SavedAdapter
+    from snugfit.tasks.spec import TaskSpec
 
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,11 @@ class Head(Enum):
     CAUSAL = "AutoModelForCausalLM"
     MASKED = "AutoModelForMaskedLM"
     STATES = "AutoModel"
+    IMAGE_LABELS = "AutoModelForImageClassification"
+    AUDIO_LABELS = "AutoModelForAudioClassification"
+    SPEECH = "AutoModelForSpeechSeq2Seq"
+    CTC = "AutoModelForCTC"
+    IMAGE_TEXT = "AutoModelForImageTextToText"
 
     @property
     def loader(self) -> Any:
@@ -49,23 +55,34 @@ class Head(Enum):
 
     @property
     def has_vocabulary(self) -> bool:
-        return self in (Head.SEQ2SEQ, Head.CAUSAL, Head.MASKED)
+        return self in (Head.SEQ2SEQ, Head.CAUSAL, Head.MASKED, Head.SPEECH, Head.CTC, Head.IMAGE_TEXT)
+
+    @property
+    def reads_media(self) -> bool:
+        return self in _MEDIA_NEEDS
 
     @property
     def noun(self) -> str:
         nouns = {Head.LABELS: "classifier", Head.TAGS: "tagger", Head.ANSWERS: "model for extractive-qa"}
+        nouns |= {Head.IMAGE_LABELS: "image classifier", Head.AUDIO_LABELS: "audio classifier"}
+        nouns |= dict.fromkeys([Head.SPEECH, Head.CTC], "model for speech recognition")
         return (nouns | {Head.STATES: "embedding model"}).get(self, "language model")
 
     @property
     def example(self) -> str:
         """A model that can have this head."""
-        return _NEEDS.get(self, _NEEDS[Head.MASKED])[1]
+        return _MEDIA_NEEDS.get(self) or _NEEDS.get(self, _NEEDS[Head.MASKED])[1]
 
 
 _NEEDS = {
     Head.SEQ2SEQ: ("encoder-decoder", "google/flan-t5-small"),
     Head.CAUSAL: ("decoder", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     **dict.fromkeys([Head.MASKED, Head.TAGS, Head.ANSWERS], ("encoder", "distilbert/distilbert-base-uncased")),
+}
+_MEDIA_NEEDS = {
+    Head.IMAGE_LABELS: "facebook/dinov2-small",
+    **dict.fromkeys([Head.AUDIO_LABELS, Head.SPEECH, Head.CTC], "openai/whisper-tiny"),
+    Head.IMAGE_TEXT: "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
 
 
@@ -74,6 +91,7 @@ class ModelSource:
     """Opening one reads no weights. With an `adapter`, it is the base model with that merged in.
 
     `rules` is the `data_version` of the run that it is opened for. Only a model from the Hub has a `commit`.
+    One for images or audio has no `tokenizer` until it is made a `MediaSource`.
     """
 
     name: str
@@ -105,8 +123,10 @@ class ModelSource:
         commit = hub.latest_commit(name)
         if commit:
             _download_own_files(hub.at_commit(name, commit))
-        parts = (fetch(hub.at_commit(name, commit), load) for load in (AutoConfig.from_pretrained, load_tokenizer))
-        return replace(cls._padded(name, *parts), commit=commit)
+        config = fetch(pinned := hub.at_commit(name, commit), AutoConfig.from_pretrained)
+        if (source := cls(name, config, None, commit=commit)).form in ("images", "audio"):
+            return source
+        return replace(cls._padded(name, config, fetch(pinned, load_tokenizer)), commit=commit)
 
     @classmethod
     def _padded(cls, name: str, config: Any, tokenizer: Any, adapter: SavedAdapter | None = None) -> ModelSource:
@@ -150,6 +170,8 @@ class ModelSource:
         from transformers.models.auto import modeling_auto
 
         kind = self.config.model_type
+        if medium := self._medium:
+            return medium
         if self.config.is_encoder_decoder:
             return "encoder-decoder"
         reads_both_ways = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind == "xlnet"
@@ -157,10 +179,39 @@ class ModelSource:
         return "decoder" if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder else "encoder"
 
     @property
+    def _medium(self) -> str | None:
+        """None if transformers has a head for texts on it too."""
+        from transformers.models.auto import modeling_auto as known
+
+        kind = self.config.model_type
+        if kind in known.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES or self.was_saved_as("ForCausalLM"):
+            return None
+        if kind in known.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
+            return "images"
+        return "audio" if kind in known.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES else None
+
+    @property
+    def is_only_for_image_chat(self) -> bool:
+        from transformers.models.auto import modeling_auto as known
+
+        kind = self.config.model_type
+        reads_text = kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or self.config.is_encoder_decoder
+        return kind in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not reads_text
+
+    def head_for(self, spec: TaskSpec) -> Head:
+        return Head(spec.auto_class)
+
+    def identifying_weight(self, model: Model, new: set[str]) -> torch.Tensor:
+        """One that tells this checkpoint from others. `new` names those that it lacks."""
+        # New rows are worked out from the others, and their last bits differ between machines.
+        return model.get_input_embeddings().weight[: self.added_tokens.start or None]
+
+    @property
     def outline(self) -> Outline:
         """T5's config holds the words that ask it for a summary."""
         known = getattr(self.config, "task_specific_params", None) or {}
-        named = self.config.id2label if self.was_saved_as("ForSequenceClassification") else {}
+        is_classifier = any(self.was_saved_as(f"For{kind}Classification") for kind in ("Sequence", "Image", "Audio"))
+        named = self.config.id2label if is_classifier else {}
         labels = tuple(str(named[place]) for place in sorted(named)) * (self.config.problem_type != "regression")
         return Outline(self.form, known.get("summarization", {}).get("prefix", ""), labels)
 
@@ -203,9 +254,16 @@ class ModelSource:
             raise ModelError(
                 f"{self.name} is an exported model, which cannot be trained. Give the run that it was made from."
             )
+        if head.reads_media:
+            return
+        if self.form in ("images", "audio"):
+            raise ModelError(
+                f"{task} needs a text model, and {self.name} reads {self.form}. Give another --model, such as "
+                f"{head.example}, or another --task."
+            )
         form, example = _NEEDS.get(head, (self.form, ""))
         if form != self.form:
-            suited = [spec for spec in all_specs() if Head(spec.auto_class).has_vocabulary]
+            suited = [spec for spec in all_specs() if Head(spec.auto_class).has_vocabulary and not spec.medium]
             other = " or ".join(spec.name for spec in suited if _NEEDS[Head(spec.auto_class)][0] == self.form)
             start = f"{task} needs {'a' if form == 'decoder' else 'an'} {form} model, and {self.name} is not one"
             if self.form == "encoder" and self.config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
@@ -305,7 +363,7 @@ class ModelSource:
             log.warning(
                 f"The new model loses {len(lost):,} of the labels of {self.name}, which the data lacks: "
                 f"{listing(lost, _MOST_LISTED)}. To keep them, add rows with those labels"
-                f"{', or give --keep-labels' * (head is Head.LABELS)}."
+                f"{', or give --keep-labels' * (head is Head.LABELS or head.reads_media)}."
             )
 
     def _warn_of(self, missing: set[str]) -> None:

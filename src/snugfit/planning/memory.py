@@ -105,6 +105,8 @@ class ModelMemory:
     shares: bool = True
     # The tokens that all training rows have in common at their start.
     prefix: int = 0
+    # What decoding images or audio holds, and what one row's frozen first layers do.
+    inputs: int = 0
 
     @property
     def target(self) -> Target:
@@ -163,7 +165,7 @@ class ModelMemory:
                 self.shapes,
                 attends_across=shape.has_source,
             )
-        pair = 4 * self.shape.heads * (self.family or Copies).pair_copies * self.correction
+        pair = 4 * self.shape.heads * (self.family or Copies).pair_copies * self.correction * shape.keeps_pairs
         padded = 3 * self._width * self.shape.width / self._layer if self.family else 1.0
         return Cost(padded, pair / self._layer, self.shapes, attends_across=shape.has_source)
 
@@ -231,7 +233,7 @@ class ModelMemory:
         if self.device.is_cpu:
             activations = max(activations, cost * self._layer + self.scoring / SLACK)
         in_place = self.device.is_cpu and self.family and self.precision == "fp32"
-        other = pool + self.base + WARM_UP + (0 if in_place else largest) + self._casts + self._kernels
+        other = pool + self.base + self.inputs + WARM_UP + (0 if in_place else largest) + self._casts + self._kernels
         footprint = training_footprint(
             trained, largest, recipe.optimizer, microbatch.offload, activations, other, self.device
         )
@@ -255,9 +257,8 @@ class ModelMemory:
             cost, MicrobatchConfig(int(cost), 0).chunk if cost < 2048 or not self.device.is_cpu else 512
         )
         activations = SLACK * cost * self._layer + logits
-        return MemoryFootprint(
-            weights, 0, 0, activations, self.base + WARM_UP + self._casts + self._kernels, ends, activations / SLACK
-        )
+        other = self.base + self.inputs + WARM_UP + self._casts + self._kernels
+        return MemoryFootprint(weights, 0, 0, activations, other, ends, activations / SLACK)
 
     def _logits(self, cost: float, chunk: int) -> float:
         held = min(cost, chunk) * (1 if self.precision == "fp32" else 2) if self.chunked else 4 * cost
@@ -302,13 +303,15 @@ class ModelMemory:
 
 def measure_kept(module: nn.Module, forward: Callable[[], object]) -> int:
     """The bytes that a forward pass keeps for the backward one, but for the weights."""
+    from torch.multiprocessing.reductions import StorageWeakRef
+
     weights = {weight.untyped_storage().data_ptr() for weight in module.parameters()}
-    kept: dict[int, Tensor] = {}
+    kept: dict[StorageWeakRef, int] = {}  # Measuring must not itself hold them.
 
     def note(tensor: Tensor) -> None:
         if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in weights:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+            kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: torch.empty(0)):
         forward()
-    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+    return sum(kept.values())

@@ -17,7 +17,7 @@ from snugfit.data.checks import limits
 from snugfit.data.schema.prompts import columns_in
 from snugfit.errors import BudgetError, UserError
 from snugfit.runs.record import library_versions
-from snugfit.serving import chat_api, inference_api, search_api
+from snugfit.serving import chat_api, inference_api, search_api, uploads
 from snugfit.serving.batcher import Busy
 from snugfit.serving.inference_api import TooLarge
 from snugfit.serving.page import page_for
@@ -25,7 +25,8 @@ from snugfit.serving.service import Service
 from snugfit.tasks.language.problem import ContextTooLong
 
 MOST_BYTES = 2**20
-Body = TypeVar("Body", bound=BaseModel)
+Body = TypeVar("Body")
+Fields = TypeVar("Fields", bound=BaseModel)
 Answer = TypeVar("Answer")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _STATUS: dict[type[Exception], int] = {Busy: 429, TooLarge: 413, BudgetError: 413, ContextTooLong: 400, UserError: 422}
@@ -37,6 +38,7 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
     app = FastAPI(title="snugfit", version=library_versions()["snugfit"], docs_url=None, redoc_url=None)
     guarded: dict[str, Any] = {"dependencies": [Depends(_watchdog(api_key, loopback))]}
     schema = service.schema
+    most = uploads.MOST_BYTES if schema.spec.medium else MOST_BYTES
     page, page_headers = page_for(schema.spec)
     for kind in (*_STATUS, HTTPException, ValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
@@ -67,25 +69,30 @@ def make_app(service: Service, api_key: str | None, loopback: str | None) -> Fas
     @app.post("/", include_in_schema=False, **guarded)
     @app.post("/predict", openapi_extra=_described(inference_api.Prediction), **guarded)
     async def predict(request: Request) -> Response:
-        return await _answer(request, inference_api.Prediction, partial(inference_api.predict, service))
+        parse = uploads.as_prediction if schema.spec.medium else _json(inference_api.Prediction)
+        return await _answer(request, parse, partial(inference_api.predict, service), most)
 
     @app.post("/v1/chat/completions", openapi_extra=_described(chat_api.ChatRequest), **guarded)
     async def chat(request: Request) -> Response:
-        return await _answer(request, chat_api.ChatRequest, partial(chat_api.complete, service))
+        return await _answer(request, _json(chat_api.ChatRequest), partial(chat_api.complete, service), most)
 
-    _add_search_routes(app, service, guarded)
+    _add_further_routes(app, service, guarded)
     return app
 
 
-def _add_search_routes(app: FastAPI, service: Service, guarded: dict[str, Any]) -> None:
+def _add_further_routes(app: FastAPI, service: Service, guarded: dict[str, Any]) -> None:
+    @app.post("/v1/audio/transcriptions", **guarded)
+    async def transcriptions(request: Request) -> Response:
+        return await _answer(request, bytes, partial(uploads.transcribe, service, request.headers), uploads.MOST_BYTES)
+
     @app.post("/v1/embeddings", openapi_extra=_described(search_api.EmbeddingRequest), **guarded)
     async def embeddings(request: Request) -> Response:
-        return await _answer(request, search_api.EmbeddingRequest, partial(search_api.embed, service))
+        return await _answer(request, _json(search_api.EmbeddingRequest), partial(search_api.embed, service))
 
     @app.post("/v1/rerank", include_in_schema=False, **guarded)
     @app.post("/rerank", openapi_extra=_described(search_api.RerankRequest), **guarded)
     async def rerank(request: Request) -> Response:
-        return await _answer(request, search_api.RerankRequest, partial(search_api.rerank, service))
+        return await _answer(request, _json(search_api.RerankRequest), partial(search_api.rerank, service))
 
 
 def _watchdog(api_key: str | None, loopback: str | None) -> Callable[..., Awaitable[None]]:
@@ -102,11 +109,13 @@ def _watchdog(api_key: str | None, loopback: str | None) -> Callable[..., Awaita
     return watchdog
 
 
-async def _answer(request: Request, kind: type[Body], work: Callable[[Body], Awaitable[Answer]]) -> Answer:
+async def _answer(
+    request: Request, parse: Callable[[bytes], Body], work: Callable[[Body], Awaitable[Answer]], most: int = MOST_BYTES
+) -> Answer:
     """The work is cancelled if the client leaves first, or the server's time to stop runs out."""
     tasks: list[asyncio.Future[Any]] = []
     try:
-        tasks.append(asyncio.ensure_future(work(await _body(request, kind))))
+        tasks.append(asyncio.ensure_future(work(parse(await _body(request, most)))))
         tasks.append(asyncio.ensure_future(request.receive()))  # After the body, only a disconnection comes.
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         if not tasks[0].done():
@@ -119,16 +128,26 @@ async def _answer(request: Request, kind: type[Body], work: Callable[[Body], Awa
             task.cancel()
 
 
-async def _body(request: Request, kind: type[Body]) -> Body:
-    """It is read as JSON whatever type it claims, and no further than the limit."""
+async def _body(request: Request, most: int) -> bytes:
+    """It is read no further than the limit."""
     raw = bytearray()
     async for piece in request.stream():
-        if len(raw := raw + piece) > MOST_BYTES:
-            raise TooLarge(f"The body is larger than the limit of {MOST_BYTES:,} bytes. Send less at a time.")
-    body = kind.model_validate_json(raw)
-    if limits.is_too_deep(dict(body)):
-        raise limits.too_deep("The body")
-    return body
+        raw += piece
+        if len(raw) > most:
+            raise TooLarge(f"The body is larger than the limit of {most:,} bytes. Send less at a time.")
+    return bytes(raw)
+
+
+def _json(kind: type[Fields]) -> Callable[[bytes], Fields]:
+    """A body is read as JSON whatever type it claims."""
+
+    def parse(raw: bytes) -> Fields:
+        body = kind.model_validate_json(raw)
+        if limits.is_too_deep(dict(body)):
+            raise limits.too_deep("The body")
+        return body
+
+    return parse
 
 
 def _described(kind: type[BaseModel]) -> dict[str, Any]:

@@ -64,7 +64,8 @@ async def complete(service: Service, asked: ChatRequest) -> Response:
         raise SettingsError(f"This server does not support {listing(refused)}. Leave such fields out of the request.")
     options: dict[str, Any] = {"max_new_tokens": asked.max_completion_tokens or asked.max_tokens}
     options |= sampling(asked.temperature, asked.top_p, max(asked.top_k or 0, 0) or None, asked.seed)
-    given = service.schema.spec.chat_input(service.schema, read_history(asked.messages, "'messages'"))
+    spec = service.schema.spec
+    given = spec.chat_input(service.schema, read_history(asked.messages, "'messages'", spec.medium == "images"))
     tools = read_tools(asked.tools, "'tools'") if extra.get("tool_choice") != "none" else []
     choices = _choices(service, asked, tools, is_conversation=isinstance(given, list))
     loop, pieces = asyncio.get_running_loop(), asyncio.Queue[Piece]()

@@ -46,7 +46,8 @@ class Parameters(BaseModel):
 
 class Prediction(BaseModel):
     inputs: Any = Field(
-        description="A text, an object with a text for each of the model's columns, or a list of these."
+        description="A text, an object with a text for each of the model's columns, an image or a clip in base64, or a "
+        "list of these."
     )
     parameters: dict[str, Any] | None = Field(
         None, json_schema_extra={"properties": Parameters.model_json_schema()["properties"]}
@@ -106,6 +107,8 @@ def _is_conversation(given: Any, schema: Schema) -> bool:
 
 
 def _input(given: Any, schema: Schema) -> Any:
+    if schema.spec.medium:
+        return schema.spec.served_input(given)
     if isinstance(given, Mapping):
         options = (schema.text_columns, ("question", "context"), ("text", "text_pair"), ("text",))
         names = next((names for names in options if names and all(name in given for name in names)), ())

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from snugfit.tasks.spec import TaskSpec
 
-_POLICY = "default-src 'none'; connect-src 'self'; img-src data:; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; connect-src 'self'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 
 
 def page_for(spec: TaskSpec) -> tuple[str, dict[str, str]]:

@@ -53,7 +53,7 @@ class Service:
         self.predictor = predictor
         self.schema = predictor.schema
         self.name = name
-        self.mask_token: str | None = predictor.source.tokenizer.mask_token
+        self.mask_token: str | None = None if self.schema.spec.medium else predictor.source.tokenizer.mask_token
         self._is_closing = False
         self.batcher = Batcher(self._run, self._run_joining)
         self._reply_formats: dict[bool, ReplyFormat] = {}

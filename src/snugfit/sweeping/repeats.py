@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit import metrics
-from snugfit.data.formats.retrieval import split_of
+from snugfit.data.formats.named_splits import training_split
 from snugfit.data.formats.sources import label_file
 from snugfit.data.load import kept_indices
 from snugfit.data.schema.matching import open_table
@@ -77,7 +77,7 @@ def _predict_held_out(sweep_runner: SweepRunner, splits: DatasetSplits, run: Run
         recipe, places = sweep_runner.recipe, splits.in_file(unpack_rows(record.held_out)).tolist()
         with showing_messages(quiet=True):
             labels = label_file(data, recipe.label)
-            data = split_of(data, "train") or data
+            data = training_split(data) or data
             table = open_table(data, splits.schema, recipe.header, recipe.encoding, scored=True, labels=labels)
             kept = kept_indices(table, splits.schema, recipe)
             places = [kept[place] for place in places]

@@ -1,7 +1,8 @@
 """A row as a model will get it, with the tokens that it is trained on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -26,6 +27,16 @@ class Preview(ABC):
     def example(self, scan: Scan) -> str:
         rows = np.arange(min(scan.size, _CANDIDATES))
         return self.show(next(scan.examples(rows[self.row_to_show(scan, rows) :][:1])))
+
+
+@dataclass(frozen=True)
+class DescribedRow(Preview):
+    """For a row that is no text."""
+
+    describe: Callable[[Examples], str]
+
+    def show(self, row: Examples) -> str:
+        return self.describe(row)
 
 
 def marked(tokenizer: Any, ids: Any, marks: Sequence[str | None]) -> str:

@@ -24,6 +24,12 @@ _TASKS: dict[str, "str | TaskSpec"] = {
     "preference": "snugfit.tasks.alignment.spec:PreferenceSpec",
     "reward": "snugfit.tasks.alignment.spec:RewardSpec",
     "grpo": "snugfit.tasks.alignment.spec:GrpoSpec",
+    "image-classification": "snugfit.tasks.media.spec:ImageClassificationSpec",
+    "image-multi-label": "snugfit.tasks.media.spec:ImageMultiLabelSpec",
+    "image-regression": "snugfit.tasks.media.spec:ImageRegressionSpec",
+    "audio-classification": "snugfit.tasks.media.spec:AudioClassificationSpec",
+    "speech-recognition": "snugfit.tasks.media.spec:SpeechRecognitionSpec",
+    "image-chat": "snugfit.tasks.media.spec:ImageChatSpec",
 }
 MAXIMISE, MINIMISE = 1, -1
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from snugfit.config import Recipe
 from snugfit.data.checks.findings import Finding, Notes
-from snugfit.data.examples import Examples
+from snugfit.data.examples import Examples, Texts
 from snugfit.data.hashes import normalised
 from snugfit.data.scan import Scan
 from snugfit.data.schema import Schema
@@ -91,10 +91,18 @@ class TaskSpec(ABC):
 
     generates: ClassVar[bool] = False
     takes_conversations: ClassVar[bool] = False
+    needs_lora: ClassVar[bool] = False
+    medium: ClassVar[Literal["images", "audio"] | None] = None
+    """What its model reads in place of text. A row's texts are then a `MediaRow`."""
+    size_units: ClassVar[tuple[str, str]] = ("characters", "words")
 
     @property
     def has_array_targets(self) -> bool:
         return self.label_form is not None
+
+    @property
+    def takes_generation_options(self) -> bool:
+        return "prompt" in self.settings
 
     @abstractmethod
     def task_class(self) -> "type[Task]":
@@ -107,6 +115,10 @@ class TaskSpec(ABC):
     def overfits_early(self, schema: Schema) -> bool:
         """If so, a small model's layers learn at a lower rate, and its output layer at a higher one."""
         return False
+
+    def is_few_shot(self, scan: Scan, recipe: Recipe) -> bool | None:
+        """The default for --few-shot, where nothing rules it out. None leaves it to the rule for texts."""
+        return None
 
     def check_recipe(self, recipe: Recipe) -> None:  # noqa: B027
         """Raise `SettingsError` for what else the task cannot take."""
@@ -143,6 +155,19 @@ class TaskSpec(ABC):
     def needs_every_text(self, schema: Schema) -> bool:
         """Whether one text cannot stand for all the text columns."""
         return True
+
+    def contents(self, rows: Texts) -> Texts:
+        """What tells rows apart, in a fingerprint and among duplicates."""
+        return rows
+
+    def sizes(self, rows: Texts, plain: Sequence[str]) -> Array:
+        """Each row's, in `size_units`. `plain` has its contents, joined and normalised."""
+        words = [text.count(" ") + len(row) if text else 0 for row, text in zip(rows, plain, strict=True)]
+        return np.stack([[*map(len, map("".join, rows))], words], axis=1).astype(np.int32)
+
+    def group_column(self, schema: Schema, sample: Sample) -> str | None:
+        """The default for --split-by."""
+        return None
 
     def class_names(self, schema: Schema) -> Sequence[str]:
         """What `classes` counts."""
@@ -195,6 +220,14 @@ class TaskSpec(ABC):
     def show_row(self, schema: Schema, texts: Sequence[str], target: Any) -> dict[str, Any]:
         """A row for the report: its `texts`, its target as `expected`, and any `spans` in its last text."""
 
+    def shown_media(self, texts: Sequence[str]) -> list[str]:
+        """Small copies of a row's images or audio for the report, as data URIs."""
+        return []
+
+    def served_input(self, given: Any) -> str:
+        """For a task with a `medium`: what the predictor gets for an input in a request. It is never a path."""
+        raise NotImplementedError
+
     def opens(self, source: "ModelSource") -> bool:
         """Whether a model that snugfit did not train is clearly for this task, or for one that shares its predictor."""
         return False
@@ -214,6 +247,10 @@ class TaskSpec(ABC):
     def stand_ins(self, schema: Schema, lines: Sequence[str]) -> Examples:
         """Rows with no targets, to try an export on where there is no data."""
         return Examples.of([((line,) * max(1, len(schema.text_columns)), ()) for line in lines])
+
+    def portable(self, examples: Examples) -> Examples:
+        """Those of these rows that a run folder keeps for checking an export. They name no other file."""
+        return examples
 
     def export_sample(self, examples: Examples, tokenizer: Any) -> tuple[Examples, Examples]:
         """The rows on which an export is scored, and those on which its predictions are compared."""

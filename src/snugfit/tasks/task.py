@@ -25,9 +25,10 @@ from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
 from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Answers, Assessment
-from snugfit.models.source import Head, Model, ModelSource
+from snugfit.models.source import Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
+from snugfit.runtime.device import Device
 from snugfit.speedups.networks import Network, Padded
 from snugfit.speedups.tuning import choose_network
 from snugfit.tasks.preview import Preview
@@ -41,6 +42,11 @@ MOST_HEAD_ROWS = 4000
 _BYTES_A_SCORED_ROW = 160
 # In fewer rows, too few words repeat.
 _ROWS_FOR_A_LEXICON = 10_000
+
+
+def log_before(split: str, scores: Scores) -> None:
+    shown = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+    log.info(f"{'Validation' if split == 'eval' else 'Test'} before training: {shown}")
 
 
 class Task(ABC):
@@ -68,9 +74,14 @@ class Task(ABC):
         self.source = source
         self.recipe = recipe
         self.rules = TokenRules.of(recipe)
-        self.head = Head(splits.schema.spec.auto_class)
+        self.head = source.head_for(splits.schema.spec)
         self.metric_names = (*splits.schema.spec.metrics, "loss")
         self.eval_rows = splits.eval_rows
+
+    @classmethod
+    def configure(cls, source: ModelSource, splits: DatasetSplits, recipe: Recipe) -> tuple[ModelSource, Recipe]:
+        """The model as this data needs it, and the recipe with the task's own defaults."""
+        return source, recipe
 
     @abstractmethod
     def preview(self) -> Preview:
@@ -181,6 +192,10 @@ class Task(ABC):
     def scoring_bytes(self) -> int:
         """What scoring all the validation or test rows holds on the host, beside the model."""
         return _BYTES_A_SCORED_ROW * max(len(self.eval_rows), self.splits.test_size)
+
+    def input_bytes(self, device: Device) -> int:
+        """What reading images or audio takes of the budget, beside the layers' activations."""
+        return 0
 
     def scored_rows(self, evaluations: int) -> int:
         """In all the run's scoring after its first step."""

@@ -24,6 +24,7 @@ def is_few_shot(found: LoadedData, recipe: Recipe) -> bool:
         flag(name) for name in _RULED_OUT if getattr(recipe, name) is not None and getattr(recipe, name) is not False
     ]
     others += ["--eval"] * bool(found.evaluation) + ["--keep all"] * (recipe.keep == "all")
+    others += [f"a split by {scan.grouped_by!r}"] * bool(scan.grouped_by)
     others += ["--no-fit-head"] * (recipe.fit_head is False)
     if recipe.few_shot:
         if others:
@@ -35,6 +36,8 @@ def is_few_shot(found: LoadedData, recipe: Recipe) -> bool:
         return True
     is_few = 2 * FOLDS <= scan.size <= min(_USUAL_MOST_ROWS, _ROWS_A_CLASS * len(scan.schema.labels))
     is_open = not (others or found.drawn or any(getattr(recipe, name) for name in _OF_FINE_TUNING))
+    if (own := scan.schema.spec.is_few_shot(scan, recipe)) is not None:
+        return own and is_open and 2 * FOLDS <= scan.size <= _MOST_ROWS
     return is_few and is_open and len(scan.schema.text_columns) == 1 and _embeds(recipe.model)
 
 

@@ -62,7 +62,8 @@ def _save_weights(run_spec: RunSpec, model: Model, adapter: Adapter | None, stag
     quantized.restore(model)
     move(model, torch.device("cpu"))
     run_spec.device.release()
-    unslice(model)
+    if not task.head.reads_media:
+        unslice(model)
     task.hand_back(model)
     if adapter:
         adapter.save(staged / "adapter", run_spec.source.commit)

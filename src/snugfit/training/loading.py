@@ -272,4 +272,6 @@ def _corrected(memory: ModelMemory, run_spec: RunSpec, objective: Objective) -> 
     trial, slots = run_spec.task.trial(objective, rows, np.full(len(rows), 48)), np.arange(len(rows))
     kept = measure_kept(objective.module.train(), lambda: trial.forward(slots, RngKey(0, 0, slots)))
     plain = replace(memory, precision="fp32")
-    return replace(memory, correction=kept / plain.kept(plain.cost.of(trial.lengths)))
+    correction = kept / plain.kept(plain.cost.of(trial.lengths))
+    # Frozen layers keep nothing, but their pass takes memory too.
+    return replace(memory, correction=max(1, correction) if run_spec.task.head.reads_media else correction)

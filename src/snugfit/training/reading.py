@@ -48,9 +48,7 @@ def read_weights(run_spec: RunSpec, folder: Path | None) -> tuple[Model, Adapter
     with as_stored(run_spec.source.folder) if run_spec.shard and not run_spec.source.adapter else nullcontext():
         model, new = task.read_model()
     stored = StoredWeights.taken_from(model, new) if run_spec.shard else None
-    added = run_spec.source.added_tokens
-    # New rows are worked out from the others, and their last bits differ between machines.
-    checksum = zlib.crc32(raw_bytes(model.get_input_embeddings().weight[: added.start or None]))
+    checksum = zlib.crc32(raw_bytes(run_spec.source.identifying_weight(model, new)))
     with run_spec.source.failing(task.head, "cannot be adapted"):
         adapter = adapt(model, task.head, run_spec.recipe, new, run_spec.added_tokens)
     goes_on = bool(adapter and start.first_step)

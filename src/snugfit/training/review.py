@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 _SHOWN_CHARACTERS = 1500
 # The rows that are kept beyond the worst share so many characters.
 _FURTHER_CHARACTERS, _FEWEST_CHARACTERS = 600_000, 150
+# The worst rows of a list that keep a small copy of their images or audio.
+_WITH_MEDIA = 60
 # Once the rows are learnt by heart, what is left of their losses is noise.
 _LEAST_USUAL_LOSS = 0.05
 _LISTED_SHARE, _MOST_LISTED = 0.1, 10_000
@@ -80,7 +82,7 @@ def split_details(assessment: Assessment, scan: Scan, rows: Rows | None) -> dict
     places = np.array([case["row"] for case in assessment.cases], np.int64)
     worst, further = np.split(places if rows is None else rows[places], [MOST_CASES])
     each = _FURTHER_CHARACTERS // max(1, len(further) * len(scan.schema.text_columns))
-    given = _shown(scan, worst) + _shown(scan, further, min(_SHOWN_CHARACTERS, max(_FEWEST_CHARACTERS, each)))
+    given = _shown(scan, worst) + _shown(scan, further, min(_SHOWN_CHARACTERS, max(_FEWEST_CHARACTERS, each)), 0)
     cases = [{**row, **case} for row, case in zip(given, assessment.cases, strict=True)]
     details = {name: value for name, value in asdict(assessment).items() if name != "scores"}
     return details | {"cases": cases, "key": key, "rows": scan.size if rows is None else len(rows)}
@@ -127,7 +129,7 @@ def _highest_by_row(losses: Array, owners: Rows, size: int) -> Array:
     return highest
 
 
-def _shown(scan: Scan, rows: Rows, characters: int = _SHOWN_CHARACTERS) -> list[Case]:
+def _shown(scan: Scan, rows: Rows, characters: int = _SHOWN_CHARACTERS, with_media: int = _WITH_MEDIA) -> list[Case]:
     """A run folder holds no absolute path, so a file goes by the last part of its name."""
     cases = []
     for part in scan.examples(rows):
@@ -140,6 +142,8 @@ def _shown(scan: Scan, rows: Rows, characters: int = _SHOWN_CHARACTERS) -> list[
                 "unit": scan.origin.unit,
             }
             case |= scan.schema.spec.show_row(scan.schema, texts, target)
+            if len(cases) < with_media and (media := scan.schema.spec.shown_media(texts)):
+                case["media"] = media
             case["texts"] = [_clipped(text, characters) for text in case["texts"]]
             cases.append(case | {"expected": _clipped(case["expected"], _SHOWN_CHARACTERS)})
     return cases

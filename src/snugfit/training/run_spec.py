@@ -147,7 +147,8 @@ class RunSpec:
         most = np.max([block.max(0) for block in blocks(lengths, sampler.rows)], axis=0)
         limited = slice(1 if self.memory.shape.has_source else None)
         sampled = 0 if self.memory.shape.has_source else self.recipe.max_target_length or 0
-        most[limited] = np.minimum(most[limited], (self.recipe.max_length or 0) + sampled)
+        if self.recipe.max_length:
+            most[limited] = np.minimum(most[limited], self.recipe.max_length + sampled)
         longest = cost.of(most[None])
         steps = (np.minimum(lengths[sampler.at(n)], most) for n in range(min(sampler.steps_per_epoch, 200)))
         heaviest = heapq.nlargest(_STEPS_SHARED, steps, key=cost.of)
@@ -184,7 +185,7 @@ class RunSpec:
         others = {
             f"--max-length {length}": replace(self, recipe=replace(recipe, max_length=length))
             for length in (2048, 512, 256, 128, 64, 32)
-            if length < longest
+            if length < longest and recipe.max_length
         }
         for name, kind in KINDS.items():
             memory = self.memory if kind.element_wise else replace(self.memory, table=self.memory.shape.table)
@@ -308,8 +309,9 @@ def _set_up(
     extra = extra_metric(recipe.metric, start.own_metric, schema, recipe)
     name = recipe.model or defaults.model_for(splits, device, recipe)
     source = ModelSource.open(model or start.pinned(name)).under(recipe.data_version)
-    head = Head(spec.auto_class)
-    source.require(head, schema.task)
+    source.require(Head(spec.auto_class), schema.task)
+    source, recipe = spec.task_class().configure(source, splits, recipe)
+    head = source.head_for(spec)
     if recipe.model and not start.previous:
         defaults.check_language(splits, source)
     recipe = replace(recipe, few_shot=splits.is_few_shot, fit_head=defaults.fit_head(recipe, splits, source))
@@ -357,7 +359,8 @@ def _set_up(
     speedups = start.execution.speedups and not is_stock
     sliced = (int(np.count_nonzero(census)) + 2) * shape.table_width
     # A language model meets every id when it generates or is masked.
-    slices = speedups and not head.has_vocabulary and KINDS[recipe.optimizer].element_wise and can_slice(skeleton)
+    slices = speedups and not head.has_vocabulary and KINDS[recipe.optimizer].element_wise
+    slices = slices and shape.table > 0 and can_slice(skeleton)
     slices &= not str(start.execution.shard).startswith("zero")
     if start.checkpoint and start.previous:
         slices = "row slicing" in start.previous.speedups  # The checkpoint has that shape.
@@ -388,6 +391,7 @@ def _set_up(
         correction=_DORA_ACTIVATIONS if family and recipe.lora_variant == "dora" else 1,
         kernels=kernels,
         scoring=task.scoring_bytes(),
+        inputs=task.input_bytes(device),
         packs=not _began_padded(start),
         shares=shares,
         prefix=task.common_prefix() if shares and not _is_fixed(start.execution, device) else 0,
@@ -461,6 +465,8 @@ def _needs_stock_path(
         raise SettingsError("A sharded model cannot run on XLA or with --fixed-shapes. Give --shard none.")
     if device.kind == "xla" and execution.offload:
         raise SettingsError("On XLA the optimizer state cannot be offloaded. Leave out --offload.")
+    if is_sharded and head.reads_media:
+        raise SettingsError(f"{recipe.task} cannot be sharded. Give --shard none, and --lora to save memory.")
     if is_sharded and recipe.lora_variant == "dora":
         raise SettingsError("DoRA reads whole weight matrices, so it cannot be sharded. Give --shard none.")
     if is_sharded:

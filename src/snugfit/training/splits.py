@@ -120,7 +120,7 @@ def _held_out(scan: Scan, recipe: Recipe, share: float) -> Rows:
         if scan.dated
         else split.hold_out(strata, share, recipe.data_seed, groups)[1]
     )
-    if recipe.split_by and not len(rows) and not len(rows := split.hold_out_group(groups, share)):
+    if (recipe.split_by or scan.grouped_by) and not len(rows) and not len(rows := split.hold_out_group(groups, share)):
         raise DataError(
             f"Every row has the same {recipe.split_by!r}, so --split-by cannot split the data. Name another column."
         )
@@ -177,13 +177,13 @@ def _show(splits: DatasetSplits, recipe: Recipe) -> None:
         log.info(f"Texts:   {other.origin.name}; {plural(len(splits.unlabelled_rows), 'unlabelled row')}{left_out}")
     if splits.data.drawn:
         log.info(f"Stream:  reading the first {splits.data.drawn:,} rows, enough for --max-steps and --shuffle-buffer")
-    if recipe.split_by and len(splits.eval_rows):
+    if (column := recipe.split_by or training.grouped_by) and len(splits.eval_rows) and not splits.data.evaluation:
         how = (
             "the latest rows are held out for validation"
             if training.dated
             else "rows with the same value stay in the same split"
         )
-        log.info(f"Split:   by {recipe.split_by!r}; {how}")
+        log.info(f"Split:   by {column!r}; {how}")
     for line in describe(training, most_labels=12):
         log.info(line)
     report(splits.data.findings)

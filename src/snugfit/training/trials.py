@@ -21,7 +21,9 @@ def refusing(run_spec: RunSpec) -> AbstractContextManager[None]:
     """Loading takes the model through several passes, forward and back. Inside, one that fails is a refusal."""
     if run_spec.source.config.model_type in FAMILIES:
         return nullcontext()
-    return run_spec.source.failing(run_spec.task.head, "fails on a trial batch of text")
+    return run_spec.source.failing(
+        run_spec.task.head, f"fails on a trial batch of {run_spec.splits.schema.spec.medium or 'text'}"
+    )
 
 
 def try_out(run_spec: RunSpec, step_runner: StepRunner, memory_plan: MemoryPlan) -> None:
@@ -34,7 +36,8 @@ def try_out(run_spec: RunSpec, step_runner: StepRunner, memory_plan: MemoryPlan)
     def forward(places: Rows, microbatch: MicrobatchConfig) -> list[float]:
         return objective.forward(longest[places], None, ForwardOptions(chunk=microbatch.chunk))[0].tolist()
 
-    with source.failing(task.head, f"fails on a row of {task.lengths.max()} tokens, so a lower --max-length may help"):
+    advice = ", so a lower --max-length may help" * bool(run_spec.recipe.max_length)
+    with source.failing(task.head, f"fails on a row of {task.lengths.max()} tokens{advice}"):
         step_runner.each(objective.lengths[longest], objective.cost, forward)
     if task.head is Head.CAUSAL and _reads_ahead(run_spec, objective.module):
         raise source.refusal(

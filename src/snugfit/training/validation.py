@@ -1,6 +1,6 @@
 """Settings that do not go together, or cannot work on this device."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from snugfit.config import Recipe, flag
 from snugfit.errors import SettingsError
@@ -28,11 +28,13 @@ _TASK_SETTINGS = {
     "keep": "a task with labels or seq2seq, not {task}",
     "prompt": "a generative model, not {task}",
     "max_target_length": "the seq2seq or the grpo task, not {task}, where --max-length covers the whole row",
-    "source_language": "the seq2seq task, not {task}",
+    "source_language": "the seq2seq or the speech-recognition task, not {task}",
     "target_language": "the seq2seq task, not {task}",
     "method": "the preference task, not {task}",
     "beta": "the preference or the grpo task, not {task}",
     **dict.fromkeys(["reward", "reward_weights", "group_size", "sample_temperature"], "the grpo task, not {task}"),
+    "augment": "a task with labels for images, not {task}",
+    "image_size": "the image-chat task, not {task}",
     "mask_share": "the masked-lm task, not {task}",
 }
 
@@ -40,6 +42,7 @@ _TASK_SETTINGS = {
 def check_recipe(recipe: Recipe, task: str) -> None:
     """A setting that would have no effect is refused, not ignored."""
     spec = spec_of(task)
+    recipe = replace(recipe, lora=True) if spec.needs_lora else recipe
     lora, galore = ("LoRA", "add --lora"), ("GaLore", "add --optimizer galore")
     needs = {
         **dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets", "lora_variant"], (recipe.lora, *lora)),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 VERSIONS = {"shuffle": 1, "dropout": 1, "masking": 1}
-SPLIT, SHUFFLE, DROPOUT, BANK, SITE, GENERATOR, MASKING, SAMPLING, SAMPLE, WATCHED, DOCUMENTS = range(11)
+SPLIT, SHUFFLE, DROPOUT, BANK, SITE, GENERATOR, MASKING, SAMPLING, SAMPLE, WATCHED, DOCUMENTS, CROP = range(12)
 _BLOCK = 2**16
 
 

@@ -16,12 +16,13 @@ _LABEL_CHARACTERS = 400
 def describe_columns(schema: Schema) -> str:
     kind = "labels" if schema.labels else schema.spec.target_noun
     others = f", {kind} from {listing(schema.label_columns)}" if schema.label_columns else ""
-    return f"text from {listing(schema.text_columns)}{others}"
+    return f"{schema.spec.medium or 'text'} from {listing(schema.text_columns)}{others}"
 
 
 def describe(scan: Scan, most_labels: int) -> list[str]:
     schema = scan.schema
     used = (*schema.text_columns, *schema.label_columns, *schema.spec.extra_columns)
+    used += (scan.grouped_by,) if scan.grouped_by else ()
     used_parts = {name.rsplit(".", cuts)[0] for name in used for cuts in range(name.count(".") + 1)}
     unused = [column for column in scan.columns if column not in used_parts]
     lines = [

@@ -85,7 +85,7 @@ def _repeats(scan: Scan) -> Iterator[Finding]:
         yield finding_at(scan, "duplicates", "note", text, _with_their_like(firsts, repeats), int(repeats.sum()))
     differs = repeats & (targets != targets[firsts])
     if scan.schema.labels and differs.any():
-        text = f"texts with conflicting labels: {len(np.unique(firsts[differs])):,}"
+        text = f"{'files' if spec.medium else 'texts'} with conflicting labels: {len(np.unique(firsts[differs])):,}"
         yield finding_at(scan, "conflicting-labels", "warning", text, _with_their_like(firsts, differs))
 
 

@@ -26,7 +26,8 @@ Side = tuple[Scan, Array]
 def near_duplicates(known: Side, scored: Side, use: str, kind: str = "row") -> Iterator[Finding]:
     """`use` is what the `known` rows are for. A row that is the same as one of them is an `overlap` instead."""
     spec = scored[0].schema.spec
-    if not ((spec.has_array_targets or spec.has_corpus(scored[0].schema)) and len(known[1]) and len(scored[1])):
+    has_words = not spec.medium and (spec.has_array_targets or spec.has_corpus(scored[0].schema))
+    if not (has_words and len(known[1]) and len(scored[1])):
         return
     (others, _), (rows, _) = sides = _thinned(known, _MOST_KNOWN), _thinned(scored, _MOST_SCORED)
     rows = rows[~np.isin(scored[0].arrays["texts"][rows], known[0].arrays["texts"][others])]

@@ -12,7 +12,8 @@ from snugfit.data.version import is_first_version
 from snugfit.errors import DataError
 
 MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
-_BATCH = 1024
+# A binary cell may hold a whole image or clip.
+_BATCH, _BINARY_BATCH = 1024, 32
 
 
 def columnar_rows(file: File) -> Iterator[dict[str, Any]]:
@@ -25,7 +26,8 @@ def columnar_rows(file: File) -> Iterator[dict[str, Any]]:
         try:
             if kind == "Parquet":
                 reader = pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=2**20)
-                schema, batches = reader.schema_arrow, reader.iter_batches(_BATCH, use_threads=False)
+                schema = reader.schema_arrow
+                batches = reader.iter_batches(_rows_at_once(schema), use_threads=False)
             elif start == b"ARRO":
                 reader = pyarrow.ipc.open_file(raw)
                 schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
@@ -48,11 +50,15 @@ def rows_of(batch: Any) -> Iterator[dict[str, Any]]:
     """Of an Arrow table or batch."""
     batch.validate(full=True)  # A damaged offset would be read past its buffer.
     nested = {field.name: field.type for field in batch.schema if re.search("struct<|arrow.json", str(field.type))}
-    for start in range(0, batch.num_rows, _BATCH):
-        for row in batch.slice(start, _BATCH).to_pylist():
+    for start in range(0, batch.num_rows, size := _rows_at_once(batch.schema)):
+        for row in batch.slice(start, size).to_pylist():
             if nested and not is_first_version():
                 row |= {name: _decoded(row[name], kind) for name, kind in nested.items()}
             yield row
+
+
+def _rows_at_once(schema: Any) -> int:
+    return _BINARY_BATCH if any("binary" in str(field.type) for field in schema) else _BATCH
 
 
 def _decoded(value: Any, kind: Any) -> Any:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from snugfit.data.checks import limits
-from snugfit.data.formats.sources import File
+from snugfit.data.formats.sources import File, is_litter
 from snugfit.data.formats.spool import Spool
 from snugfit.data.formats.text_file import TextFile
-from snugfit.data.schema.unsupported import media_columns
 from snugfit.data.table import PART, Row, Table
 from snugfit.errors import DataError, listing
 
@@ -18,15 +17,13 @@ _TABLES = {".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow", ".xlsx"}
 
 
 def read_folder(folder: Path, encoding: str | None) -> Table:
-    entries = sorted(path for path in folder.iterdir() if not _is_litter(path.name))
+    entries = sorted(path for path in folder.iterdir() if not is_litter(path.name))
     classes = [path for path in entries if path.is_dir()]
     inside = {
-        kind: sorted(p for p in kind.rglob("*") if p.is_file() and not any(map(_is_litter, p.relative_to(kind).parts)))
+        kind: sorted(p for p in kind.rglob("*") if p.is_file() and not any(map(is_litter, p.relative_to(kind).parts)))
         for kind in classes
     }
     paths = [(path, kind.name) for kind, found in inside.items() for path in found]
-    for kind in media_columns({"file": [path.name for path, _ in paths] or [path.name for path in entries]}).values():
-        raise DataError(f"{folder} holds {kind}. snugfit trains on text alone: give it a table, or folders of texts.")
     if (
         len(classes) < 2
         or {path.name.lower() for path in classes} <= _SPLITS
@@ -44,10 +41,6 @@ def read_folder(folder: Path, encoding: str | None) -> Table:
         return ((place * PART + 1, cells) for place, cells in enumerate(spool))
 
     return Table(str(folder), ("text", "label", "file"), scan, unit="file", parts=[str(path) for path, _ in paths])
-
-
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx")
 
 
 def _text(path: Path, encoding: str | None) -> str:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,11 @@ def load_dataset(name: str) -> Any:
 def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     features = {column: getattr(feature, "feature", feature) for column, feature in (dataset.features or {}).items()}
     names = {column: kind.names for column, kind in features.items() if hasattr(kind, "int2str")}
+    for column, kind in features.items():
+        if getattr(kind, "decode", None) is True:  # Its decoders of images and audio need further libraries.
+            (stored := copy(kind)).decode = False
+            whole = dataset.features[column]
+            dataset = dataset.cast_column(column, stored if whole is kind else type(whole)(stored))
     return with_names(map(without_nulls, dataset.with_format(None)), names)
 
 

@@ -13,6 +13,7 @@ from snugfit.data.formats.delimited import read_delimited
 from snugfit.data.formats.fasttext import read_fasttext
 from snugfit.data.formats.folders import read_folder
 from snugfit.data.formats.json_file import is_json, read_json
+from snugfit.data.formats.media_folders import read_ljspeech, read_media_file, read_media_folder
 from snugfit.data.formats.records import from_records, read_object
 from snugfit.data.formats.retrieval import read_beir
 from snugfit.data.formats.sources import File, Source, files_of, settled
@@ -113,9 +114,14 @@ def _read_file(
             _refuse_part(file)
             # As `datasets` saves one.
             shards = sorted(file.path.glob("data-*.arrow")) if (file.path / "state.json").exists() else []
-            return replace(read_table(shards), name=file.name) if shards else read_folder(file.path, encoding)
+            if shards:
+                return replace(read_table(shards), name=file.name)
+            media = read_media_folder(file.path, lambda table: _read_file(table, header, expected, encoding, None))
+            return media or read_folder(file.path, encoding)
         with file.path.open("rb") as raw:
             start = raw.read(8)
+        if media := read_media_file(file):
+            return media
         if start.startswith(columnar.MAGIC):
             return in_sentences(from_records(file.name, lambda: enumerate(columnar.columnar_rows(file), 1)))
         if start.startswith(workbook.MAGIC):
@@ -125,4 +131,5 @@ def _read_file(
         if is_json(text):
             return in_sentences(read_json(text, header, expected))
         _refuse_part(file)
-        return read_fasttext(text) or read_conll(text) or in_sentences(read_delimited(text, header, expected, labels))
+        known = read_ljspeech(text, file.path.parent) or read_fasttext(text) or read_conll(text)
+        return known or in_sentences(read_delimited(text, header, expected, labels))

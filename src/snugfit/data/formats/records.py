@@ -9,6 +9,7 @@ from snugfit.data.formats import layouts
 from snugfit.data.formats.columnar import rows_of
 from snugfit.data.formats.hub import dataset_rows, is_dataset
 from snugfit.data.formats.spool import Spool
+from snugfit.data.media.embedded import is_stored_file
 from snugfit.data.table import Cell, Origin, Row, Table, TypedCells, to_cell, to_text
 from snugfit.errors import DataError, listing
 
@@ -92,7 +93,7 @@ def _names(records: Records, origin: Origin) -> tuple[dict[Any, str], dict[Path,
                     raise limits.too_long(origin.where(number))
             elif limits.is_too_deep(value):
                 raise limits.too_deep(origin.where(number))
-            elif isinstance(value, dict) and key != "answers":
+            elif isinstance(value, dict) and key != "answers" and not is_stored_file(value):
                 _add_fields(fields, (key,), value)
     return columns, {path: field for path, field in fields.items() if field not in columns}
 

@@ -7,7 +7,7 @@ from os.path import isdir
 from pathlib import Path
 from typing import Any
 
-from snugfit.data.formats.sources import File, Source, file_of
+from snugfit.data.formats.sources import File
 from snugfit.data.table import Cell, Origin, Row, Table, as_number, as_text, to_text
 from snugfit.errors import DataError, listing
 
@@ -20,7 +20,6 @@ Documents = Callable[[], Iterator[tuple[str, str]]]
 ReadTable = Callable[[File, tuple[str, ...]], Table]
 """Takes a file, and names that show its first row to be a header."""
 _JUDGMENT_NAMES = ("query.?id|qid", "(corpus|doc|document).?id|pid", "score|rel|relevance|grade")
-_VALIDATION_NAMES = ("dev", "validation", "valid", "val")
 
 
 def titled(title: str, text: str) -> str:
@@ -33,17 +32,6 @@ def judgment_files(file: File) -> dict[str, Path]:
     if not (isdir(file.path / "qrels") and any(file.path.glob("corpus.*"))):  # noqa: PTH112  Path's form can raise.
         return {}
     return {path.name.partition(".")[0].lower(): path for path in sorted(file.path.glob("qrels/[!.]*"))}
-
-
-def split_of(source: Source, *names: str) -> Source | None:
-    """The first of these splits that a BEIR folder has, unless the source names one itself."""
-    file = file_of(source)
-    found = judgment_files(file) if file and file.part is None else {}
-    return next((File(file.path, file.name, name) for name in names if name in found), None) if file else None
-
-
-def validation_split(source: Source) -> Source | None:
-    return split_of(source, *_VALIDATION_NAMES)
 
 
 def read_beir(file: File, read: ReadTable) -> Table | None:

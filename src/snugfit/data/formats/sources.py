@@ -88,6 +88,11 @@ def files_of(source: Source) -> list[File] | None:
     return [File(Path(path), str(Path(path))) for path in paths or [name]]
 
 
+def is_litter(name: str) -> bool:
+    """What a file manager leaves in a folder."""
+    return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx")
+
+
 def paths_of(*sources: Source) -> set[Path]:
     """Of the files that these name, with links followed."""
     return {file.path.resolve() for source in sources for file in files_of(source) or ()}

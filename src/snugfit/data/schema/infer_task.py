@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from snugfit.config import Recipe
 from snugfit.data.checks.findings import Finding, report
-from snugfit.data.schema import Schema, unsupported
+from snugfit.data.schema import Schema
 from snugfit.data.schema.columns import informative
-from snugfit.data.schema.names import USUAL_NAMES
+from snugfit.data.schema.media import media_columns, refuse_media, unused_media
+from snugfit.data.schema.names import TEXT_NAMES, USUAL_NAMES
 from snugfit.data.schema.outline import Outline
 from snugfit.data.schema.preferences import refuse_half_of_pairs
 from snugfit.data.schema.prompts import prompted_columns
 from snugfit.data.schema.reading import Evidence, Reading
 from snugfit.data.schema.sample import Sample
-from snugfit.data.schema.values import Cells
+from snugfit.data.schema.values import Cells, is_written
 from snugfit.data.table import Table
 from snugfit.errors import DataError, listing
 from snugfit.tasks.registry import all_specs, spec_of
@@ -27,26 +29,46 @@ def infer_task(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[
     options = {"--split-by": recipe.split_by, "--weight": recipe.weight}
     used = [table.require(column, option) for option, column in options.items() if column]
     refuse_half_of_pairs(table, sample.cells, recipe)
-    media = unsupported.media_columns({name: sample.cells[name] for name in table.columns if name not in named})
+    media = media_columns({name: sample.cells[name] for name in table.columns if name not in named})
     left_out = {*media, *(field for field in table.fields if field.partition(".")[0] in media), *used} - {*named}
     cells = informative(table, {name: sample.cells[name] for name in sample.cells if name not in left_out}, named)
 
+    found = {name: (kind, sample.cells[name]) for name, kind in media.items()}
+
     def infer(cells: Cells) -> Schema:
-        readings = _readings(table, Sample(cells, sample.rows), recipe, outline)
-        if readings[0].evidence <= Evidence.VALUES and not (recipe.label or recipe.text):
-            unsupported.refuse_media(table, media)
-        try:
-            schema = readings[0].schema()
-        except DataError:
-            unsupported.refuse_media(table, {} if recipe.text else media)
-            raise
-        report([*_doubts(table, schema, readings, recipe), *unsupported.unused_media(table, media, recipe)])
+        readings = _readings(table, Sample(cells, sample.rows, found), recipe, outline)
+        if media and not (spec_of(readings[0].task).medium and readings[0].evidence == Evidence.SETTING):
+            readings = _of_one_kind(table, cells, readings, media, recipe)
+        schema = readings[0].schema()
+        used = (*schema.text_columns, *schema.spec.extra_columns)
+        unused = {name: kind for name, kind in media.items() if name not in used}
+        report([*_doubts(table, schema, readings, recipe), *unused_media(table, unused, recipe)])
         return schema
 
     if table.fields:
         with suppress(DataError):
             return infer({name: cells[name] for name in cells if name not in table.fields or name in named})
     return infer(cells)
+
+
+def _of_one_kind(
+    table: Table, cells: Cells, readings: list[Reading], media: dict[str, str], recipe: Recipe
+) -> list[Reading]:
+    """Those of the table's text, if it has a text with a clear target. Otherwise those of its images or audio."""
+    of_media = [reading for reading in readings if spec_of(reading.task).medium]
+    of_text = [reading for reading in readings if reading not in of_media]
+    if recipe.text or not of_text:
+        return of_text or of_media
+    if of_text[0].evidence > Evidence.VALUES or recipe.label:
+        with suppress(DataError):
+            schema = of_text[0].schema()
+            if not of_media or any(
+                name.lower() in TEXT_NAMES or is_written(cells[name]) for name in schema.text_columns
+            ):
+                return [replace(of_text[0], schema=lambda: schema), *of_text[1:]]
+    if not of_media:
+        refuse_media(table, media)
+    return of_media
 
 
 def _readings(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[], Outline]) -> list[Reading]:

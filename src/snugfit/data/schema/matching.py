@@ -9,9 +9,9 @@ from typing import Any
 
 from snugfit.data.formats.annotations import annotated
 from snugfit.data.formats.grid import names_a_column
+from snugfit.data.formats.named_splits import split_for_testing
 from snugfit.data.formats.plain_text import is_text, read_lines, read_plain_text, with_label_file
 from snugfit.data.formats.readers import read_table
-from snugfit.data.formats.retrieval import split_of
 from snugfit.data.formats.sources import File, Source, file_of, settled
 from snugfit.data.schema import Schema
 from snugfit.data.schema.columns import informative, text_columns
@@ -30,7 +30,7 @@ def open_table(
 ) -> Table:  # fmt: skip
     """A .txt file holds a text a line, unless each row needs more than one. `labels` has a label for each line."""
     source, needs_labels = settled(source), schema.labels or schema.label_columns or schema.spec.needs_targets
-    source = (scored and split_of(source, "test")) or source
+    source = (scored and split_for_testing(source)) or source
     if scored and needs_labels and (paired := with_label_file(source, labels, encoding)):
         return paired
     if is_text(source, (".txt",)) and not _holds_rows(source, schema, header, encoding):

@@ -1,6 +1,7 @@
 """The cells from which a table's task and columns are inferred."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from snugfit.data.schema.values import Cells
 from snugfit.data.table import Cell, Row, Table, in_chunks
@@ -15,6 +16,8 @@ class Sample:
 
     cells: Cells
     rows: int
+    media: Mapping[str, tuple[str, Sequence[Cell]]] = field(default_factory=dict)
+    """The columns of images or audio that are not among the `cells`, each with which it holds."""
 
     @classmethod
     def of(cls, table: Table) -> "Sample":

@@ -7,6 +7,8 @@
 //   refuse(texts)          optional: why these texts cannot be sent
 //   generates              optional: whether to offer Stop and a limit on new tokens
 //   chat                   optional, in place of `show`: {send(text, signal), clear()}, which keep a transcript
+//   accept                 optional: the types of file to choose from, whose data URI then comes before any texts
+//   fields, ask(texts, signal)   optional: the names of the text boxes, and what sends them in place of /predict
 // Texts reach the page only through `element`, so they are never read as HTML.
 
 const SENTENCES = [
@@ -74,10 +76,18 @@ function unreachable(error) {
 function showRaw(path, body, answer) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const key = find("#key").value ? ' -H "Authorization: Bearer $SNUGFIT_API_KEY"' : "";
+  const shown = JSON.stringify(body).replace(/(;base64,)[\w+/=]{100,}/g, "$1...");
   const url = quoted(new URL(path, location.href).href);
-  find("#curl").textContent = `curl ${url}${key} -H 'Content-Type: application/json' -d ${quoted(JSON.stringify(body))}`;
+  find("#curl").textContent = `curl ${url}${key} -H 'Content-Type: application/json' -d ${quoted(shown)}`;
   find("#json").textContent = JSON.stringify(answer, null, 2);
   find("#raw").hidden = false;
+}
+
+function dataUri(file) {
+  return new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), {onload: () => resolve(reader.result), onerror: () => reject(reader.error)});
+    reader.readAsDataURL(file);
+  });
 }
 
 function complain(message) {
@@ -95,7 +105,7 @@ async function predict(view, texts, signal) {
     signal.throwIfAborted();
     find("#result").replaceChildren(...view.show(answer[0], texts));
     if (response.headers.has("X-Truncated-Inputs")) {
-      find("#result").prepend(paragraph("notice", "The text was truncated: the model read only part of it."));
+      find("#result").prepend(paragraph("notice", `The ${view.accept ? "clip" : "text"} was truncated: the model read only part of it.`));
     }
     showRaw("predict", body, answer);
   } catch (error) {
@@ -110,9 +120,11 @@ function mount(model, view) {
   find("#send").textContent = view.action;
   find("#length").hidden = !view.generates;
   find("#reset").hidden = !view.chat;
-  const boxes = model.inputs.map(() => element("textarea", {rows: view.chat ? 2 : 3, dir: "auto"}));
-  const names = view.chat ? ["Message"] : model.inputs;
+  const names = view.chat ? ["Message"] : view.fields ?? model.inputs;
+  const boxes = names.map(() => element("textarea", {rows: view.chat ? 2 : 3, dir: "auto"}));
+  const picker = view.accept && element("input", {type: "file", accept: view.accept});
   find("#fields").replaceChildren(...boxes.map((box, place) => element("label", {}, names[place], box)));
+  if (picker) find("#fields").prepend(element("label", {}, "File", picker));
   let running = null;
 
   function become(request) {
@@ -133,12 +145,15 @@ function mount(model, view) {
     if (running && view.chat) return;
     clear();
     const texts = boxes.map((box) => box.value), request = new AbortController();
-    const refusal = texts.some((text) => text.trim()) ? view.refuse?.(texts) : "Type some text first.";
+    const lacking = picker ? !picker.files.length && "Choose a file first." : !texts.some((text) => text.trim()) && "Type some text first.";
+    const refusal = lacking || view.refuse?.(texts);
     if (refusal) return complain(refusal);
     become(request);
-    find("#examples").hidden = Boolean(view.chat);
+    find("#examples").hidden = Boolean(view.chat || picker);
     try {
-      await (view.chat ? view.chat.send(texts[0], request.signal) : predict(view, texts, request.signal));
+      if (picker) texts.unshift(await dataUri(picker.files[0]));
+      if (view.ask) await view.ask(texts, request.signal);
+      else await (view.chat ? view.chat.send(texts[0], request.signal) : predict(view, texts, request.signal));
     } catch (error) {
       if (!request.signal.aborted) complain(error.message);
     }
@@ -150,6 +165,7 @@ function mount(model, view) {
     const onclick = () => { boxes.forEach((box, place) => { box.value = texts[place]; }); submit(); };
     return element("button", {type: "button", onclick}, texts[0]);
   }));
+  find("#examples").hidden = Boolean(picker);
   find("#stop").onclick = clear;
   find("#reset").onclick = () => { view.chat.clear(); clear(); find("#examples").hidden = false; boxes[0].focus(); };
   find("#ask").onsubmit = (event) => { event.preventDefault(); submit(); };

@@ -28,6 +28,8 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def family_of(model: Model, head: Head = Head.LABELS) -> Family | None:
+    if head.reads_media:
+        return None
     if kind := FAMILIES.get(model.config.model_type):
         return kind(model) if head in kind.serves and kind.covers(model.config) else None
     return Registered(model, head) if Registered.takes(model, head) else None

@@ -25,33 +25,54 @@ if TYPE_CHECKING:
     from snugfit.speedups.networks import Network
 
 
-class LabelObjective(Objective):
+class LogitsObjective(Objective):
     """Without targets it only predicts, and every loss is zero. `factors` multiply the rows' losses and weights."""
 
     uses_every_weight = True
-    shaped: Bucketed | Fixed | None = None
 
     def __init__(
-        self,
-        module: nn.Module,
-        network: Network,
-        cost: Cost,
-        problem: LabelProblem,
-        tokens: Tokens,
-        targets: Array | None = None,
-        factors: Array | None = None,
-    ) -> None:
+        self, module: nn.Module, cost: Cost, problem: LabelProblem, lengths: Rows, targets: Array | None,
+        factors: Array | None,
+    ) -> None:  # fmt: skip
         self.module = module
-        self.network = network
         self.cost = cost
         self.problem = problem
-        self.tokens = tokens
         self.targets = targets
-        self.lengths = tokens.lengths[:, None]
+        self.lengths = lengths
         self.weights = np.ones(len(self.lengths)) if targets is None else problem.row_weights(targets)
         self.factors = factors
         if factors is not None:
             self.weights = self.weights * factors
+
+    def _given(self, rows: Rows) -> Array:
+        """Their targets. A fixed shape takes one array for the loss, so any factors are its last column."""
+        assert self.targets is not None
+        targets = gather(self.targets, rows)
+        return targets if self.factors is None else np.column_stack([targets, self.factors[rows]]).astype(np.float32)
+
+    def _reduce(self, logits: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+        if self.targets is None:
+            return logits.new_zeros(len(logits)), logits
+        if self.factors is None:
+            return self._losses(logits, given), logits
+        given = upload(given, logits.device)
+        return self._losses(logits, given[:, 0] if self.targets.ndim == 1 else given[:, :-1]) * given[:, -1], logits
+
+    def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        targets, own = upload(as_targets(targets), logits.device), self.problem.own_loss
+        return self.problem.losses_by(own, logits, targets) if own else self.problem.losses(logits, targets)
+
+
+class LabelObjective(LogitsObjective):
+    shaped: Bucketed | Fixed | None = None
+
+    def __init__(
+        self, module: nn.Module, network: Network, cost: Cost, problem: LabelProblem, tokens: Tokens,
+        targets: Array | None = None, factors: Array | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(module, cost, problem, tokens.lengths[:, None], targets, factors)
+        self.network = network
+        self.tokens = tokens
 
     def forward(
         self, rows: Rows, rng_key: RngKey | None = None, options: ForwardOptions = PLAIN
@@ -72,24 +93,6 @@ class LabelObjective(Objective):
 
     def use(self, network: Fixed) -> None:
         self.network = self.shaped = network
-
-    def _given(self, rows: Rows) -> Array:
-        """Their targets. A fixed shape takes one array for the loss, so any factors are its last column."""
-        assert self.targets is not None
-        targets = gather(self.targets, rows)
-        return targets if self.factors is None else np.column_stack([targets, self.factors[rows]]).astype(np.float32)
-
-    def _reduce(self, logits: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-        if self.targets is None:
-            return logits.new_zeros(len(logits)), logits
-        if self.factors is None:
-            return self._losses(logits, given), logits
-        given = upload(given, logits.device)
-        return self._losses(logits, given[:, 0] if self.targets.ndim == 1 else given[:, :-1]) * given[:, -1], logits
-
-    def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        targets, own = upload(as_targets(targets), logits.device), self.problem.own_loss
-        return self.problem.losses_by(own, logits, targets) if own else self.problem.losses(logits, targets)
 
 
 def as_targets(given: Tensor) -> Tensor:

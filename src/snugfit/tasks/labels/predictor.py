@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -48,36 +49,15 @@ _NEVER = -1e4
 
 
 @dataclass(frozen=True)
-class LabelPredictor(Predictor):
+class LogitsPredictor(Predictor):
+    """All that does not depend on what its rows hold."""
+
     source: ModelSource
     schema: Schema
-    max_length: int
-    keep: str
-    literals: Literals
     problem: LabelProblem
     model: Model
-    network: Network
     room: InferenceBudget
-    scope: Scope | None = None
-
-    @classmethod
-    def load(
-        cls,
-        source: ModelSource,
-        stored: dict[str, Any],
-        rules: TokenRules,
-        execution: Execution,
-        base: int | None,
-        process_group: ProcessGroup,
-    ) -> LabelPredictor:
-        schema = Schema.from_json(stored["schema"]) if stored else schema_of(source.config)
-        max_length = stored.get("max_length") or source.max_length(None)
-        model, room = load(source, Head.LABELS, stored, execution, base, process_group)
-        network, room = tuned_network(source, model, Head.LABELS, room, max_length)
-        problem = problem_of(schema, stored.get("fitted"))
-        keep, literals = stored.get("keep", "head"), literals_for(source, rules)
-        scope = Scope.read(source.folder) if SCOPE in stored.get("files", ()) else None
-        return cls(source, schema, max_length, keep, literals, problem, model, network, room, scope)
+    scope: Scope | None
 
     def abstaining(self, min_precision: float) -> Predictor:
         if not isinstance(self.problem, Classification):
@@ -88,34 +68,6 @@ class LabelPredictor(Predictor):
         if not isinstance(self.problem, Classification):
             return super().with_threshold(min_score)
         return replace(self, problem=self.problem.with_threshold(parsed("min_score", share, min_score)))
-
-    @property
-    def _may_be_reranker(self) -> bool:
-        """Only a model that snugfit did not train has no text columns."""
-        return len(self.schema.labels) == 1 and not self.schema.text_columns
-
-    def ranking(self) -> Predictor:
-        if not self._may_be_reranker:
-            return super().ranking()
-        return resolve_name("snugfit.tasks.search.predictor:RerankingPredictor").of(self)
-
-    def suited_to(self, table: Table) -> Predictor:
-        return self.ranking() if self._may_be_reranker and holds_judgments(table) else self
-
-    def predict_texts(
-        self, inputs: Sequence[Any], how: Generation | None, watch: Any = None
-    ) -> Iterator[dict[str, Any]]:
-        texts = plain_texts(inputs, self.schema)
-        return self._predict((texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)), how)
-
-    def count_truncated(self, inputs: Sequence[Any]) -> int:
-        escaped = self.literals.escape_rows(plain_texts(inputs, self.schema))
-        return 0 if self.keep == ALL else tokenize(self.source.tokenizer, escaped, self.max_length)[1]
-
-    def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
-        """A table's rows, for `predict_examples`."""
-        names = match_texts(table, self.schema, text)
-        return self.schema, (Examples(texts_of(rows, names), np.empty(0)) for rows in chunks(table))
 
     def predict_examples(
         self, schema: Schema, parts: Iterable[Examples], how: Generation | None = None
@@ -160,8 +112,66 @@ class LabelPredictor(Predictor):
                 prediction["out_of_scope"] = score
         return predictions
 
+    @abstractmethod
     def _outputs(self, parts: Iterable[Texts]) -> Iterator[Sequence[Array]]:
-        """Blocks of logits, with their embeddings if there is a scope."""
+        """Blocks of logits, as `row_blocks` cuts each part, with their embeddings if there is a scope."""
+
+
+@dataclass(frozen=True)
+class LabelPredictor(LogitsPredictor):
+    max_length: int
+    keep: str
+    literals: Literals
+    network: Network
+
+    @classmethod
+    def load(
+        cls,
+        source: ModelSource,
+        stored: dict[str, Any],
+        rules: TokenRules,
+        execution: Execution,
+        base: int | None,
+        process_group: ProcessGroup,
+    ) -> LabelPredictor:
+        schema = Schema.from_json(stored["schema"]) if stored else schema_of(source.config)
+        max_length = stored.get("max_length") or source.max_length(None)
+        model, room = load(source, Head.LABELS, stored, execution, base, process_group)
+        network, room = tuned_network(source, model, Head.LABELS, room, max_length)
+        problem = problem_of(schema, stored.get("fitted"))
+        keep, literals = stored.get("keep", "head"), literals_for(source, rules)
+        scope = Scope.read(source.folder) if SCOPE in stored.get("files", ()) else None
+        return cls(source, schema, problem, model, room, scope, max_length, keep, literals, network)
+
+    @property
+    def _may_be_reranker(self) -> bool:
+        """Only a model that snugfit did not train has no text columns."""
+        return len(self.schema.labels) == 1 and not self.schema.text_columns
+
+    def ranking(self) -> Predictor:
+        if not self._may_be_reranker:
+            return super().ranking()
+        return resolve_name("snugfit.tasks.search.predictor:RerankingPredictor").of(self)
+
+    def suited_to(self, table: Table) -> Predictor:
+        return self.ranking() if self._may_be_reranker and holds_judgments(table) else self
+
+    def predict_texts(
+        self, inputs: Sequence[Any], how: Generation | None, watch: Any = None
+    ) -> Iterator[dict[str, Any]]:
+        texts = plain_texts(inputs, self.schema)
+        return self._predict((texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK)), how)
+
+    def count_truncated(self, inputs: Sequence[Any]) -> int:
+        escaped = self.literals.escape_rows(plain_texts(inputs, self.schema))
+        return 0 if self.keep == ALL else tokenize(self.source.tokenizer, escaped, self.max_length)[1]
+
+    def requests(self, table: Table, text: Columns) -> tuple[Schema, Iterator[Examples]]:
+        """A table's rows, for `predict_examples`."""
+        names = match_texts(table, self.schema, text)
+        return self.schema, (Examples(texts_of(rows, names), np.empty(0)) for rows in chunks(table))
+
+    def _outputs(self, parts: Iterable[Texts]) -> Iterator[Sequence[Array]]:
         counting, truncated = Counting("Read"), 0
         for texts in parts:
             escaped, owners = self.literals.escape_rows(texts), None

@@ -48,6 +48,7 @@ _TRIED, _MOST_EMBEDDED, _ROWS_A_BLOCK = 8, 10_000, 1024
 
 
 class LabelTask(Task):
+    targets: Array
     _knows_labels = False
     _scope: Scope | None = None
     _lesson: Lesson | None = None
@@ -55,10 +56,23 @@ class LabelTask(Task):
 
     def __init__(self, splits: DatasetSplits, source: ModelSource, recipe: Recipe) -> None:
         super().__init__(splits, source, recipe)
+        self.problem = problem_of(splits.schema)
+        self._encode_rows()
+        self.windows, self._trained = TextWindows(self.owners), self._with_weight(splits.train_rows)
+        self._rows = splits.size + len(splits.unlabelled_rows)
+        self._trained_or_unlabelled = np.append(self._trained, np.arange(splits.size, self._rows))
+        self.train_rows = self.windows.of(self._trained_or_unlabelled)
+        self.name_rows = self._rows + np.arange(len(self._names()))
+        self.problem.prepare(blocks(self.targets, self.windows.firsts(self._trained)), recipe)
+        if len(self.lengths) > self._rows + len(self.name_rows):
+            log.info(f"Windows: long texts are split, giving {len(self.lengths):,} windows in all")
+
+    def _encode_rows(self) -> None:
+        """Set `targets`, `lengths`, and any `owners`."""
+        source, recipe = self.source, self.recipe
         self._max_length = max_length = source.max_length(recipe.max_length)
         self.literals = literals_for(source, self.rules)
         self.recipe = replace(recipe, max_length=max_length)
-        self.problem = problem_of(splits.schema)
         lexicon = self._lexicon()
 
         def encode(examples: Examples) -> tuple[Arrays, dict[str, int]]:
@@ -71,15 +85,7 @@ class LabelTask(Task):
         stored = self._stored([max_length, recipe.keep, *self._names()], encode)
         self.tokens, self.targets = Tokens.from_arrays(stored.arrays), stored.arrays["targets"]
         self.lengths, self.owners = self.tokens.lengths[:, None], stored.arrays.get("owners")
-        self.windows, self._trained = TextWindows(self.owners), self._with_weight(splits.train_rows)
-        self._rows = splits.size + len(splits.unlabelled_rows)
-        self._trained_or_unlabelled = np.append(self._trained, np.arange(splits.size, self._rows))
-        self.train_rows = self.windows.of(self._trained_or_unlabelled)
-        self.name_rows = self._rows + np.arange(len(self._names()))
-        self.problem.prepare(blocks(self.targets, self.windows.firsts(self._trained)), recipe)
         report_truncated(stored.facts["truncated"], len(self.lengths), max_length)
-        if len(self.lengths) > self._rows + len(self.name_rows):
-            log.info(f"Windows: long texts are split, giving {len(self.lengths):,} windows in all")
 
     def _names(self) -> list[str]:
         """The labels as words, which a few-shot run may take as a row each."""
@@ -185,8 +191,8 @@ class LabelTask(Task):
         return tokenize_by_words(lexicon, self.source.tokenizer, texts, self._max_length, self.recipe.keep)
 
     def read_model(self) -> tuple[Model, set[str]]:
-        problem = self.problem
-        model, new, self._knows_labels = self.source.load_classifier(problem.labels, problem.problem_type, self.storage)
+        given = self.problem.labels, self.problem.problem_type, self.storage, self.head
+        model, new, self._knows_labels = self.source.load_classifier(*given)
         return model, new
 
     def take_over(self, model: Model, trained: bool) -> None:

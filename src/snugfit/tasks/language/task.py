@@ -42,7 +42,7 @@ from snugfit.tasks.language.problem import report_cuts
 from snugfit.tasks.language.spec import problem_class
 from snugfit.tasks.preview import Preview
 from snugfit.tasks.round_trip import rows_finding
-from snugfit.tasks.task import Scores, Task
+from snugfit.tasks.task import Scores, Task, log_before
 
 log = logging.getLogger(__name__)
 _FEWEST_NEW_TOKENS = 32
@@ -246,8 +246,7 @@ class LanguageTask(Task):
             findings = self._writer(step_runner, memory, memory_plan).examine(splits.data.test.examples(), self._how)
             found["test"] = findings.scores(splits.schema.kind)
         for split, scores in found.items():
-            shown = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
-            log.info(f"{'Validation' if split == 'eval' else 'Test'} before training: {shown}")
+            log_before(split, scores)
         return {splits.scored[split]: scores for split, scores in found.items()}
 
     def _writer(self, step_runner: StepRunner, memory: ModelMemory, memory_plan: MemoryPlan) -> TextGenerator:
