@@ -63,6 +63,13 @@ BENCHMARKS = {
         memory_gib=4,
         one_thread=True,
     ),
+    "media": Benchmark(
+        "benchmarks.media",
+        "Images and audio: scores, and speed beside Trainer's examples",
+        (),
+        memory_gib=10,
+        one_thread=True,
+    ),
     "alignment": Benchmark(
         "benchmarks.alignment",
         "DPO's and GRPO's speed beside TRL, and their scores",

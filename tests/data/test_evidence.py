@@ -145,10 +145,9 @@ def test_preference_pairs_are_found_and_the_advice_trains_on_the_chosen_alone(na
 @pytest.mark.parametrize(
     ("row", "named"),
     [
-        (lambda n, a, b: {"file": f"photos/{a} {n}.JPG", "label": a}, "holds images"),
+        (lambda n, a, b: {"file": f"films/{a} {n}.MP4", "label": a}, "holds videos"),
         (lambda n, a, b: {"image": f"https://example.com/{n}.png?size=2", "caption": sentence(a, b)}, "holds images"),
-        (lambda n, a, b: {"path": f"clips/{n}.wav", "sentence": sentence(a, b)}, "holds audio"),
-        (lambda n, a, b: {"audio": {"path": f"{n}", "sampling_rate": 16000}, "label": a}, "holds audio"),
+        (lambda n, a, b: {"path": f"clips/{n}.wav"}, "holds audio"),
     ],
 )
 def test_data_for_other_tasks_is_named(row, named):
@@ -156,11 +155,11 @@ def test_data_for_other_tasks_is_named(row, named):
         snugfit.check(each(row))
 
 
-def test_a_folder_of_images_is_named(tmp_path):
-    for name in ("cats/1.png", "cats/2.png", "dogs/1.png", "dogs/2.png"):
+def test_a_folder_of_videos_is_named(tmp_path):
+    for name in ("cats/1.mp4", "cats/2.mp4", "dogs/1.mp4", "dogs/2.mp4"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(40))
-    with pytest.raises(DataError, match="images"):
+        (tmp_path / name).write_bytes(bytes(40))
+    with pytest.raises(DataError, match="videos"):
         snugfit.check(tmp_path)
 
 

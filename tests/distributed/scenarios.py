@@ -30,7 +30,7 @@ from snugfit.planning.memory import ModelMemory
 from snugfit.speedups.families.llama import Llama
 from snugfit.speedups.tuning import Target
 from snugfit.tasks.language.generator import TextGenerator
-from tests import tiny, tiny_language
+from tests import tiny, tiny_language, tiny_media
 from tests.engine.test_recovery import Allocator
 from tests.engine.test_two_pass import InBatchNegatives, assert_gives_the_whole_batchs_gradient
 
@@ -138,6 +138,17 @@ def alignment():
         run = snugfit.train(out="team", **given | own)
         if not RANK:
             assert_same_steps(run, snugfit.train(out="alone", processes=1, **given | own | {"shard": None}))
+
+
+def media():
+    for name in ("image-classification", "speech-recognition by wav2vec2", "image-chat"):
+        if not RANK:
+            made = tiny_media.job(name, Path(name).absolute())
+        rows, settings = joined().tell(None if RANK else made)
+        given = PLAIN | settings | {"data": rows[:-3], "eval": rows[-3:], "test": rows[-3:], "batch_size": 4}
+        run = snugfit.train(out="team", **given)
+        if not RANK:
+            assert_same_steps(run, snugfit.train(out="alone", processes=1, **given))
 
 
 def stream():

@@ -90,6 +90,7 @@ ON_TWO_NODES = [
     "other_tasks",
     "search",
     "alignment",
+    "media",
     "fsdp",
     "tensor",
     "planned_sharding",

@@ -3,7 +3,7 @@
 import pytest
 
 import snugfit
-from tests import tiny, tiny_language
+from tests import tiny, tiny_language, tiny_media
 from tests.speedups.test_fixed_shapes import JOBS, PLAIN, weights
 
 TEXTS = [{"text": row["text"]} for row in tiny.rows(48)]
@@ -162,3 +162,29 @@ def test_graphs_give_the_eager_result_on_a_narrow_base(train, tmp_path, storage,
     assert all(replays)
     assert not fallbacks
     assert tiny.losses_of(run.path) == pytest.approx(tiny.losses_of(eager.path), rel=5e-3)
+
+
+@pytest.mark.one_card(9, 0)
+@pytest.mark.parametrize("name", tiny_media.JOBS)
+def test_images_and_audio_give_the_updates_and_scores_of_the_cpu(train, tmp_path, name):
+    rows, settings = tiny_media.job(name, tmp_path)
+    settings |= PLAIN | {"test": rows[:1], "max_steps": 2, "epochs": None, "eval_size": 0, "batch_size": 2}
+    settings |= {"base_precision": "fp32"}
+    run = train(rows, **settings)
+    expected = assert_same_run(train, run, rows, settings, 1e-3).metrics["test"]
+    assert run.metrics["test"] == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.one_card(7, 5)
+@pytest.mark.parametrize("name", ["image-classification", "speech-recognition by wav2vec2", "image-chat"])
+def test_images_and_audio_in_half_precision_are_near(train, tmp_path, name):
+    rows, settings = tiny_media.job(name, tmp_path)
+    settings |= PLAIN | {
+        "precision": None,
+        "max_steps": 1,
+        "epochs": None,
+        "eval_size": 0,
+        "batch_size": 2,
+        "fit_head": False,
+    }
+    assert_same_run(train, train(rows, **settings), rows, settings, 0.1)

@@ -35,20 +35,18 @@ class MediaLabelObjective(LogitsObjective):
         if self.features is None:
             logits = torch.stack(self.network(self.rows.take(rows, rng_key), rng_key, options.recompute))
         else:
-            self._add_features(np.array([row for row in rows.tolist() if row not in self.features], np.int64))
-            found = np.stack([self.features[row] for row in rows.tolist()])
-            logits = output_layer(self.module)(upload(found, self.network.device))
+            logits = output_layer(self.module)(upload(self.features_of(rows), self.network.device))
         return self._reduce(logits.float(), logits if self.targets is None else torch.from_numpy(self._given(rows)))
 
-    def _add_features(self, rows: Rows) -> None:
-        """On a CPU a row runs alone, so that a resumed run gets the same bits."""
-        assert self.features is not None
-        was_training, layer = self.module.training, output_layer(self.module)
-        # The layer then passes on what it reads.
-        with torch.no_grad(), layer.register_forward_hook(lambda _, given, found: given[0]):
-            self.module.eval()
-            inputs = self.rows.take(rows)
-            batches = [[one] for one in inputs] if self.network.device.type == "cpu" else [inputs] * bool(inputs)
-            found = (one.float().cpu().numpy() for batch in batches for one in self.network(batch))
-            self.features.update(zip(rows.tolist(), found, strict=True))
-            self.module.train(was_training)
+    def features_of(self, rows: Rows) -> Array:
+        """What the output layer reads. On a CPU a row to cache runs alone, so that a resumed run gets the same bits."""
+        known = {} if self.features is None else self.features
+        if len(new := rows[[row not in known for row in rows.tolist()]]):
+            was_training, inputs = self.module.training, self.rows.take(new)
+            is_alone = self.features is not None and self.network.device.type == "cpu"
+            with torch.no_grad(), output_layer(self.module).register_forward_hook(lambda _, given, found: given[0]):
+                self.module.eval()
+                found = [self.network([one])[0] for one in inputs] if is_alone else self.network(inputs)
+                self.module.train(was_training)
+            known.update(zip(new.tolist(), torch.stack(found).float().cpu().numpy(), strict=True))
+        return np.stack([known[row] for row in rows.tolist()])

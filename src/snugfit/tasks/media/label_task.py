@@ -16,6 +16,7 @@ from snugfit.data.media import audio
 from snugfit.data.splits import DatasetSplits
 from snugfit.data.store import Array
 from snugfit.engine.objective import Objective
+from snugfit.engine.step_runner import StepRunner
 from snugfit.models.layers import main_stack
 from snugfit.models.media import FRAMES_A_SECOND, WAV2VEC2, MediaSource
 from snugfit.models.source import Model, ModelSource, output_layer
@@ -79,6 +80,13 @@ class MediaLabelTask(LabelTask):
 
     def input_bytes(self, device: Device) -> int:
         return self._decoder.budgeted_bytes(self._sizes, device.is_cpu) + self._feature_bytes * device.is_cpu
+
+    def embeddings(self, step_runner: StepRunner, rows: Rows) -> Array:
+        objective = step_runner.objective
+        assert isinstance(objective, MediaLabelObjective)
+        return np.array(
+            step_runner.each(self.lengths[rows], objective.cost, lambda part, _: objective.features_of(rows[part]))
+        )
 
     def preview(self) -> Preview:
         def describe(row: Examples) -> str:

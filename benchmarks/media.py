@@ -1,0 +1,129 @@
+"""Images and audio: the defaults' scores, and speed beside the settings of transformers' own example scripts.
+
+All run in fp32 on one thread, timed by the CPU. `data` cannot download these sets, so give --data a folder with:
+trashnet/{train,test}/CLASS/*.jpg; fsdd/{train,test}.csv, with file_name, label and speaker; and
+librispeech/metadata.csv, with file_name, transcription and speaker.
+"""
+
+import argparse
+import json
+import resource
+from functools import partial
+from pathlib import Path
+
+from benchmarks import data as public
+from benchmarks import markdown, side_by_side
+from benchmarks.data.rows import write_jsonl
+from benchmarks.harness import GIB, run_python, run_snugfit
+
+SEEDS, VLM_MEMORY = (1, 2), 2.5
+SCORED = {
+    "trashnet-fast": ("TrashNet, `--preset fast`", 0.88),
+    "trashnet": ("TrashNet", 0.90),
+    "fsdd": ("Spoken digits", 0.97),
+}
+TIMED = {
+    "image-speed": ("Images, dinov2-small", "facebook/dinov2-small", "trashnet/train", 16),
+    "audio-speed": ("Spoken digits, wav2vec2-base", "facebook/wav2vec2-base-960h", "fsdd/train.csv", 32),
+    "ctc-speed": ("LibriSpeech, wav2vec2-base", "facebook/wav2vec2-base-960h", "librispeech/metadata.csv", 8),
+    "whisper-speed": ("LibriSpeech, whisper-tiny", "openai/whisper-tiny", "librispeech/metadata.csv", 8),
+}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", type=Path, default=public.SHARED, metavar="DIR", help="Default: ../shared/data.")
+
+
+def trained(folder: Path, *arguments) -> dict:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    outcome = run_snugfit("train", *arguments, "--precision", "fp32", "--out", folder / "run", "--json")
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    scores = {
+        split: {n: v for n, v in own.items() if "/" not in n} for split, own in json.loads(outcome.stdout).items()
+    }
+    return scores | {"cpu_minutes": seconds / 60, "peak_gib": outcome.peak_bytes / GIB}
+
+
+def scored(name: str, seed: int, folder: Path, data: Path) -> dict:
+    files = [data / "fsdd/train.csv", "--test", data / "fsdd/test.csv"] if name == "fsdd" else [data / "trashnet"]
+    figures = trained(folder, *files, "--seed", seed, *["--preset", "fast"] * name.endswith("fast"))
+    return figures | {"passed": figures["test"]["accuracy"] >= SCORED[name][1]}
+
+
+def speech(folder: Path, data: Path) -> dict:
+    """The untuned model on all the clips, and a run that holds out whole speakers."""
+    clips = data / "librispeech"
+    options = ["--json", "--memory", "2GiB"]
+    untuned = json.loads(run_snugfit("evaluate", "openai/whisper-tiny", clips, *options).stdout)
+    return {"untuned": untuned} | trained(folder, clips)
+
+
+def image_chat(folder: Path, data: Path) -> dict:
+    """To name the material in a TrashNet photo: 36 conversations to train on, and 12 to score."""
+
+    def chats(split: str, each: int) -> Path:
+        rows = [
+            [
+                {
+                    "role": "user",
+                    "content": [{"type": "image", "image": str(path)}, {"type": "text", "text": "Which bin?"}],
+                },
+                {"role": "assistant", "content": f"The {kind.name} bin."},
+            ]
+            for kind in sorted((data / "trashnet" / split).absolute().iterdir())
+            for path in sorted(kind.iterdir())[:each]
+        ]
+        return write_jsonl(folder / f"{split}.jsonl", [{"messages": turns} for turns in rows])
+
+    options = ["--epochs", 1, "--batch-size", 3, "--memory", f"{VLM_MEMORY}GiB"]
+    figures = trained(folder, chats("train", 6), "--eval", chats("test", 2), *options)
+    has_fallen = figures["eval"]["loss"] < figures["eval"]["loss_before"]
+    return figures | {"passed": has_fallen and figures["peak_gib"] <= VLM_MEMORY}
+
+
+def timed(name: str, folder: Path, data: Path) -> dict:
+    _, model, rows, batch = TIMED[name]
+    contenders = {}
+    for label in ("snugfit", "Trainer"):
+        outcome = run_python("-m", "benchmarks.media_jobs", label, name, model, data / rows, batch, folder / label)
+        contenders[label] = {"speed": json.loads(outcome.stdout.splitlines()[-1]), "peak_bytes": outcome.peak_bytes}
+    return {"contenders": side_by_side.figures(contenders)}
+
+
+def scores_table(figures: dict) -> str:
+    rows = []
+    for name, (title, _) in SCORED.items():
+        runs = [figures[f"{name}-{seed}"] for seed in SEEDS]
+        scores = ", ".join(f"{100 * run['test']['accuracy']:.1f}" for run in runs)
+        most = (max(run[figure] for run in runs) for figure in ("cpu_minutes", "peak_gib"))
+        rows.append([title, scores, *(f"{figure:.1f}" for figure in most)])
+    return markdown.table(["Job", "Test accuracy by seed, %", "CPU minutes", "Peak memory, GiB"], rows)
+
+
+def written_table(figures: dict) -> str:
+    heard, seen = figures["speech"], figures["image-chat"]
+    rows = [
+        ["whisper-tiny, WER on all 40 clips, %", f"{100 * heard['untuned']['wer']:.1f}", "", ""],
+        [
+            "whisper-tiny, WER on held-out speakers, %",
+            *(f"{100 * heard['eval'][n]:.1f}" for n in ("wer_before", "wer")),
+            f"{heard['peak_gib']:.2f}",
+        ],
+        [
+            f"SmolVLM-256M in {VLM_MEMORY} GiB, held-out loss",
+            *(f"{seen['eval'][n]:.2f}" for n in ("loss_before", "loss")),
+            f"{seen['peak_gib']:.2f}",
+        ],
+    ]
+    return markdown.table(["Model and score", "Before training", "After", "Peak memory, GiB"], rows)
+
+
+def speed_table(figures: dict) -> str:
+    rows = [[TIMED[name][0], *row] for name in TIMED for row in side_by_side.rows(figures[name]["contenders"], 2)]
+    return markdown.table(side_by_side.HEADER, rows)
+
+
+PARTS = {f"{name}-{seed}": partial(scored, name, seed) for name in SCORED for seed in SEEDS}
+PARTS |= {"speech": speech, "image-chat": image_chat} | {name: partial(timed, name) for name in TIMED}
+BLOCKS = {"scores": scores_table, "written": written_table, "speed": speed_table}
