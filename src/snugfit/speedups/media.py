@@ -22,7 +22,7 @@ from snugfit.utils.rng import RngKey
 NAME = "length grouping"
 """Among a run's speed-ups."""
 # In samples: the padding that costs as much as a pass of its own, on a CPU and on an accelerator.
-_A_PASS_ON_A_CPU, _A_PASS = 50 * 320, 4000 * 320
+_A_PASS_ON_A_CPU, _A_PASS = 20 * 320, 4000 * 320
 _WAVEFORM = "input_values"
 
 

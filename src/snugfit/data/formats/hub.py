@@ -67,7 +67,7 @@ def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
         if getattr(kind, "decode", None) is True:  # Its decoders of images and audio need further libraries.
             (stored := copy(kind)).decode = False
             whole = dataset.features[column]
-            dataset = dataset.cast_column(column, stored if whole is kind else type(whole)(stored))
+            dataset = dataset.cast_column(column, type(whole)(stored) if hasattr(whole, "feature") else stored)
     return with_names(map(without_nulls, dataset.with_format(None)), names)
 
 

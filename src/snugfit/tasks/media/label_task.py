@@ -19,6 +19,7 @@ from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
 from snugfit.models.layers import main_stack
 from snugfit.models.media import FRAMES_A_SECOND, WAV2VEC2, MediaSource
+from snugfit.models.shape import is_in_stages
 from snugfit.models.source import Model, ModelSource, output_layer
 from snugfit.planning.memory import ModelMemory
 from snugfit.runs import manifest
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 CACHED_FEATURES = "cached features"
 _HEAD_LR, _HEAD_EPOCHS, _HEAD_FACTOR = 1e-3, 20, 10.0
-_LR = {"images": 2e-5, "audio": 5e-5}
+_VISION_TRANSFORMER_LR, _LR = 3e-5, 1e-4
 
 
 class MediaLabelTask(LabelTask):
@@ -52,7 +53,11 @@ class MediaLabelTask(LabelTask):
         layers = len(main_stack(own.skeleton(own.head, len(labels))))
         if recipe.preset == "fast" and recipe.freeze is None and not recipe.lora:
             recipe = replace(recipe, freeze=layers)
-        return own, _with_defaults(recipe, splits, recipe.freeze == layers, knows_labels or recipe.keep_labels)
+        is_vit = spec.medium == "images" and not is_in_stages(getattr(own.config, "vision_config", own.config))
+        if is_vit and recipe.preset == "balanced" and recipe.freeze is None and not recipe.lora:
+            recipe = replace(recipe, freeze=layers // 2)
+        usual_lr, has_head = _VISION_TRANSFORMER_LR if is_vit else _LR, knows_labels or recipe.keep_labels
+        return own, _with_defaults(recipe, splits, usual_lr, recipe.freeze == layers, has_head)
 
     def _encode_rows(self) -> None:
         scans = [scan for scan in (self.splits.data.training, self.splits.data.evaluation) if scan]
@@ -134,7 +139,7 @@ def _for_clips(
     return source.with_window(seconds), replace(recipe, max_length=seconds * FRAMES_A_SECOND)
 
 
-def _with_defaults(recipe: Recipe, splits: DatasetSplits, trains_head_alone: bool, has_head: bool) -> Recipe:
+def _with_defaults(recipe: Recipe, splits: DatasetSplits, lr: float, trains_head_alone: bool, has_head: bool) -> Recipe:
     """A random output layer's first gradients would undo what the other layers know, so a classifier's is fitted."""
     spec = splits.schema.spec
     if "augment" in spec.settings and recipe.augment is None:
@@ -148,4 +153,4 @@ def _with_defaults(recipe: Recipe, splits: DatasetSplits, trains_head_alone: boo
         epochs = recipe.epochs or (None if recipe.max_steps or recipe.time else _HEAD_EPOCHS)
         return replace(recipe, lr=_HEAD_LR, epochs=epochs)
     factor = recipe.head_factor or (None if recipe.fit_head or recipe.optimizer != "adamw" else _HEAD_FACTOR)
-    return replace(recipe, lr=_LR[str(spec.medium)], head_factor=factor)
+    return replace(recipe, lr=lr, head_factor=factor)
