@@ -30,6 +30,9 @@ nav:
       - tasks/language-modeling.md
       - tasks/embedding.md
       - tasks/reranking.md
+      - tasks/images.md
+      - tasks/audio.md
+      - tasks/image-chat.md
       - tasks/custom.md
   - How to:
       - how-to/data.md

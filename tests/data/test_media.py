@@ -5,6 +5,7 @@ import json
 import shutil
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,8 +93,8 @@ def test_every_layout_of_the_same_images_gives_the_same_rows(tmp_path):
     (root / "train" / ".DS_Store").write_text("litter")
     relative = [{"file_name": row["image"].removeprefix(f"{root}/"), "label": row["label"]} for row in rows]
     stored = [
-        {"image": {"bytes": open(row["image"], "rb").read(), "path": "x.png"}, "label": row["label"]} for row in rows
-    ]  # noqa: PTH123, SIM115
+        {"image": {"bytes": Path(row["image"]).read_bytes(), "path": "x.png"}, "label": row["label"]} for row in rows
+    ]
     features = datasets.Features({"image": datasets.Image(), "label": datasets.Value("string")})
     (dataset := datasets.Dataset.from_list(stored, features)).to_parquet(tmp_path / "images.parquet")
     shutil.copytree(root, tmp_path / "described")
@@ -141,6 +142,13 @@ def test_split_folders_are_the_splits_and_a_file_in_two_is_found(tmp_path):
     within, between = (one.message for one in snugfit.check(tmp_path).findings if one.kind == "conflicting-labels")
     assert "red/3.png" in within and "green/copy.png" in within
     assert "train/red/0.png" in between and "test/blue/copy.png" in between
+
+
+def test_a_test_folder_with_no_labels_is_left_for_prediction(tmp_path, capsys):
+    tiny_media.images(tmp_path / "train", 15)
+    shutil.copytree(tmp_path / "train" / "red", tmp_path / "test")
+    assert not [finding for finding in snugfit.check(tmp_path).findings if finding.level != "note"]
+    assert "no class folders and no metadata file, so it is not scored" in capsys.readouterr().err
 
 
 def test_whole_speakers_are_held_out(tmp_path):

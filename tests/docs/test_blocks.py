@@ -19,7 +19,7 @@ import snugfit
 from snugfit.api import serve
 from snugfit.cli import main
 from snugfit.models.sentence_model import SentenceModel
-from tests import tiny, tiny_language
+from tests import tiny, tiny_language, tiny_media
 from tests.docs.pages import PAGES, ROOT, blocks_of, check_output, name_of
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -30,6 +30,11 @@ ENCODERS = [
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 ]
 DECODERS = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny_language.CHAT_ML, "distilbert/distilgpt2": None}
+MEDIA_MODELS = {
+    "facebook/dinov2-small": "dinov2",
+    "openai/whisper-tiny": "whisper",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3",
+}
 # These start in an empty folder, and the task guides with only the example files. Other pages may use the guides' runs.
 FIRST_PAGES = ("README.md", "index.md", "install.md", "quickstart.md")
 
@@ -92,11 +97,13 @@ def desk(tmp_path_factory):
     (folder / "models").mkdir()
     with chdir(folder / "models"):
         for name in ENCODERS:
-            save_encoder(name, " ".join(path.read_text() for path in (folder / "files").iterdir()))
+            save_encoder(name, " ".join(path.read_text() for path in (folder / "files").glob("*.*")))
         SentenceModel(max_length=256).write(Path(MINILM), 32)
         for name, template in DECODERS.items():
             tiny_language.save_model(name, "llama", template, max_position_embeddings=512)
         tiny_language.save_model("google/flan-t5-small", "t5", max_position_embeddings=512)
+        for name, kind in MEDIA_MODELS.items():
+            tiny_media.save_model(name, kind)
         runs, files = folder / "trained/runs", folder / "files"
         # A tiny model is accurate enough for --min-precision only on its own training rows.
         settings = {"model": MINILM, "lr": 1e-2, "epochs": 8, "eval": files / "support.csv", "calibrate": False}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import snugfit
-from tests import tiny, tiny_language
+from tests import tiny, tiny_language, tiny_media
 
 STORED = Path(__file__).parents[1] / "fixtures" / "golden.json"
 TEXTS = [{"text": row["text"]} for row in tiny.rows()]
@@ -32,14 +32,25 @@ ROWS = {
 }
 NOT_LANGUAGE = [*list(ROWS)[:5], "embedding", "reranking"]
 OWN = {"grpo": {"reward": "tests.tiny_language:vowels", "max_target_length": 4, "group_size": 3}}
+MEDIA = ["image-classification", "audio-classification", "speech-recognition by wav2vec2"]
 
 
 def results(task, folder):
-    family, rows = ROWS[task]
-    model = (tiny if task in NOT_LANGUAGE else tiny_language).save_model(folder / "base", family)
-    settings = {"task": task, "device": "cpu", "optimizer": "sgd", "lr": 0.1, "batch_size": 8, "max_steps": 6}
-    settings |= OWN.get(task, {})
-    run = snugfit.train(rows, test=rows[:8], model=model, out=folder / "run", quiet=True, **settings)
+    settings = {
+        "task": task.split()[0],
+        "device": "cpu",
+        "optimizer": "sgd",
+        "lr": 0.1,
+        "batch_size": 8,
+        "max_steps": 6,
+    }
+    if task in MEDIA:
+        rows, own = tiny_media.job(task, folder)
+    else:
+        family, rows = ROWS[task]
+        own = {"model": (tiny if task in NOT_LANGUAGE else tiny_language).save_model(folder / "base", family)}
+    settings |= own | OWN.get(task, {})
+    run = snugfit.train(rows, test=rows[:8], out=folder / "run", quiet=True, **settings)
     record = tiny.record_of(run.path)
     found = {name: record[name] for name in ("schema", "data", "held_out", "steps", "speedups")}
     found["recipe"] = record["recipe"] | {"model": None}
@@ -56,7 +67,7 @@ def leaves(value, path=""):
     return {path: value if isinstance(value, float) else json.dumps(value)}
 
 
-@pytest.mark.parametrize("task", ROWS)
+@pytest.mark.parametrize("task", [*ROWS, *MEDIA])
 def test_a_tiny_run_gives_its_stored_results(tmp_path, task):
     expected = leaves(json.loads(STORED.read_text())[task])
     near = {path: pytest.approx(leaf, rel=1e-3, abs=1e-5) for path, leaf in expected.items() if isinstance(leaf, float)}
@@ -65,5 +76,5 @@ def test_a_tiny_run_gives_its_stored_results(tmp_path, task):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        lines = [f"{json.dumps(task)}: {json.dumps(results(task, Path(scratch, task)))}" for task in ROWS]
+        lines = [f"{json.dumps(task)}: {json.dumps(results(task, Path(scratch, task)))}" for task in [*ROWS, *MEDIA]]
     STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

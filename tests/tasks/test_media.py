@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 import snugfit
 from snugfit.data.media import audio
 from snugfit.errors import BudgetError, ModelError, SettingsError
-from snugfit.tasks.media.inputs import ImageDecoder
+from snugfit.speedups.media import MediaNetwork
+from snugfit.tasks.media.inputs import DecodedRows, ImageDecoder
 from tests import tiny, tiny_media
 from tests.tiny_media import JOBS
 
@@ -130,8 +131,6 @@ def test_cached_features_give_the_updates_of_the_whole_model(train, tmp_path):
 
 
 def test_the_next_steps_images_are_decoded_before_it_starts(train, tmp_path, monkeypatch):
-    from snugfit.tasks.media.inputs import DecodedRows
-
     rows, settings = tiny_media.job("image-regression", tmp_path)
     started, start, seen = [], DecodedRows._start, []
     monkeypatch.setattr(
@@ -249,6 +248,33 @@ def test_image_chat_learns_the_answers_alone_with_the_stock_loss(train, tmp_path
     assert np.isfinite(run.evaluate(rows[:1], max_new_tokens=3)["f1"])
 
 
+@pytest.mark.parametrize("kind", ["hubert", "wavlm"])
+def test_grouped_clips_give_the_stock_models_outputs_and_gradients(tmp_path, kind):
+    folder = tiny_media.save_model(tmp_path, kind)
+    model = transformers.AutoModelForAudioClassification.from_pretrained(folder).eval()
+    model.freeze_feature_encoder()
+    clips = [tiny_media.tone("low", seconds, seed=n) for n, seconds in enumerate((0.3, 2.0, 0.4, 1.9, 0.35))]
+    results = []
+    for run in (
+        lambda: MediaNetwork(model, torch.device("cpu"))([{"input_values": clip} for clip in clips]),
+        lambda: [model(torch.from_numpy(clip)[None]).logits[0] for clip in clips],
+    ):
+        model.zero_grad()
+        (logits := torch.stack(run())).square().sum().backward()
+        results.append((logits, torch.cat([w.grad.flatten() for w in model.parameters() if w.grad is not None])))
+    assert max(map(tiny.distance, *results)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["image-classification", "audio-classification", "speech-recognition by wav2vec2"])
+def test_a_finished_run_trains_further_and_starts_another(train, tmp_path, name):
+    rows, settings = tiny_media.job(name, tmp_path)
+    first = train(rows, **settings | SGD)
+    expected = first.metrics["eval"]["loss"]
+    second = train(rows, "second", **settings | SGD | {"model": first.path, "lr": 1e-9})
+    assert second.metrics["eval"]["loss"] == pytest.approx(expected, rel=1e-4)
+    assert tiny.record_of(train(rows, resume=True, **settings | SGD | {"max_steps": 6}).path)["steps"] == 6
+
+
 def test_what_does_not_suit_is_refused_by_name(train, tmp_path, model):
     rows, settings = tiny_media.job("image-classification", tmp_path)
     for given, error, message in (
@@ -259,7 +285,7 @@ def test_what_does_not_suit_is_refused_by_name(train, tmp_path, model):
     ):
         with pytest.raises(error, match=message):
             train(rows, **settings | given)
-    with pytest.raises(ModelError, match="needs a text model.*reads images"):
+    with pytest.raises(ModelError, match=r"needs a text model.*reads images"):
         train(**settings)
     with pytest.raises(SettingsError, match="--augment needs a task with labels for images"):
         train(augment="crop")

@@ -309,6 +309,16 @@ def test_stored_alignment_runs_still_open(version, task, tmp_path, monkeypatch):
     assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-4, abs=1e-6)
 
 
+@pytest.mark.parametrize(("name", "score"), [("images", "accuracy"), ("speech", "loss")])
+@pytest.mark.parametrize("version", sorted(path.parent.name for path in FIXTURES.glob("format-*/images.csv")))
+def test_stored_runs_on_images_and_audio_still_open(version, name, score, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / version, tmp_path / version))
+    finished = snugfit.load(f"{name}-finished", device="cpu")
+    assert finished.evaluate(f"{name}.csv")[score] == pytest.approx(finished.metrics["test"][score], rel=1e-4)
+    resumed = snugfit.train(f"{name}.csv", out=f"{name}-stopped", resume=True)
+    assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-3)
+
+
 def test_a_later_format_is_refused(train, stopped):
     record = stopped / "run.json"
     record.write_text(record.read_text().replace(f'"format_version": {FORMAT}', '"format_version": 99'))

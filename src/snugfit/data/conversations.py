@@ -97,7 +97,7 @@ def _turn(given: dict[str, Any], where: str, with_images: bool) -> Turn:
         content, calls = "", content
     if content is None and not calls:
         raise DataError(f"{where}: the turn has no content. Give it one, or remove the turn.")
-    if with_images and _ROLES[speaker] == "user" and has_images(content):
+    if with_images and _ROLES[speaker] == "user" and content and has_images(content):
         return {"role": "user", "content": [_part(part, where) for part in content]}
     turn: Turn = {"role": _ROLES[speaker], "content": _content(content, where)}
     turn |= {key: given[key] for key in ("name", "tool_call_id", "reasoning_content", "weight") if _has(given, key)}

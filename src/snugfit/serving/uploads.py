@@ -19,7 +19,11 @@ MOST_BYTES = 25 * 2**20
 
 def as_prediction(body: bytes) -> Prediction:
     """No image or clip starts as a JSON object does."""
-    return Prediction.model_validate_json(body) if body.lstrip()[:1] == b"{" else Prediction(inputs=data_uri("", body))
+    return (
+        Prediction.model_validate_json(body)
+        if body.lstrip()[:1] == b"{"
+        else Prediction(inputs=data_uri("", body), parameters=None)
+    )
 
 
 async def transcribe(service: Service, headers: Headers, body: bytes) -> Response:

@@ -38,7 +38,7 @@ def key_drop_paths(model: nn.Module) -> None:
         return values * kept.view(-1, *[1] * (values.dim() - 1))
 
     for part in model.modules():
-        if type(part).__name__.endswith("DropPath") and getattr(part, "drop_prob", 0):
+        if type(part).__name__.endswith("DropPath") and getattr(part, "drop_prob", None):
             vars(part)["forward"] = partial(forward, part)
 
 

@@ -131,7 +131,7 @@ def _highest_by_row(losses: Array, owners: Rows, size: int) -> Array:
 
 def _shown(scan: Scan, rows: Rows, characters: int = _SHOWN_CHARACTERS, with_media: int = _WITH_MEDIA) -> list[Case]:
     """A run folder holds no absolute path, so a file goes by the last part of its name."""
-    cases = []
+    cases: list[Case] = []
     for part in scan.examples(rows):
         for texts, target, number in zip(part.texts, part.targets.tolist(), part.numbers, strict=True):
             name, line = scan.origin.place(number)

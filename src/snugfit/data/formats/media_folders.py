@@ -29,11 +29,18 @@ def split_folders(folder: Path) -> dict[str, Path]:
     return found if is_split and not _metadata(folder) and _medium(_files(next(iter(found.values())))) else {}
 
 
+def has_targets(folder: Path) -> bool:
+    """A competition's test folder has none."""
+    return bool(_metadata(folder)) or any(path.is_dir() for path in _entries(folder))
+
+
 def read_media_folder(folder: Path, read: Callable[[File], Table]) -> Table | None:
     """None unless most of its files are images or clips. Of split folders, it reads the training one."""
     if splits := split_folders(folder):
         if not (name := next((name for name in TRAINING if name in splits), None)):
             raise DataError(f"{folder} has no training split. Give one of {listing(map(str, splits.values()))}.")
+        if len(splits) > 1:
+            log.info(f"{folder}: the rows are those of {splits[name].name!r}. To use another split's, give its folder.")
         folder = splits[name]
     if not (medium := _medium(paths := _files(folder))):
         return None

@@ -1,8 +1,12 @@
 """The splits of a folder that has its own."""
 
-from snugfit.data.formats.media_folders import TEST, TRAINING, VALIDATION, split_folders
+import logging
+
+from snugfit.data.formats.media_folders import TEST, TRAINING, VALIDATION, has_targets, split_folders
 from snugfit.data.formats.retrieval import judgment_files
 from snugfit.data.formats.sources import File, Source, file_of
+
+log = logging.getLogger(__name__)
 
 
 def training_split(source: Source) -> Source | None:
@@ -23,4 +27,8 @@ def _split_of(source: Source, names: tuple[str, ...]) -> Source | None:
         return None
     found = {name: File(file.path, file.name, name) for name in judgment_files(file)}
     found = found or {name: File(path, str(path)) for name, path in split_folders(file.path).items()}
-    return next((found[name] for name in names if name in found), None)
+    split = next((found[name] for name in names if name in found), None)
+    if split and split.part is None and not has_targets(split.path):
+        log.warning(f"{split.name} has no class folders and no metadata file, so it is not scored.")
+        return None
+    return split

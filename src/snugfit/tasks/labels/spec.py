@@ -39,7 +39,8 @@ class LabelSpec(TaskSpec):
     auto_class = "AutoModelForSequenceClassification"
     pipeline = "text-classification"
     settings = frozenset(["class_weights", "label_names", "head_factor", "keep", "weight", "loss", "teacher"])
-    models, earlier_models = (MINILM, TaskSpec.models[1]), TaskSpec.models
+    models = (MINILM, TaskSpec.models[1])
+    earlier_models: ClassVar[tuple[str, str] | None] = TaskSpec.models
     problem: ClassVar[str]
     """Where its `LabelProblem` is, as MODULE:CLASS."""
 

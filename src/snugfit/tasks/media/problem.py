@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from snugfit.metrics import Array
 from snugfit.models.hub import quietly
 from snugfit.models.source import Model
 from snugfit.speedups.media import MediaNetwork
-from snugfit.tasks.language.generator import Watch
+from snugfit.tasks.language.generator import Partial, Watch
 from snugfit.tasks.language.results import GenerationResults
 from snugfit.tasks.media.inputs import DecodedRows, Decoder, Entry, Inputs, entries_of
 from snugfit.utils import rng as keys
@@ -110,7 +111,7 @@ class Writer:
             for part in np.split(places, len(places)) if how.temperature else [places]:
                 if how.temperature:
                     step_runner.device.seed(int(keys.mix(how.seed, keys.SAMPLING, first + part[0])[0]))
-                own = watch and (lambda place, heard, rows=part: watch(int(rows[place]), heard))
+                own = partial(_renumbered, watch, part) if watch else None
                 with quietly():
                     found = self.problem.write(self.network, [entries[row] for row in part], how, own)
                 yield from found
@@ -142,6 +143,10 @@ class Writer:
             self.problem, self.network, self.cost, DecodedRows.of(self.problem, entries), measures
         )
         return objective, entries, sizes.astype(np.int64)
+
+
+def _renumbered(watch: Watch, rows: Rows, place: int, heard: Partial) -> bool:
+    return watch(int(rows[place]), heard)
 
 
 def token_losses(

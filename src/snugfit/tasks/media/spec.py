@@ -51,7 +51,8 @@ class MediaSpec(TaskSpec):
 
     view = "snugfit.tasks.media:view.js"
     multilingual_models = ()
-    earlier_models = fast_model = None
+    earlier_models: ClassVar[tuple[str, str] | None] = None
+    fast_model = None
     batch_size = 16
 
     def check_recipe(self, recipe: Recipe) -> None:
@@ -210,7 +211,7 @@ class _Writing(MediaSpec):
     needs_targets = True
     parameters: ClassVar[frozenset[str]] = frozenset()
     problem: ClassVar[str]
-    """Where the class is that makes its `MediaProblem`, with `configure`, `for_training` and `stored`; as MODULE:CLASS."""
+    """The MODULE:CLASS that makes its `MediaProblem`, with `configure`, `for_training` and `stored`."""
 
     @property
     def takes_generation_options(self) -> bool:

@@ -3,8 +3,8 @@
 import copy
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -42,10 +42,20 @@ _TARGETS = "labels"
 
 @dataclass
 class Transcripts(GenerationResults):
-    normalise: Callable[[str], str] = speech.plain
+    """With no `language`, that of the references counts. `spellings` are British words with their American ones."""
+
+    language: str | None = None
+    spellings: dict[str, str] = field(default_factory=dict)
 
     def _edits(self) -> Array:
-        return speech.edits(self.outputs, [texts[0] for texts in self.references], self.normalise)
+        """English gets Whisper's own normaliser, which also writes numbers and contractions one way."""
+        from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+
+        references = [texts[0] for texts in self.references]
+        is_english = (self.language or commonest_language(references)) == "en"
+        return speech.edits(
+            self.outputs, references, EnglishTextNormalizer(self.spellings) if is_english else speech.plain
+        )
 
     def assess(self, kind: str | None) -> Assessment:
         found, errors = super().assess(kind), self._edits()[:, 0]
@@ -114,11 +124,8 @@ class _Speech(MediaProblem):
         return self.tokenizer.decode(ids)
 
     def results(self) -> GenerationResults:
-        """English gets Whisper's own normaliser, which also spells numbers and contractions one way."""
-        from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
-
         spellings = getattr(self.tokenizer, "english_spelling_normalizer", None) or {}
-        return Transcripts(normalise=EnglishTextNormalizer(spellings) if self.language == "en" else speech.plain)
+        return Transcripts(language=self.language, spellings=spellings)
 
 
 class Whisper(_Speech):
@@ -224,9 +231,8 @@ class Ctc(_Speech):
         logs = [logits.log_softmax(1) for logits in self._logits(network, rows, rng_key, options.recompute)]
         targets, blank = [torch.from_numpy(row[_TARGETS]) for row in rows], self.tokenizer.pad_token_id
         padded = torch.nn.utils.rnn.pad_sequence(logs).cpu()
-        losses = functional.ctc_loss(
-            padded, torch.cat(targets), [*map(len, logs)], [*map(len, targets)], blank, "none", True
-        )
+        frames, lengths = (torch.tensor([*map(len, rows)]) for rows in (logs, targets))
+        losses = functional.ctc_loss(padded, torch.cat(targets), frames, lengths, blank, "none", zero_infinity=True)
         return torch.stack([losses, torch.zeros_like(losses)], 1).to(network.device)
 
     def _transcribe(self, network: media.MediaNetwork, clips: list[Inputs], how: Generation) -> list[str]:
