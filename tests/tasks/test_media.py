@@ -269,9 +269,10 @@ def test_grouped_clips_give_the_stock_models_outputs_and_gradients(tmp_path, kin
 def test_a_finished_run_trains_further_and_starts_another(train, tmp_path, name):
     rows, settings = tiny_media.job(name, tmp_path)
     first = train(rows, **settings | SGD)
-    expected = first.metrics["eval"]["loss"]
     second = train(rows, "second", **settings | SGD | {"model": first.path, "lr": 1e-9})
-    assert second.metrics["eval"]["loss"] == pytest.approx(expected, rel=1e-4)
+    score, expected = "loss" if "speech" in name else "accuracy", first.predict(rows[0])
+    assert second.metrics["eval"][score] == pytest.approx(first.metrics["eval"][score], rel=1e-4)
+    assert second.predict(rows[0]).get("score") == pytest.approx(expected.get("score"), rel=1e-4)
     assert tiny.record_of(train(rows, resume=True, **settings | SGD | {"max_steps": 6}).path)["steps"] == 6
 
 
