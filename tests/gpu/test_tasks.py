@@ -169,7 +169,8 @@ def test_graphs_give_the_eager_result_on_a_narrow_base(train, tmp_path, storage,
 def test_images_and_audio_give_the_updates_and_scores_of_the_cpu(train, tmp_path, name):
     rows, settings = tiny_media.job(name, tmp_path)
     settings |= PLAIN | {"test": rows[:1], "max_steps": 2, "epochs": None, "eval_size": 0, "batch_size": 2}
-    settings |= {"base_precision": "fp32"}
+    # A random Whisper gives all clips nearly the same features, so a head that is fitted on them magnifies rounding.
+    settings |= {"base_precision": "fp32"} | ({"fit_head": False} if name == "audio-classification" else {})
     run = train(rows, **settings)
     expected = assert_same_run(train, run, rows, settings, 1e-3).metrics["test"]
     assert run.metrics["test"] == pytest.approx(expected, rel=1e-3, abs=1e-4)

@@ -32,6 +32,7 @@ ROWS = {
 }
 NOT_LANGUAGE = [*list(ROWS)[:5], "embedding", "reranking"]
 OWN = {"grpo": {"reward": "tests.tiny_language:vowels", "max_target_length": 4, "group_size": 3}}
+OWN["audio-classification"] = {"fit_head": False}
 MEDIA = ["image-classification", "audio-classification", "speech-recognition by wav2vec2"]
 
 
