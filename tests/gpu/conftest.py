@@ -20,8 +20,9 @@ def on_cuda(device, monkeypatch, request):
     if IS_PRETEND:
         from tests.pretend_gpu.state import card
 
-        if (mark := request.node.get_closest_marker("one_card")) and mark.args != card.capability:
-            pytest.skip("the other pretend card runs this, which is the same on both")
+        mark = request.node.get_closest_marker("one_card")
+        if mark and mark.args != card.capability and not (mark.kwargs and request.config.getoption("--all")):
+            pytest.skip("the other pretend card runs this")
         card.reset(capability=card.capability)
         monkeypatch.setattr(verdicts, "COMMAND", [sys.executable, "-m", "tests.pretend_gpu", "snugfit.kernels.trial"])
 

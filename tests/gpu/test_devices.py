@@ -81,6 +81,7 @@ def test_tf32_leaves_the_tuned_path_on(train, twins, fallbacks):
     assert not fallbacks
 
 
+@pytest.mark.one_card(9, 0)
 def test_the_second_gpu_gets_the_kernels_and_the_graphs(train, replays, fallbacks):
     if torch.cuda.device_count() < 2:
         pytest.skip("this needs two GPUs")

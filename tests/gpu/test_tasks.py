@@ -1,5 +1,7 @@
 """Every task takes the recorded path by default, and gets the CPU's result."""
 
+from itertools import cycle
+
 import pytest
 
 import snugfit
@@ -24,6 +26,12 @@ TASKS = {
 }
 
 
+def in_turn(cases):
+    """Each on one of the pretend cards, or with --all on both."""
+    cards = cycle([(9, 0), (7, 5)])
+    return [pytest.param(case, marks=pytest.mark.one_card(*next(cards), unless_all=True)) for case in cases]
+
+
 def job(task, folder):
     family, rows, settings = TASKS[task]
     save = tiny_language.save_model if task in ("seq2seq", "chat", "causal-lm", "masked-lm") else tiny.save_model
@@ -38,6 +46,7 @@ def assert_same_run(train, run, rows, settings, tolerance):
     return usual
 
 
+@pytest.mark.one_card(7, 5)
 @pytest.mark.parametrize("task", TASKS)
 def test_replays_on_new_batches_give_the_updates_and_scores_of_the_cpu(
     train, tmp_path, task, twins, replays, fallbacks
@@ -52,7 +61,7 @@ def test_replays_on_new_batches_give_the_updates_and_scores_of_the_cpu(
         assert run.metrics[split] == pytest.approx(scores, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", in_turn(TASKS))
 def test_half_precision_with_every_kernel_is_near(train, tmp_path, task, replays, fallbacks):
     rows, settings = job(task, tmp_path)
     targets = [row.get("label", row.get("score", place)) for place, row in enumerate(rows)]
@@ -65,6 +74,7 @@ def test_half_precision_with_every_kernel_is_near(train, tmp_path, task, replays
     assert_same_run(train, run, rows, settings, 0.06)
 
 
+@pytest.mark.one_card(9, 0)
 @pytest.mark.parametrize("task", ["classification", "tagging", "seq2seq", "chat"])
 def test_predictions_are_those_of_the_cpu(train, tmp_path, device, task):
     rows, settings = job(task, tmp_path)
@@ -97,6 +107,7 @@ def test_each_optimizer_follows_the_cpu(train, optimizer, twins, replays, fallba
 @pytest.mark.parametrize(
     "changes", [{}, {"micro_tokens": 40, "lora": True, "base_precision": "fp32"}], ids=["whole", "cut"]
 )
+@pytest.mark.one_card(9, 0)
 @pytest.mark.parametrize("task", ["embedding", "reranking"])
 def test_search_tasks_give_the_updates_and_scores_of_the_cpu(train, tmp_path, task, changes, twins, fallbacks):
     rows, model = tiny.searches(20), tiny.save_model(tmp_path / "base", "mpnet")
@@ -124,6 +135,7 @@ ALIGNMENT = {
 }
 
 
+@pytest.mark.one_card(9, 0)
 @pytest.mark.parametrize("name", ALIGNMENT)
 def test_alignment_gives_the_updates_and_scores_of_the_cpu(train, tmp_path, name, twins, fallbacks):
     rows, model = tiny_language.preferences(16), tiny_language.save_model(tmp_path / "base", "llama")

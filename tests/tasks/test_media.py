@@ -272,7 +272,9 @@ def test_a_finished_run_trains_further_and_starts_another(train, tmp_path, name)
     second = train(rows, "second", **settings | SGD | {"model": first.path, "lr": 1e-9})
     score, expected = "loss" if "speech" in name else "accuracy", first.predict(rows[0])
     assert second.metrics["eval"][score] == pytest.approx(first.metrics["eval"][score], rel=1e-4)
-    assert second.predict(rows[0]).get("probabilities", {}) == pytest.approx(expected.get("probabilities", {}), rel=1e-3)
+    assert second.predict(rows[0]).get("probabilities", {}) == pytest.approx(
+        expected.get("probabilities", {}), rel=1e-3
+    )
     assert tiny.record_of(train(rows, resume=True, **settings | SGD | {"max_steps": 6}).path)["steps"] == 6
 
 

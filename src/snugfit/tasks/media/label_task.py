@@ -35,7 +35,8 @@ log = logging.getLogger(__name__)
 
 CACHED_FEATURES = "cached features"
 _HEAD_LR, _HEAD_EPOCHS, _HEAD_FACTOR = 1e-3, 20, 10.0
-_VISION_TRANSFORMER_LR, _LR = 3e-5, 1e-4
+# At the usual rate, Whisper's first steps undo what its fitted output layer relies on.
+_VISION_TRANSFORMER_LR, _WHISPER_LR, _LR = 3e-5, 2e-5, 1e-4
 
 
 class MediaLabelTask(LabelTask):
@@ -56,7 +57,8 @@ class MediaLabelTask(LabelTask):
         is_vit = spec.medium == "images" and not is_in_stages(getattr(own.config, "vision_config", own.config))
         if is_vit and recipe.preset == "balanced" and recipe.freeze is None and not recipe.lora:
             recipe = replace(recipe, freeze=layers // 2)
-        usual_lr, has_head = _VISION_TRANSFORMER_LR if is_vit else _LR, knows_labels or recipe.keep_labels
+        usual_lr = _VISION_TRANSFORMER_LR if is_vit else _WHISPER_LR if own.is_whisper else _LR
+        has_head = knows_labels or recipe.keep_labels
         return own, _with_defaults(recipe, splits, usual_lr, recipe.freeze == layers, has_head)
 
     def _encode_rows(self) -> None:
