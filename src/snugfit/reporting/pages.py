@@ -4,6 +4,7 @@ import base64
 import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cache
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
@@ -42,14 +43,20 @@ def write_page(runs: Sequence[StoredRun], path: Path) -> None:
                 )
     name, content = ("run.html", _of_run(runs[0])) if len(runs) == 1 else ("comparison.html", _of_several(list(runs)))
     script = "".join((package_files(__package__) / "templates" / own).read_text(encoding="utf-8") for own in _SCRIPTS)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    page = _environment().get_template(name).render(content, script=script, script_hash=digest)
+    files.write_text(path, page.encode(errors="replace").decode())  # A file's name need not be valid text.
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    """It keeps the templates compiled, for the many runs of a sweep."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.globals |= {"geometry": charts, "spans": spans, "split_names": SPLIT_NAMES}
     environment.filters["score"] = show_score
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = environment.get_template(name).render(content, script=script, script_hash=digest)
-    files.write_text(path, page.encode(errors="replace").decode())  # A file's name need not be valid text.
+    return environment
 
 
 def _of_run(run: StoredRun) -> dict[str, Any]:
