@@ -18,7 +18,7 @@ from benchmarks.data.rows import sample, write_jsonl
 from benchmarks.harness import GIB, run_python, run_snugfit
 
 POLITENESS = "politeness-pairs/instruction-data-with-preference.json"
-PAIRS, NEW_TOKENS, GRPO_STEPS, SEEDS = 40, 16, 80, (1, 2)
+PAIRS, NEW_TOKENS, GRPO_STEPS, SEEDS = 40, 16, 100, (1, 2)
 DPO_PEERS = {
     "DPOTrainer, as written": {"per_device_train_batch_size": 8},
     "DPOTrainer, fastest settings": {
@@ -106,7 +106,7 @@ def politeness(seed: int, folder: Path) -> dict:
 def arithmetic(seed: int, folder: Path) -> dict:
     train, test = (write_jsonl(folder / f"{number}.jsonl", rows) for number, rows in enumerate(sums()))
     options = ["--reward", f"{__name__}:right", "--reward", f"{__name__}:alike"]
-    options += ["--max-target-length", NEW_TOKENS, "--eval-size", 0, "--lr", 4e-4]
+    options += ["--max-target-length", NEW_TOKENS, "--eval-size", 0, "--lr", 2e-4]
     figures = trained(folder, seed, train, "--test", test, *options, "--max-steps", GRPO_STEPS)
     return figures | {"passed": figures["test"]["reward_right_before"] < 0.3 and figures["test"]["reward_right"] > 0.8}
 
