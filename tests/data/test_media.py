@@ -206,6 +206,8 @@ def test_the_task_follows_the_labels_and_a_text_with_a_label_stays_a_text_task(t
     assert snugfit.check(worded, task="image-classification").text_columns == ["image"]
     with pytest.raises(DataError, match=r"No column .* holds audio"):
         snugfit.check(rows, task="speech-recognition")
+    with pytest.raises(DataError, match=r"regression reads text.*'image-regression'"):
+        snugfit.check(rows, task="regression")
 
 
 def test_every_layout_of_a_conversation_with_images_gives_the_same_rows(tmp_path):

@@ -1,6 +1,7 @@
 """The splits of a folder that has its own."""
 
 import logging
+from contextlib import suppress
 
 from snugfit.data.formats.media_folders import TEST, TRAINING, VALIDATION, has_targets, split_folders
 from snugfit.data.formats.retrieval import judgment_files
@@ -26,7 +27,8 @@ def _split_of(source: Source, names: tuple[str, ...]) -> Source | None:
     if not (file := file_of(source)) or file.part is not None:
         return None
     found = {name: File(file.path, file.name, name) for name in judgment_files(file)}
-    found = found or {name: File(path, str(path)) for name, path in split_folders(file.path).items()}
+    with suppress(OSError):  # Reading the folder says what is wrong.
+        found = found or {name: File(path, str(path)) for name, path in split_folders(file.path).items()}
     split = next((found[name] for name in names if name in found), None)
     if split and split.part is None and not has_targets(split.path):
         log.warning(f"{split.name} has no class folders and no metadata file, so it is not scored.")

@@ -67,7 +67,7 @@ def _of_one_kind(
             ):
                 return [replace(of_text[0], schema=lambda: schema), *of_text[1:]]
     if not of_media:
-        refuse_media(table, media)
+        refuse_media(table, media, recipe.task)
     return of_media
 
 

@@ -9,7 +9,8 @@ from snugfit.data.media.embedded import medium_of
 from snugfit.data.schema import values
 from snugfit.data.schema.values import Cells
 from snugfit.data.table import Table, as_text
-from snugfit.errors import DataError
+from snugfit.errors import DataError, listing
+from snugfit.tasks.registry import all_specs
 
 _FILE_NAMES = re.compile(r"(?i)(image|img|photo|audio|wav|file)s?[_ ]?(file)?[_ ]?(name|path)?|path")
 _UNREADABLE = {"images": re.compile(r"<PIL\."), "audio": re.compile(r'.*(AudioDecoder|"sampling_rate":)')}
@@ -35,17 +36,19 @@ def _medium(text: str, is_named_as_file: bool) -> str | None:
     return medium_of(text) if "\n" not in text and (is_named_as_file or text.count(" ") < 4) else None
 
 
-def refuse_media(table: Table, media: Mapping[str, str]) -> None:
+def refuse_media(table: Table, media: Mapping[str, str], task: str | None) -> None:
     """For a table that no task can read them from."""
     needs = {
         "images": "Name a column of labels with --label, or for image-chat give conversations with image parts.",
         "audio": "Name a column of labels or transcripts with --label.",
     }
     for name, kind in media.items():
+        fix = needs.get(kind, "snugfit trains on text, images and audio.")
+        if task and (suited := [spec.name for spec in all_specs() if spec.medium == kind]):
+            fix = f"{task} reads text, so leave out --task, or give one of {listing(suited)}."
         raise DataError(
-            f"Column {name!r} of {table.name} holds {kind}, or paths to such files, and no task can be inferred for "
-            f"them. {needs.get(kind, 'snugfit trains on text, images and audio.')} If other columns hold a text and "
-            "its target, name them with --text and --label."
+            f"Column {name!r} of {table.name} holds {kind}, or paths to such files. {fix} If other columns hold a "
+            "text and its target, name them with --text and --label."
         )
 
 

@@ -136,7 +136,7 @@ class ImageChat(MediaProblem):
             with output.register_forward_pre_hook(catch):
                 Padded(model, network.device).run({**inputs, "use_cache": False}, key, options.recompute)
             states, targets = caught.pop().index_select(0, places - 1), inputs["input_ids"][0].index_select(0, places)
-            found.append(token_losses(logits_of, states, targets, self.smoothing, options))
+            found.append(token_losses(logits_of, states, targets, self.smoothing * bool(rng_key), options))
         return torch.stack(found)
 
     def writing_tokens(self, lengths: Rows, how: Generation) -> Rows:

@@ -176,7 +176,9 @@ class Whisper(_Speech):
         for row, own in zip(rows, states, strict=True):
             targets = upload(row[_TARGETS], network.device)
             found.append(
-                token_losses(model.proj_out, own[start : start + len(targets)], targets, self.smoothing, options)
+                token_losses(
+                    model.proj_out, own[start : start + len(targets)], targets, self.smoothing * bool(rng_key), options
+                )
             )
         return torch.stack(found)
 
