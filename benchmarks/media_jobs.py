@@ -21,6 +21,7 @@ def ours(name: str, model: str, rows: Path, batch: int, out: str) -> float:
 
     ticks = []
     settings = {"batch_size": batch, "max_steps": STEPS, "eval_size": 0, "precision": "fp32", "fit_head": False}
+    settings["preset"] = "best"  # Every layer trains, as in Trainer.
     settings["callbacks"] = [lambda step: ticks.append((time.process_time(), step.rows))]
     snugfit.train(rows, model=model, out=out, **settings)
     return sum(count for _, count in ticks[1:]) / (ticks[-1][0] - ticks[0][0])
