@@ -94,7 +94,7 @@ def timed(name: str, folder: Path, data: Path) -> dict:
 def scores_table(figures: dict) -> str:
     rows = []
     for name, (title, _) in SCORED.items():
-        runs = [figures[f"{name}-{seed}"] for seed in SEEDS]
+        runs = [figures[f"{name}-{seed}"] for seed in SEEDS if f"{name}-{seed}" in figures]
         scores = ", ".join(f"{100 * run['test']['accuracy']:.1f}" for run in runs)
         most = (max(run[figure] for run in runs) for figure in ("cpu_minutes", "peak_gib"))
         rows.append([title, scores, *(f"{figure:.1f}" for figure in most)])
@@ -120,7 +120,8 @@ def written_table(figures: dict) -> str:
 
 
 def speed_table(figures: dict) -> str:
-    rows = [[TIMED[name][0], *row] for name in TIMED for row in side_by_side.rows(figures[name]["contenders"], 2)]
+    stored = [name for name in TIMED if name in figures]
+    rows = [[TIMED[name][0], *row] for name in stored for row in side_by_side.rows(figures[name]["contenders"], 2)]
     return markdown.table(side_by_side.HEADER, rows)
 
 

@@ -445,7 +445,7 @@ def test_a_json_list_reads_back_wherever_its_buffer_ends(tmp_path_factory, rows,
         ("a.csv", lambda: "text,label\n" + "".join(f"a b,x{n}\n" for n in range(60_000)), "labels than the limit"),
         ("a.json", lambda: json.dumps(DICTS)[:-1], "the list is not closed"),
         ("a.json", lambda: json.dumps({"train": DICTS, "test": DICTS}), "data.json#train"),
-        ("a.png", lambda: b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "neither text nor a table"),
+        ("a.dat", lambda: b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "neither text nor a table"),
     ],
 )
 def test_what_is_past_a_limit_or_no_table_is_refused(tmp_path, name, content, message):

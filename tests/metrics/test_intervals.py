@@ -59,7 +59,7 @@ def test_no_interval_collapses(monkeypatch, rows, right):
 def test_the_range_of_every_tasks_metric_is_known():
     names = {name for spec in all_specs() if spec.name != "counts" for name in (*spec.metrics, *spec.extra_metrics)}
     unbounded = {name for name in names if intervals.of_score(name, 1.0, np.ones(9), 20) is None}
-    assert unbounded - {"loss"} == {"rmse", "perplexity", "margin", "chosen_logp", "mean_reward"}
+    assert unbounded - {"loss"} == {"rmse", "perplexity", "margin", "chosen_logp", "mean_reward", "wer", "cer"}
 
 
 @pytest.mark.parametrize(("right", "rows"), [(20, 20), (0, 20), (1, 1), (500, 500)])

@@ -12,6 +12,7 @@ import pytest
 from snugfit.serving.service import Service
 from snugfit.tasks.labels.spec import ClassificationSpec
 from snugfit.tasks.language.generator import Partial
+from snugfit.tasks.language.predictor import LanguagePredictor
 from snugfit.tasks.spec import TaskSpec
 from tests import tiny, tiny_language
 from tests.browser import fits_its_width
@@ -59,6 +60,7 @@ def slow_chat(monkeypatch):
 
     model = Model()
     monkeypatch.setattr(Service, "_run", lambda _, batch: model.run(batch))
+    monkeypatch.setattr(LanguagePredictor, "is_continuous", lambda *_: False)
     yield model
     model.go.set()
 

@@ -166,7 +166,7 @@ def test_rows_with_no_target_left_are_counted_and_left_out(train, tmp_path, caps
         (turns("a", " "), "turn 2: the assistant's turn is empty"),
         ([{"role": "user"}], "turn 1: the turn has no content"),
         (["hello"], "not a list of turns"),
-        (turns([{"type": "image_url"}], "b"), "not text"),
+        (turns([{"type": "input_audio"}], "b"), "not text"),
         ([*turns("a"), {"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], "tool call needs"),
         (TALK, "template refuses the conversation (no system role)"),
     ],

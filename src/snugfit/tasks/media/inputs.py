@@ -32,7 +32,7 @@ _AHEAD_ON_A_CPU, _AHEAD = 32, 512
 _FEWEST_SAMPLES, _CONVOLUTION_COPIES = 400, 3
 
 
-class Decoder(ABC):
+class RowDecoder(ABC):
     """How one kind of model reads a row. `sizes` are those of a scan."""
 
     source: MediaSource
@@ -54,7 +54,7 @@ class Decoder(ABC):
 
 
 @dataclass
-class ImageDecoder(Decoder):
+class ImageDecoder(RowDecoder):
     source: MediaSource
     augment: str = "none"
 
@@ -85,7 +85,7 @@ class ImageDecoder(Decoder):
 
 
 @dataclass
-class AudioDecoder(Decoder):
+class AudioDecoder(RowDecoder):
     """It reads the first `seconds` of a clip."""
 
     source: MediaSource
@@ -121,17 +121,17 @@ class AudioDecoder(Decoder):
 class DecodedRows:
     """`entries` gives those of rows that are in ascending order."""
 
-    decoder: Decoder
+    decoder: RowDecoder
     entries: Callable[[Rows], Iterable[Entry]]
     is_cpu: bool = True
     _ahead: dict[tuple[int, int], dict[int, Future[Inputs]]] = field(default_factory=dict)
 
     @classmethod
-    def of_splits(cls, decoder: Decoder, splits: DatasetSplits, is_cpu: bool) -> "DecodedRows":
+    def of_splits(cls, decoder: RowDecoder, splits: DatasetSplits, is_cpu: bool) -> "DecodedRows":
         return cls(decoder, lambda rows: (one for part in splits.examples(rows) for one in entries_of(part)), is_cpu)
 
     @classmethod
-    def of(cls, decoder: Decoder, entries: Sequence[Entry]) -> "DecodedRows":
+    def of(cls, decoder: RowDecoder, entries: Sequence[Entry]) -> "DecodedRows":
         return cls(decoder, lambda rows: (entries[row] for row in rows))
 
     def at(self, rows: Rows) -> "DecodedRows":

@@ -33,7 +33,7 @@ from snugfit.models.source import Head, ModelSource
 from snugfit.tasks.labels.predictor import LogitsPredictor, schema_of
 from snugfit.tasks.labels.spec import problem_of
 from snugfit.tasks.labels.validation import row_blocks
-from snugfit.tasks.media.inputs import AudioDecoder, DecodedRows, Decoder, ImageDecoder
+from snugfit.tasks.media.inputs import AudioDecoder, DecodedRows, ImageDecoder, RowDecoder
 from snugfit.tasks.media.reader import placed
 from snugfit.tasks.media.schema import LABEL_TASKS
 from snugfit.tasks.media.spec import MediaSpec
@@ -82,7 +82,7 @@ class _ReadsFiles(Predictor):
 
 
 def _running(
-    room: InferenceBudget, decoder: Decoder, objective: Objective, sizes: Array
+    room: InferenceBudget, decoder: RowDecoder, objective: Objective, sizes: Array
 ) -> AbstractContextManager[StepRunner]:
     memory = replace(room.memory, inputs=decoder.budgeted_bytes(sizes, room.memory.device.is_cpu, _WAITING))
     return replace(room, memory=memory).running(objective, objective.cost.of_longest(objective.lengths))

@@ -25,7 +25,7 @@ from snugfit.models.source import Model
 from snugfit.speedups.media import MediaNetwork
 from snugfit.tasks.language.generator import Partial, Watch
 from snugfit.tasks.language.results import GenerationResults
-from snugfit.tasks.media.inputs import DecodedRows, Decoder, Entry, Inputs, entries_of
+from snugfit.tasks.media.inputs import DecodedRows, Entry, Inputs, RowDecoder, entries_of
 from snugfit.utils import rng as keys
 
 Prediction = dict[str, Any]
@@ -35,8 +35,8 @@ Running = Callable[[Objective, Array], AbstractContextManager[StepRunner]]
 _LOGIT_COPIES = 4
 
 
-class MediaProblem(Decoder):
-    """It is the `Decoder` of its own rows, whose inputs then include their targets."""
+class MediaProblem(RowDecoder):
+    """It is the `RowDecoder` of its own rows, whose inputs then include their targets."""
 
     speedups: tuple[str, ...] = ("chunked loss",)
     usage: dict[str, Any]
