@@ -200,4 +200,5 @@ def test_images_and_audio_in_half_precision_are_near(train, tmp_path, name):
         "batch_size": 2,
         "fit_head": False,
     }
+    settings["base_precision"] = "fp32"  # Saving in half precision would round away much of one step.
     assert_same_run(train, train(rows, **settings), rows, settings, 0.1)
