@@ -25,6 +25,7 @@ from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
 from snugfit.inference.predictor import Predictor
 from snugfit.metrics.assessment import Answers, Assessment
+from snugfit.models import quantized
 from snugfit.models.source import Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
@@ -104,6 +105,12 @@ class Task(ABC):
     @property
     def storage(self) -> str:
         return self.recipe.base_precision or "fp32"
+
+    def _cast_for_saving(self, model: Model) -> str:
+        """A generative model is saved in the precision of its base, and a 4-bit one in bf16. Return which."""
+        storage = {"4bit": "bf16"}.get(self.storage, self.storage)
+        model.to(quantized.DTYPES[storage])
+        return storage
 
     def row_ids(self, rows: Rows) -> Rows:
         """An objective's rows as the training data numbers them."""

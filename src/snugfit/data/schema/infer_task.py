@@ -33,10 +33,8 @@ def infer_task(table: Table, sample: Sample, recipe: Recipe, outline: Callable[[
     left_out = {*media, *(field for field in table.fields if field.partition(".")[0] in media), *used} - {*named}
     cells = informative(table, {name: sample.cells[name] for name in sample.cells if name not in left_out}, named)
 
-    found = {name: (kind, sample.cells[name]) for name, kind in media.items()}
-
     def infer(cells: Cells) -> Schema:
-        readings = _readings(table, Sample(cells, sample.rows, found), recipe, outline)
+        readings = _readings(table, Sample(cells, sample.rows, media), recipe, outline)
         if media and not (spec_of(readings[0].task).medium and readings[0].evidence == Evidence.SETTING):
             readings = _of_one_kind(table, cells, readings, media, recipe)
         schema = readings[0].schema()

@@ -1,6 +1,6 @@
 """The cells from which a table's task and columns are inferred."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from snugfit.data.schema.values import Cells
@@ -16,7 +16,7 @@ class Sample:
 
     cells: Cells
     rows: int
-    media: Mapping[str, tuple[str, Sequence[Cell]]] = field(default_factory=dict)
+    media: Mapping[str, str] = field(default_factory=dict)
     """The columns of images or audio that are not among the `cells`, each with which it holds."""
 
     @classmethod

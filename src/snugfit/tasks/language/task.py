@@ -23,7 +23,6 @@ from snugfit.errors import DataError, shortened
 from snugfit.inference.predictor import Predictor
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
-from snugfit.models import quantized
 from snugfit.models.saving import set_generation
 from snugfit.models.source import Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
@@ -273,8 +272,7 @@ class LanguageTask(Task):
         return result.outputs.spelt()
 
     def finish(self, model: Model) -> dict[str, Any]:
-        storage = {"4bit": "bf16"}.get(self.storage, self.storage)
-        model.to(quantized.DTYPES[storage])
+        storage = self._cast_for_saving(model)
         if self.splits.schema.task != "masked-lm":
             set_generation(model, self.problem.stops(model), self.most)
         return {**asdict(self.problem.limits), "max_new_tokens": self.most, "storage": storage}

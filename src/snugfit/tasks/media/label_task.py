@@ -1,6 +1,5 @@
 """A run that learns labels for images or audio."""
 
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,8 +29,6 @@ from snugfit.tasks.media.inputs import AudioDecoder, DecodedRows, sizes_of
 from snugfit.tasks.media.label_objective import MediaLabelObjective
 from snugfit.tasks.media.predictor import decoder_for, report_cut_clips
 from snugfit.tasks.preview import DescribedRow, Preview
-
-log = logging.getLogger(__name__)
 
 CACHED_FEATURES = "cached features"
 _HEAD_LR, _HEAD_EPOCHS, _HEAD_FACTOR = 1e-3, 20, 10.0

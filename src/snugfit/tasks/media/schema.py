@@ -35,7 +35,7 @@ def media_column(table: Table, sample: Sample, recipe: Recipe, medium: str, task
     is_named = recipe.task == task
     if recipe.text:
         return _only(table, recipe.text, medium) if is_named else None
-    found = [name for name, (kind, _) in sample.media.items() if kind == medium]
+    found = [name for name, kind in sample.media.items() if kind == medium]
     if is_named and not found:
         raise _no_column(table, medium)
     return next(iter(found), None)

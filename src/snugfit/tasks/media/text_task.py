@@ -21,7 +21,6 @@ from snugfit.engine.step_runner import StepRunner
 from snugfit.errors import DataError
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
-from snugfit.models import quantized
 from snugfit.models.media import MediaSource
 from snugfit.models.source import Model, ModelSource
 from snugfit.planning.memory import ModelMemory
@@ -134,6 +133,5 @@ class MediaTextTask(Task):
         return result.outputs.spelt()
 
     def finish(self, model: Model) -> dict[str, Any]:
-        storage = {"4bit": "bf16"}.get(self.storage, self.storage)
-        model.to(quantized.DTYPES[storage])
+        storage = self._cast_for_saving(model)
         return self.problem.usage | {"storage": storage}
