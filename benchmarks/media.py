@@ -9,6 +9,7 @@ import argparse
 import json
 import resource
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from benchmarks import data as public
@@ -16,7 +17,7 @@ from benchmarks import markdown, side_by_side
 from benchmarks.data.rows import write_jsonl
 from benchmarks.harness import GIB, run_python, run_snugfit
 
-SEEDS, VLM_MEMORY = (1, 2), 2.5
+SEEDS, VLM_MEMORY, ROUNDS = (1, 2), 2.5, 2
 SCORED = {
     "trashnet-fast": ("TrashNet, `--preset fast`", 0.88),
     "trashnet": ("TrashNet", 0.90),
@@ -24,9 +25,12 @@ SCORED = {
 }
 TIMED = {
     "image-speed": ("Images, dinov2-small", "facebook/dinov2-small", "trashnet/train", 16),
+    "vit-speed": ("Images, ViT-base", "google/vit-base-patch16-224", "trashnet/train", 8),
+    "resnet-speed": ("Images, ResNet-50", "microsoft/resnet-50", "trashnet/train", 16),
     "audio-speed": ("Spoken digits, wav2vec2-base", "facebook/wav2vec2-base-960h", "fsdd/train.csv", 32),
     "ctc-speed": ("LibriSpeech, wav2vec2-base", "facebook/wav2vec2-base-960h", "librispeech/metadata.csv", 8),
     "whisper-speed": ("LibriSpeech, whisper-tiny", "openai/whisper-tiny", "librispeech/metadata.csv", 8),
+    "image-chat-speed": ("Image chat, SmolVLM-256M", "HuggingFaceTB/SmolVLM-256M-Instruct", "trashnet/train", 3),
 }
 
 
@@ -59,36 +63,44 @@ def speech(folder: Path, data: Path) -> dict:
     return {"untuned": untuned} | trained(folder, clips)
 
 
-def image_chat(folder: Path, data: Path) -> dict:
-    """To name the material in a TrashNet photo: 36 conversations to train on, and 12 to score."""
-
-    def chats(split: str, each: int) -> Path:
-        rows = [
-            [
-                {
-                    "role": "user",
-                    "content": [{"type": "image", "image": str(path)}, {"type": "text", "text": "Which bin?"}],
-                },
-                {"role": "assistant", "content": f"The {kind.name} bin."},
-            ]
-            for kind in sorted((data / "trashnet" / split).absolute().iterdir())
-            for path in sorted(kind.iterdir())[:each]
+def conversations(photos: Path, each: int, path: Path) -> Path:
+    """They ask for the material in so many TrashNet photos of each class."""
+    question = {"type": "text", "text": "Which bin?"}
+    rows = [
+        [
+            {"role": "user", "content": [{"type": "image", "image": str(photo)}, question]},
+            {"role": "assistant", "content": f"The {kind.name} bin."},
         ]
-        return write_jsonl(folder / f"{split}.jsonl", [{"messages": turns} for turns in rows])
+        for kind in sorted(photos.absolute().iterdir())
+        for photo in sorted(kind.iterdir())[:each]
+    ]
+    return write_jsonl(path, [{"messages": turns} for turns in rows])
 
+
+def image_chat(folder: Path, data: Path) -> dict:
+    train, test = (
+        conversations(data / "trashnet" / split, each, folder / f"{split}.jsonl")
+        for split, each in (("train", 6), ("test", 2))
+    )
     options = ["--epochs", 1, "--batch-size", 3, "--memory", f"{VLM_MEMORY}GiB"]
-    figures = trained(folder, chats("train", 6), "--eval", chats("test", 2), *options)
+    figures = trained(folder, train, "--eval", test, *options)
     has_fallen = figures["eval"]["loss"] < figures["eval"]["loss_before"]
     return figures | {"passed": has_fallen and figures["peak_gib"] <= VLM_MEMORY}
 
 
 def timed(name: str, folder: Path, data: Path) -> dict:
+    """The two take turns, and each one's fastest round counts."""
     _, model, rows, batch = TIMED[name]
-    contenders = {}
-    for label in ("snugfit", "Trainer"):
-        outcome = run_python("-m", "benchmarks.media_jobs", label, name, model, data / rows, batch, folder / label)
-        contenders[label] = {"speed": json.loads(outcome.stdout.splitlines()[-1]), "peak_bytes": outcome.peak_bytes}
-    return {"contenders": side_by_side.figures(contenders)}
+    rows = conversations(data / rows, 6, folder / "rows.jsonl") if name == "image-chat-speed" else data / rows
+    runs = {"snugfit": [], "Trainer": []}
+    for number, label in product(range(ROUNDS), runs):
+        outcome = run_python(
+            "-m", "benchmarks.media_jobs", label, name, model, rows, batch, folder / f"{label}{number}"
+        )
+        runs[label].append({"speed": json.loads(outcome.stdout.splitlines()[-1]), "peak_bytes": outcome.peak_bytes})
+    fastest = {label: max(own, key=lambda run: run["speed"]) for label, own in runs.items()}
+    rounds = {label: [run["speed"] for run in own] for label, own in runs.items()}
+    return {"contenders": side_by_side.figures(fastest), "rounds": rounds}
 
 
 def scores_table(figures: dict) -> str:

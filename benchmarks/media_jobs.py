@@ -9,6 +9,7 @@ import csv
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,33 @@ def images(name: str, rows: Path):
         pixels = processor([Image.open(row["path"]).convert("RGB") for row in batch], return_tensors="pt")
         return {**pixels, "labels": torch.tensor([row["label"] for row in batch])}
 
-    return transformers.AutoModelForImageClassification.from_pretrained(name, num_labels=len(classes)), table, collate
+    head = {"num_labels": len(classes), "ignore_mismatched_sizes": True}
+    return transformers.AutoModelForImageClassification.from_pretrained(name, **head), table, collate
+
+
+def chats(name: str, rows: Path):
+    """With snugfit's adapters and its one tile for a small image. The loss is on the answers."""
+    import peft
+    import torch
+    import transformers
+
+    processor = transformers.AutoProcessor.from_pretrained(name, size={"longest_edge": 512})
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    table = [json.loads(line) for line in rows.read_text(encoding="utf-8").splitlines()]
+    for answer in (row["messages"][1] for row in table):
+        answer["content"] = [{"type": "text", "text": answer["content"]}]
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "processor_kwargs": {"padding": True}}
+    prompt = processor.apply_chat_template(table[0]["messages"][:1], add_generation_prompt=True, **options)
+
+    def collate(batch):
+        inputs = processor.apply_chat_template([row["messages"] for row in batch], **options)
+        is_answer = (inputs["attention_mask"].cumsum(1) > prompt["input_ids"].shape[1]) & inputs[
+            "attention_mask"
+        ].bool()
+        return {**inputs, "labels": inputs["input_ids"].masked_fill(~is_answer, -100)}
+
+    adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model.*_proj")
+    return peft.get_peft_model(model, adapters), table, collate
 
 
 def clips(job: str, name: str, rows: Path):
@@ -81,7 +108,8 @@ def peer(name: str, model: str, rows: Path, batch: int, out: str) -> float:
         def on_step_end(self, *arguments, **keywords):
             ticks.append(time.process_time())
 
-    module, table, collate = images(model, rows) if name == "image-speed" else clips(name, model, rows)
+    load = chats if name == "image-chat-speed" else images if rows.is_dir() else partial(clips, name)
+    module, table, collate = load(model, rows)
     usual = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "remove_unused_columns": False}
     arguments = transformers.TrainingArguments(out, per_device_train_batch_size=batch, max_steps=STEPS, **usual)
     transformers.Trainer(module, arguments, collate, table, callbacks=[Clock()]).train()

@@ -12,7 +12,7 @@ from snugfit.models.media import ctc_tokenizer
 COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}
 TONES = {"low": 300, "high": 2500}
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
-_WAVES = _SIZES | {"conv_dim": (8,) * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+WAVES = _SIZES | {"conv_dim": (8,) * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
 _DROPS = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 IMAGE_CONFIGS = {
     "vit": _SIZES | _DROPS | {"image_size": 32, "patch_size": 8},
@@ -59,7 +59,7 @@ def _images(kind, changes):
 def _waves(kind, changes):
     """With `letters`, it has a CTC head for those."""
     letters, extractor = changes.pop("letters", None), hf.Wav2Vec2FeatureExtractor()
-    config = hf.AutoConfig.for_model(kind, **_WAVES | changes)
+    config = hf.AutoConfig.for_model(kind, **WAVES | changes)
     if not letters:
         return hf.AutoModel.from_config(config), extractor
     tokenizer = ctc_tokenizer({sign: n for n, sign in enumerate(["<pad>", "<s>", "</s>", "<unk>", "|", *letters])})

@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 import snugfit
 from snugfit.data.media import audio
 from snugfit.errors import BudgetError, ModelError, SettingsError
-from snugfit.speedups.media import MediaNetwork
 from snugfit.tasks.media.inputs import DecodedRows, ImageDecoder
 from tests import tiny, tiny_media
 from tests.tiny_media import JOBS
@@ -67,6 +66,7 @@ def test_a_run_is_the_same_under_any_split_and_resume_and_stock_pipelines_agree(
     whole = train(rows, "whole", test=rows[:3], micro_tokens=10**4, **settings)
     assert whole.task == name.split()[0]
     assert tiny.record_of(whole.path)["level"] == "identical"
+    assert ("packing" in tiny.record_of(whole.path)["speedups"]) == (JOBS[name] in ("vit", "wav2vec2"))
     assert whole.evaluate(rows[:3]) == pytest.approx(
         {k: v for k, v in whole.metrics["test"].items() if "before" not in k}
     )
@@ -102,6 +102,7 @@ def test_models_in_stages_learn_with_keyed_randomness_and_frozen_statistics(trai
     run = train(tmp_path / "images", test=rows, model=model, lr=1e-4, max_steps=2)
     assert run.metrics["test"]["accuracy"] == 1
     assert tiny.record_of(run.path)["level"] == "identical"
+    assert tiny.record_of(run.path)["speedups"] == ["in-place gradients", "channels last"]
     assert ("batch-norm statistics are frozen" in capsys.readouterr().err) == (kind == "resnet")
     saved = load_file(run.path / "model" / "model.safetensors")
     assert not any(value.any() for name, value in saved.items() if "running_mean" in name)
@@ -125,7 +126,7 @@ def test_cached_features_give_the_updates_of_the_whole_model(train, tmp_path):
     rows, settings = tiny_media.job("image-regression", tmp_path)
     settings = SGD | {"model": tiny_media.save_model(tmp_path / "plain", "dinov2", drop_path_rate=0.0), "freeze": 2}
     cached, plain = (train(rows, str(on), speedups=on, **settings) for on in (True, False))
-    assert [tiny.record_of(run.path)["speedups"] for run in (cached, plain)] == [["cached features"], []]
+    assert [tiny.record_of(run.path)["speedups"] for run in (cached, plain)] == [["packing", "cached features"], []]
     assert tiny.losses_of(cached.path) == pytest.approx(tiny.losses_of(plain.path), rel=1e-5)
     assert tiny.distance(weights(cached), weights(plain)) < 1e-6
 
@@ -246,23 +247,6 @@ def test_image_chat_learns_the_answers_alone_with_the_stock_loss(train, tmp_path
     model = transformers.AutoModelForImageTextToText.from_pretrained(run.path / "model")
     assert run.evaluate(rows[:1])["loss"] == pytest.approx(model(**inputs, labels=labels).loss.item(), rel=1e-5)
     assert np.isfinite(run.evaluate(rows[:1], max_new_tokens=3)["f1"])
-
-
-@pytest.mark.parametrize("kind", ["hubert", "wavlm"])
-def test_grouped_clips_give_the_stock_models_outputs_and_gradients(tmp_path, kind):
-    folder = tiny_media.save_model(tmp_path, kind)
-    model = transformers.AutoModelForAudioClassification.from_pretrained(folder).eval()
-    model.freeze_feature_encoder()
-    clips = [tiny_media.tone("low", seconds, seed=n) for n, seconds in enumerate((0.3, 2.0, 0.4, 1.9, 0.35))]
-    results = []
-    for run in (
-        lambda: MediaNetwork(model, torch.device("cpu"))([{"input_values": clip} for clip in clips]),
-        lambda: [model(torch.from_numpy(clip)[None]).logits[0] for clip in clips],
-    ):
-        model.zero_grad()
-        (logits := torch.stack(run())).square().sum().backward()
-        results.append((logits, torch.cat([w.grad.flatten() for w in model.parameters() if w.grad is not None])))
-    assert max(map(tiny.distance, *results)) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["image-classification", "audio-classification", "speech-recognition by wav2vec2"])

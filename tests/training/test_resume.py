@@ -317,6 +317,7 @@ def test_stored_runs_on_images_and_audio_still_open(version, name, score, tmp_pa
     assert finished.evaluate(f"{name}.csv")[score] == pytest.approx(finished.metrics["test"][score], rel=1e-4)
     resumed = snugfit.train(f"{name}.csv", out=f"{name}-stopped", resume=True)
     assert tiny.losses_of(resumed.path) == pytest.approx(tiny.losses_of(finished.path), rel=1e-3)
+    assert tiny.record_of(resumed.path)["speedups"] == tiny.record_of(finished.path)["speedups"]
 
 
 def test_a_later_format_is_refused(train, stopped):

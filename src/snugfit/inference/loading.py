@@ -70,7 +70,7 @@ class InferenceBudget:
             device.current(),
             device.capped(memory_plan.budget),
             host.keeping_freed_memory(),
-            nullcontext() if is_export else changing_shapes(precision),
+            nullcontext() if is_export else changing_shapes(precision, convolves=self.memory.convolves),
         ):
             yield (ExportRunner if is_export else StepRunner)(
                 objective,
@@ -130,6 +130,7 @@ def _load_weights(
         storage,
         execution.speedups,
         kernels=kernels,
+        speedups=execution.speedups,
     )
     execution = replace(execution, memory=execution.memory or device.default_budget(process_group.local_size))
     is_tight = shape.table and memory.inference(4 * (stored.get("max_length") or source.max_length(None))).peak > (
@@ -168,7 +169,7 @@ def _load_export(
         shape = Shape.of(source.skeleton(head, source.config.num_labels), head)
     # A runtime reads the file, and then lays the weights out in its own way.
     shape = replace(shape, weights=size // 2, table=0)
-    memory = ExportMemory(shape, None, 0, device, "fp32", device.used(), None, chunked=False)
+    memory = ExportMemory(shape, None, 0, device, "fp32", device.used(), None, chunked=False, speedups=False)
     room = InferenceBudget(
         memory,
         replace(execution, memory=execution.memory or device.default_budget(process_group.local_size), speedups=False),

@@ -39,6 +39,7 @@ class Shape:
     """Each layer's weights that sharding cuts, and the trained ones among them."""
     keeps_pairs: bool = True
     """Whether stock attention holds a score for each pair of tokens."""
+    in_stages: bool = False
 
     @classmethod
     def of(cls, model: Model, head: Head) -> "Shape":
@@ -93,6 +94,7 @@ class Shape:
         return replace(
             outer,
             frozen_layers=min(frozen, outer.layers - 1),
+            in_stages=is_in_stages(config),
             keeps_pairs=not is_in_stages(config) and (drops_scores or config._attn_implementation != "sdpa"),
         )
 

@@ -22,11 +22,14 @@ if TYPE_CHECKING:
 
     from snugfit.kernels import Kernels
     from snugfit.speedups.families import Family
+    from snugfit.speedups.media import MediaNetwork
     from snugfit.speedups.networks import Network
     from snugfit.speedups.tuning import Target
 
 
 MIB = 2**20
+CHANNELS_LAST = "channels last"
+"""Among a run's speed-ups."""
 # With more layers than this, as in t5-base or gpt2, larger micro-batches only take more memory.
 _SHALLOW = 6
 # What the first passes bring in: on a CPU, library code and matrix buffers; on an accelerator, its workspaces.
@@ -107,6 +110,17 @@ class ModelMemory:
     prefix: int = 0
     # What decoding images or audio holds, and what one row's frozen first layers do.
     inputs: int = 0
+    speedups: bool = True
+    # The speed-ups of a run that is being resumed. It takes up no others, and so keeps its bits.
+    began_with: tuple[str, ...] | None = None
+
+    def allows(self, speedup: str) -> bool:
+        return self.speedups and (self.began_with is None or speedup in self.began_with)
+
+    @property
+    def convolves(self) -> bool:
+        """Whether images have their channels last, for oneDNN's convolutions."""
+        return self.device.is_cpu and self.shape.in_stages and self.allows(CHANNELS_LAST)
 
     @property
     def target(self) -> Target:
@@ -114,11 +128,13 @@ class ModelMemory:
 
         return Target(self.device.torch, self.kernels, self.precision, self.packs, self.shares)
 
-    def running(self, network: Network) -> ModelMemory:
+    def running(self, network: Network | MediaNetwork | None) -> ModelMemory:
         """With what passed the comparison with the stock model."""
         from snugfit.speedups.fused import Fused
+        from snugfit.speedups.media import MediaNetwork
         from snugfit.speedups.networks import Packed
 
+        network = network.packed if isinstance(network, MediaNetwork) else network
         family = self.family if isinstance(network, Packed) else None
         return replace(self, family=family, kernels=network.kernels if isinstance(network, Fused) else None)
 

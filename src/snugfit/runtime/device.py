@@ -49,14 +49,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def changing_shapes(precision: str) -> Iterator[None]:
-    """Turn oneDNN off for a transformer in fp32, which has no need of it.
+def changing_shapes(precision: str, *, convolves: bool = False) -> Iterator[None]:
+    """Turn oneDNN off for a transformer in fp32, which has no need of it. A model that `convolves` has few shapes.
 
     It builds and keeps a kernel for each new shape, even of a GELU. Those lie all over the heap, whose holes then
     cannot join, so memory grows with every step.
     """
     backend: Any = torch.backends.mkldnn
-    before, backend.enabled = backend.enabled, backend.enabled and precision != "fp32"
+    before, backend.enabled = backend.enabled, backend.enabled and (precision != "fp32" or convolves)
     try:
         yield
     finally:

@@ -56,7 +56,8 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(*[inputs] * weight.requires_grad)
         ctx.weight, ctx.transposed, ctx.products = weight, transposed, products
-        return products.linear(inputs, weight.T if transposed else weight, bias)
+        # Autograd forbids writing to a view that is made here, and some models write to a layer's result.
+        return products.linear(inputs, weight.T if transposed else weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -73,7 +74,7 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
         ctx.ids, ctx.weight, ctx.padding = ids.flatten(), weight, padding
-        return functional.embedding(ids, weight)
+        return functional.embedding(ids, weight).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:

@@ -1,7 +1,7 @@
-"""The stock model on images or audio, such that no row's result depends on its neighbours."""
+"""A model on images or audio, such that no row's result depends on its neighbours."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,10 +16,15 @@ from snugfit.batching import Rows
 from snugfit.data.store import Array
 from snugfit.models.source import Model
 from snugfit.runtime.device import upload
-from snugfit.speedups.networks import Padded
+from snugfit.speedups.compiled import Compiled
+from snugfit.speedups.dropout import Masks
+from snugfit.speedups.families.media import MediaFamily
+from snugfit.speedups.gradients import OwnProducts
+from snugfit.speedups.networks import Packed, Padded
+from snugfit.speedups.packing import Pack
 from snugfit.utils.rng import RngKey
 
-NAME = "length grouping"
+GROUPING, IN_PLACE = "length grouping", "in-place gradients"
 """Among a run's speed-ups."""
 # In samples: the padding that costs as much as a pass of its own, on a CPU and on an accelerator.
 _A_PASS_ON_A_CPU, _A_PASS = 20 * 320, 4000 * 320
@@ -44,12 +49,28 @@ def key_drop_paths(model: nn.Module) -> None:
 
 @dataclass(frozen=True)
 class MediaNetwork:
-    """Rows of one shape share a pass. If it `pads`, so do waveforms of about one length. `options` go to the model."""
+    """Rows of one shape share a pass. If it `pads`, so do waveforms of about one length, and if it is `packed`, all.
+
+    `in_place` adds weight gradients straight into `.grad`. `options` go to the model.
+    """
 
     model: Model
     device: torch.device
     pads: bool = True
     options: Mapping[str, Any] = field(default_factory=dict)
+    packed: Packed | None = None
+    in_place: bool = False
+    channels_last: bool = False
+
+    @property
+    def stock(self) -> Padded:
+        is_plain = self.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        return Padded(self.model, self.device, mode=OwnProducts if self.in_place and is_plain else nullcontext)
+
+    @property
+    def speedups(self) -> list[str]:
+        groups = self.pads and self.model.main_input_name == _WAVEFORM
+        return ["packing"] if self.packed else [GROUPING] * groups + [IN_PLACE] * self.in_place
 
     def __call__(
         self, rows: Sequence[Mapping[str, Array]], rng_key: RngKey | None = None, recompute: bool = False
@@ -60,12 +81,26 @@ class MediaNetwork:
         found: dict[int, Tensor] = {}
         for group in self._groups(rows):
             key = rng_key and replace(rng_key, slots=rng_key.slots[group])
-            with self._batched([rows[place] for place in group]) as inputs:
-                outputs = Padded(self.model, self.device).run({**inputs, **self.options}, key, recompute)
+            outputs = self._run([rows[place] for place in group], key, recompute)
             found.update(zip(group.tolist(), outputs, strict=True))
         return [found[place] for place in range(len(rows))]
 
+    def _run(self, rows: Sequence[Mapping[str, Array]], rng_key: RngKey | None, recompute: bool) -> list[Tensor]:
+        if not (packed := self.packed):
+            with self._batched(rows) as inputs:
+                return [*self.stock.run({**inputs, **self.options}, rng_key, recompute)]
+        assert isinstance(packed.family, MediaFamily)
+        products = packed.kernels.products if isinstance(packed, Compiled) else None
+        given = [upload(row[self.model.main_input_name], self.device) for row in rows]
+        masks = Masks(rng_key, self.device) if rng_key else None
+        pack = Pack(features := packed.family.features(given, masks, products, self.options), masks)
+        if hasattr(self.model, "lm_head"):
+            return [*packed.marks_of(pack, recompute).split(features.counts)]
+        return [*packed.logits_of(pack, recompute)]
+
     def _groups(self, rows: Sequence[Mapping[str, Array]]) -> list[Rows]:
+        if self.packed and _WAVEFORM in rows[0]:
+            return [np.arange(len(rows))]
         if self.pads and _WAVEFORM in rows[0] and not getattr(self.model.config, "add_adapter", False):
             return _by_length(np.array([len(row[_WAVEFORM]) for row in rows]), self.device.type == "cpu")
         alike: dict[object, list[int]] = {}
@@ -77,7 +112,10 @@ class MediaNetwork:
     def _batched(self, rows: Sequence[Mapping[str, Array]]) -> Iterator[dict[str, Tensor]]:
         """wav2vec2's first convolution normalises over time, padding included, so each clip passes those alone."""
         if _WAVEFORM not in rows[0]:
-            yield {name: upload(np.stack([row[name] for row in rows]), self.device) for name in rows[0]}
+            inputs = {name: upload(np.stack([row[name] for row in rows]), self.device) for name in rows[0]}
+            if self.channels_last:
+                inputs["pixel_values"] = inputs["pixel_values"].contiguous(memory_format=torch.channels_last)
+            yield inputs
             return
         clips, convolutions = (
             [upload(row[_WAVEFORM], self.device) for row in rows],

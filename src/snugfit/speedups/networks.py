@@ -1,7 +1,7 @@
 """Two ways through a model: the stock one on padded rows, and the padding-free path on packed ones."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -67,8 +67,11 @@ class Network(Protocol):
 
 @dataclass(frozen=True)
 class Padded:
+    """The model runs inside a new `mode`."""
+
     model: Model
     device: torch.device
+    mode: Callable[[], AbstractContextManager[Any]] = field(default=nullcontext, kw_only=True)
 
     def __call__(self, tokens: Tokens, rng_key: RngKey | None = None, recompute: bool = False) -> Tensor:
         return self.run(self.inputs(tokens), rng_key, recompute)
@@ -115,7 +118,8 @@ class Padded:
         return grid.flatten(0, 1).index_select(0, upload(cells, self.device))
 
     def run(self, inputs: dict[str, Any], rng_key: RngKey | None, recompute: bool) -> Tensor:
-        return self._masked(inputs, Masks(rng_key, self.device) if rng_key else None, recompute)
+        with self.mode():
+            return self._masked(inputs, Masks(rng_key, self.device) if rng_key else None, recompute)
 
     def _masked(self, inputs: dict[str, Any], masks: Masks | None, recompute: bool) -> Tensor:
         if masks is None:
@@ -125,9 +129,14 @@ class Padded:
             return _logits(self.model(**inputs))
 
     def _checkpoint_layers(self, masks: Masks | None) -> None:
-        def contexts() -> tuple[AbstractContextManager[Any], KeyedDropout]:
+        @contextmanager
+        def again(forked: Masks) -> Iterator[None]:
+            with self.mode(), KeyedDropout(forked, forked.rows):
+                yield
+
+        def contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
             assert masks
-            return nullcontext(), KeyedDropout(masks.fork(), masks.rows)
+            return nullcontext(), again(masks.fork())
 
         checkpoint_layers(self.model, {"context_fn": contexts} if masks else None)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -53,7 +53,7 @@ class Layout:
         return by_token, np.stack([tokens.starts, tokens.lengths])
 
     @classmethod
-    def of(cls, tokens: Tokens, device: torch.device) -> "Layout":
+    def of(cls, tokens: Tokens, device: torch.device) -> Self:
         by_token, by_row = cls.arrays(tokens, length := int(tokens.lengths.max()))
         return cls(upload(by_token, device), upload(by_row, device), length)
 

@@ -24,8 +24,10 @@ from snugfit.runtime.device import DTYPES, Device, highest_precision, is_out_of_
 from snugfit.runtime.offload import OffloadStore
 from snugfit.speedups.compiled import Compiled
 from snugfit.speedups.families import FAMILIES, Family, family_of
+from snugfit.speedups.families.media import MediaFamily
 from snugfit.speedups.fused import Fused
 from snugfit.speedups.logits import LogitRule
+from snugfit.speedups.media import MediaNetwork
 from snugfit.speedups.networks import Network, Packed, Padded
 from snugfit.speedups.slicing import SlicedEmbedding, unslice
 from snugfit.speedups.vocabulary import Vocabulary
@@ -94,6 +96,19 @@ def choose_network(model: Model, tokens: Tokens, target: Target, head: Head, *, 
         return _with_gradient(logits.float(), slopes)
 
     return _Comparison(model, run, len(probe.lengths), training).tuned(stock, family_of(model, head), target) or stock
+
+
+def choose_packed_media(model: Model, family: MediaFamily, target: Target, *, training: bool) -> Packed | None:
+    """The same for a model that reads images or audio, on noise. None if it keeps its stock layers."""
+    stock, (rows, options) = Padded(model.eval(), target.device), family.probe(np.random.default_rng(0))
+
+    def run(network: Network, sign: float, rng_key: RngKey | None) -> Tensor:
+        packed = network if isinstance(network, Packed) else None
+        way = MediaNetwork(model, target.device, pads=False, options=options, packed=packed)
+        logits = torch.cat(way([{model.main_input_name: row} for row in rows], rng_key)).float()
+        return _with_gradient(logits, sign * torch.linspace(-1, 2, logits.numel(), device=way.device).view_as(logits))
+
+    return _Comparison(model, run, len(rows), training).tuned(stock, family, target)
 
 
 def choose_vocabulary(

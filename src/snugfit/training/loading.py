@@ -76,7 +76,7 @@ def loaded(
     process_group.each(run_spec.require_memory_plan)
     with (
         holding(run_spec.device, run_spec.budget),
-        changing_shapes(run_spec.memory.precision),
+        changing_shapes(run_spec.memory.precision, convolves=run_spec.memory.convolves),
         closing(offload_store_for(run_spec.device, folder if folder and folder.is_dir() else None)) as offload_store,
     ):
         with trials.refusing(run_spec):

@@ -392,6 +392,8 @@ def _set_up(
         kernels=kernels,
         scoring=task.scoring_bytes(),
         inputs=task.input_bytes(device),
+        speedups=speedups,
+        began_with=tuple(start.previous.speedups) if start.checkpoint and start.previous else None,
         packs=not _began_padded(start),
         shares=shares,
         prefix=task.common_prefix() if shares and not _is_fixed(start.execution, device) else 0,

@@ -22,7 +22,8 @@ INLINE Activated activation(Index kind, Vector x) {
             // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun: it is off by under 1e-7.
             const Vector t = 1.f / (1.f + 0.2316419f * larger(x, -x)), bell = exponential(-0.5f * x * x);
             Vector series = splat(1.061405429f);
-            for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
+            UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series =
+                series * t + term;
             const Vector tail = 0.5f * series * t * bell, below = x > 0.f ? 1.f - tail : tail;
             return {x * below, below + 0.3989422804f * x * bell};
         }

@@ -107,7 +107,7 @@ INLINE Vector exponential(Vector x) {
     const Vector bounded = x > 88.f ? splat(88.f) : x, shifted = bounded * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     const Vector r = (bounded - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2, in two parts
     Vector series = splat(1.f / 5040);
-    for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+    UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
     return x < -60.f ? Vector{} : series * Vector((Integers(shifted) + 127) << 23);
 }
 

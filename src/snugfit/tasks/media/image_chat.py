@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from snugfit.batching import ForwardOptions, Rows
@@ -25,7 +24,6 @@ from snugfit.models.saving import set_generation
 from snugfit.models.source import Model
 from snugfit.runtime.device import upload
 from snugfit.speedups.media import MediaNetwork
-from snugfit.speedups.networks import Padded
 from snugfit.tasks.language.generator import Partial, Watch
 from snugfit.tasks.media.inputs import Entry, Inputs, decoding_threads, sizes_of
 from snugfit.tasks.media.problem import MediaProblem, Prediction, generate_options, token_losses
@@ -117,27 +115,20 @@ class ImageChat(MediaProblem):
     def losses(
         self, network: MediaNetwork, rows: list[Inputs], rng_key: RngKey | None, options: ForwardOptions
     ) -> Tensor:
-        model, found, caught = network.model, [], list[Tensor]()
-        output, cap = (
-            model.get_output_embeddings(),
-            getattr(model.config.get_text_config(), "final_logit_softcapping", None),
-        )
+        states, targets, caught = [], [], list[Tensor]()
 
         def catch(module: object, given: tuple[Tensor, ...]) -> Tensor:
             caught.append(given[0][0])
             return given[0][:, :1].detach()
 
-        def logits_of(states: Tensor) -> Tensor:
-            return (output(states) / cap).tanh() * cap if cap else output(states)
-
         for place, row in enumerate(rows):
             inputs = {name: upload(array, network.device) for name, array in row.items()}
             places, key = inputs.pop(_PLACES), rng_key and replace(rng_key, slots=rng_key.slots[place : place + 1])
-            with output.register_forward_pre_hook(catch):
-                Padded(model, network.device).run({**inputs, "use_cache": False}, key, options.recompute)
-            states, targets = caught.pop().index_select(0, places - 1), inputs["input_ids"][0].index_select(0, places)
-            found.append(token_losses(logits_of, states, targets, self.smoothing * bool(rng_key), options))
-        return torch.stack(found)
+            with network.model.get_output_embeddings().register_forward_pre_hook(catch):
+                network.stock.run({**inputs, "use_cache": False}, key, options.recompute)
+            states.append(caught.pop().index_select(0, places - 1))
+            targets.append(inputs["input_ids"][0].index_select(0, places))
+        return token_losses(network, states, targets, self.smoothing * bool(rng_key), options)
 
     def writing_tokens(self, lengths: Rows, how: Generation) -> Rows:
         """A layer's keys and values are under a sixth of what it holds as it runs."""

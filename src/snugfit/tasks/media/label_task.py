@@ -17,16 +17,17 @@ from snugfit.data.store import Array
 from snugfit.engine.objective import Objective
 from snugfit.engine.step_runner import StepRunner
 from snugfit.models.layers import main_stack
-from snugfit.models.media import FRAMES_A_SECOND, WAV2VEC2, MediaSource
+from snugfit.models.media import FRAMES_A_SECOND, MediaSource
 from snugfit.models.shape import is_in_stages
 from snugfit.models.source import Model, ModelSource, output_layer
-from snugfit.planning.memory import ModelMemory
+from snugfit.planning.memory import CHANNELS_LAST, ModelMemory
 from snugfit.runs import manifest
 from snugfit.runtime.device import Device
 from snugfit.speedups import media
 from snugfit.tasks.labels.task import LabelTask
 from snugfit.tasks.media.inputs import AudioDecoder, DecodedRows, sizes_of
 from snugfit.tasks.media.label_objective import MediaLabelObjective
+from snugfit.tasks.media.network import network_for
 from snugfit.tasks.media.predictor import decoder_for, report_cut_clips
 from snugfit.tasks.preview import DescribedRow, Preview
 
@@ -102,15 +103,12 @@ class MediaLabelTask(LabelTask):
 
     def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
         media.key_drop_paths(model)
-        network = media.MediaNetwork(model, memory.device.torch, pads=self._pads(memory))
-        features = self._features if memory.chunked else None
+        network = network_for(model, self.head, memory, training=True)
+        features = self._features if memory.speedups else None
         rows = DecodedRows.of_splits(self._decoder, self.splits, memory.device.is_cpu)
         given = self.problem, rows, self.lengths, self.targets, self._factors(), features
-        speedups = [media.NAME] * network.pads + [CACHED_FEATURES] * (features is not None)
+        speedups = network.speedups + [CHANNELS_LAST] * memory.convolves + [CACHED_FEATURES] * (features is not None)
         return MediaLabelObjective(network, memory.cost, *given), speedups
-
-    def _pads(self, memory: ModelMemory) -> bool:
-        return memory.chunked and self.source.config.model_type in WAV2VEC2
 
     def trial(self, objective: Any, rows: Rows, limits: Rows) -> Objective:
         given = self.problem, objective.rows.at(rows), self.lengths[rows], self.targets[rows]

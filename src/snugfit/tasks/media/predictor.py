@@ -40,6 +40,7 @@ from snugfit.tasks.media.spec import MediaSpec
 from snugfit.utils.messages import Counting
 
 if TYPE_CHECKING:
+    from snugfit.speedups.media import MediaNetwork
     from snugfit.tasks.language.generator import Extras
     from snugfit.tasks.media.problem import Writer
 
@@ -81,6 +82,16 @@ class _ReadsFiles(Predictor):
         return in_chunks(map(read, range(1, len(inputs) + 1), inputs), lambda row: len(row[0]))
 
 
+def _loaded(
+    source: MediaSource, stored: dict[str, Any], execution: Execution, base: int | None, process_group: ProcessGroup
+) -> tuple[MediaNetwork, InferenceBudget]:
+    from snugfit.tasks.media.network import network_for
+
+    model, room = load(source, source.head, stored, execution, base, process_group)
+    network = network_for(model, source.head, room.memory, training=False)
+    return network, replace(room, memory=room.memory.running(network))
+
+
 def _running(
     room: InferenceBudget, decoder: RowDecoder, objective: Objective, sizes: Array
 ) -> AbstractContextManager[StepRunner]:
@@ -91,6 +102,7 @@ def _running(
 @dataclass(frozen=True)
 class MediaLabelPredictor(_ReadsFiles, LogitsPredictor):
     decoder: ImageDecoder | AudioDecoder
+    media_network: MediaNetwork
 
     @classmethod
     def load(
@@ -101,9 +113,9 @@ class MediaLabelPredictor(_ReadsFiles, LogitsPredictor):
         if not stored:
             schema = replace(schema, task=LABEL_TASKS.get((source.form, schema.task), "audio-classification"))
         own = MediaSource.of(source, schema.spec)
-        model, room = load(own, own.head, stored, execution, base, process_group)
-        problem = problem_of(schema, stored.get("fitted"))
-        return cls(own, schema, problem, model, room, None, decoder_for(own, stored.get("max_length")))
+        network, room = _loaded(own, stored, execution, base, process_group)
+        problem, decoder = problem_of(schema, stored.get("fitted")), decoder_for(own, stored.get("max_length"))
+        return cls(own, schema, problem, network.model, room, None, decoder, network)
 
     def predict_texts(
         self, inputs: Sequence[Any], how: Generation | None, watch: Any = None
@@ -121,15 +133,13 @@ class MediaLabelPredictor(_ReadsFiles, LogitsPredictor):
         )
 
     def _outputs(self, parts: Iterable[Texts]) -> Iterator[Sequence[Array]]:
-        from snugfit.speedups.media import MediaNetwork
         from snugfit.tasks.media.label_objective import MediaLabelObjective
 
         counting, cut, memory = Counting("Read"), 0, self.room.memory
-        network = MediaNetwork(self.model, memory.device.torch)
         for texts in parts:
             sizes, rows = self._spec.sizes(texts, ()), DecodedRows.of(self.decoder, [(row, None) for row in texts])
             objective = MediaLabelObjective(
-                network, memory.cost, self.problem, rows, self.decoder.tokens(sizes)[:, None]
+                self.media_network, memory.cost, self.problem, rows, self.decoder.tokens(sizes)[:, None]
             )
             for block in row_blocks(np.arange(len(texts)), len(self.problem.labels)):
                 with _running(self.room, self.decoder, objective, sizes) as step_runner:
@@ -163,7 +173,6 @@ class MediaTextPredictor(_ReadsFiles):
         cls, source: ModelSource, stored: dict[str, Any], rules: TokenRules, execution: Execution, base: int | None,
         process_group: ProcessGroup,
     ) -> MediaTextPredictor:  # fmt: skip
-        from snugfit.speedups.media import MediaNetwork
         from snugfit.tasks.media.problem import Writer
 
         usual = (
@@ -174,9 +183,8 @@ class MediaTextPredictor(_ReadsFiles):
         schema = Schema.from_json(stored["schema"]) if stored else usual
         own = MediaSource.of(source, schema.spec)
         problem = resolve_name(schema.spec.problem).stored(own, stored)  # type: ignore[attr-defined]
-        model, room = load(own, own.head, stored, execution, base, process_group)
-        problem.ready(model)
-        network = MediaNetwork(model, room.memory.device.torch)
+        network, room = _loaded(own, stored, execution, base, process_group)
+        problem.ready(network.model)
         return cls(own, schema, room, Writer(problem, network, room.memory.cost, partial(_running, room, problem)))
 
     @property

@@ -22,7 +22,9 @@ from snugfit.engine.step_runner import StepRunner
 from snugfit.metrics import Array
 from snugfit.models.hub import quietly
 from snugfit.models.source import Model
+from snugfit.speedups.logits import LogitRule
 from snugfit.speedups.media import MediaNetwork
+from snugfit.speedups.vocabulary import Vocabulary
 from snugfit.tasks.language.generator import Partial, Watch
 from snugfit.tasks.language.results import GenerationResults
 from snugfit.tasks.media.inputs import DecodedRows, Entry, Inputs, RowDecoder, entries_of
@@ -38,7 +40,6 @@ _LOGIT_COPIES = 4
 class MediaProblem(RowDecoder):
     """It is the `RowDecoder` of its own rows, whose inputs then include their targets."""
 
-    speedups: tuple[str, ...] = ("chunked loss",)
     usage: dict[str, Any]
     """What a saved model's manifest needs."""
 
@@ -150,20 +151,31 @@ def _renumbered(watch: Watch, rows: Rows, place: int, heard: Partial) -> bool:
 
 
 def token_losses(
-    logits_of: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, smoothing: float, options: ForwardOptions
+    network: MediaNetwork, states: list[Tensor], targets: list[Tensor], smoothing: float, options: ForwardOptions
 ) -> Tensor:
-    """One row's summed loss and hits. Each chunk's logits are computed again in the backward pass."""
+    """Each row's summed loss and hits, from what the output layer reads at its targets."""
+    model = network.model
+    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    if network.in_place:
+        way, wanted = Vocabulary(model, network.stock, chunked=True, rule=LogitRule(cap=cap)), torch.cat(targets)
+        has_factor = options.factor and torch.is_grad_enabled()
+        factors = torch.full_like(wanted, options.factor, dtype=torch.float32) if has_factor else None
+        losses, hits = way.of_states(torch.cat(states), wanted, factors, smoothing, options.chunk)
+        return torch.stack([own.sum(0) for own in torch.stack([losses, hits], 1).split([*map(len, targets)])])
 
     def of_chunk(own: Tensor, wanted: Tensor) -> Tensor:
-        logits = logits_of(own).float()
+        logits = model.get_output_embeddings()(own)
+        logits = ((logits / cap).tanh() * cap if cap else logits).float()
         loss = functional.cross_entropy(logits, wanted, reduction="sum", label_smoothing=smoothing)
         return torch.stack([loss, (logits.argmax(1) == wanted).sum()])
 
-    size = max(1, options.chunk // _LOGIT_COPIES)
-    chunks = zip(states.split(size), targets.split(size), strict=True)
-    return torch.stack(
-        [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
-    ).sum(0)
+    def of_row(*row: Tensor) -> Tensor:
+        """Each chunk's logits are computed again in the backward pass."""
+        chunks = zip(*(tensor.split(max(1, options.chunk // _LOGIT_COPIES)) for tensor in row), strict=True)
+        found = [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+        return torch.stack(found).sum(0)
+
+    return torch.stack([*map(of_row, states, targets)])
 
 
 def generate_options(how: Generation) -> dict[str, Any]:

@@ -171,16 +171,11 @@ class Whisper(_Speech):
             }
             for row in rows
         ]
-        model, found = network.model, []
-        states = replace(network, model=model.model, options={"use_cache": False})(given, rng_key, options.recompute)
-        for row, own in zip(rows, states, strict=True):
-            targets = upload(row[_TARGETS], network.device)
-            found.append(
-                token_losses(
-                    model.proj_out, own[start : start + len(targets)], targets, self.smoothing * bool(rng_key), options
-                )
-            )
-        return torch.stack(found)
+        base = replace(network, model=network.model.model, options={"use_cache": False})
+        targets = [upload(row[_TARGETS], network.device) for row in rows]
+        pairs = zip(base(given, rng_key, options.recompute), targets, strict=True)
+        states = [own[start : start + len(wanted)] for own, wanted in pairs]
+        return token_losses(network, states, targets, self.smoothing * bool(rng_key), options)
 
     def writing_tokens(self, lengths: Rows, how: Generation) -> Rows:
         """Each decoder layer keeps keys and values for every frame: an eighth of what a layer holds as it runs."""
@@ -194,8 +189,6 @@ class Whisper(_Speech):
 
 class Ctc(_Speech):
     """It learns its transcripts without punctuation, in the case of its vocabulary."""
-
-    speedups = (*_Speech.speedups, media.NAME)
 
     def __init__(self, source: MediaSource, language: str | None, smoothing: float = 0.0) -> None:
         super().__init__(source, language)

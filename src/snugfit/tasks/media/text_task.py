@@ -26,8 +26,8 @@ from snugfit.models.source import Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
 from snugfit.runtime.device import Device
-from snugfit.speedups import media
 from snugfit.tasks.media.inputs import DecodedRows, entries_of, sizes_of
+from snugfit.tasks.media.network import network_for
 from snugfit.tasks.media.problem import MediaProblem, TextObjective, Writer
 from snugfit.tasks.preview import DescribedRow, Preview
 from snugfit.tasks.task import Scores, Task, log_before
@@ -86,9 +86,9 @@ class MediaTextTask(Task):
         return model, new
 
     def objective(self, model: Model, memory: ModelMemory) -> tuple[Objective, list[str]]:
-        network = media.MediaNetwork(model, memory.device.torch, pads=memory.chunked)
+        network = network_for(model, self.head, memory, training=True)
         rows = DecodedRows.of_splits(self.problem, self.splits, memory.device.is_cpu)
-        speedups = [name for name in self.problem.speedups if network.pads or name != media.NAME]
+        speedups = ["chunked loss", *network.speedups]
         return TextObjective(self.problem, network, memory.cost, rows, self._measures), speedups
 
     def trial(self, objective: TextObjective, rows: Rows, limits: Rows) -> Objective:
