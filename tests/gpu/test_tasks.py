@@ -184,6 +184,7 @@ def test_images_and_audio_give_the_updates_and_scores_of_the_cpu(train, tmp_path
     # A random Whisper gives all clips nearly the same features, so a head that is fitted on them magnifies rounding.
     settings |= {"base_precision": "fp32"} | ({"fit_head": False} if name == "audio-classification" else {})
     run = train(rows, **settings)
+    assert ("packing" in tiny.record_of(run.path)["speedups"]) == (tiny_media.JOBS[name] in ("vit", "wav2vec2"))
     expected = assert_same_run(train, run, rows, settings, 1e-3).metrics["test"]
     assert run.metrics["test"] == pytest.approx(expected, rel=1e-3, abs=1e-4)
 

@@ -262,6 +262,13 @@ def test_a_finished_run_trains_further_and_starts_another(train, tmp_path, name)
     assert tiny.record_of(train(rows, resume=True, **settings | SGD | {"max_steps": 6}).path)["steps"] == 6
 
 
+@pytest.mark.parametrize(("name", "lr"), [("image-regression", 3e-5), ("speech-recognition by wav2vec2", 1e-4)])
+def test_galore_has_four_times_the_usual_rate(tmp_path, name, lr):
+    rows, settings = tiny_media.job(name, tmp_path)
+    run = snugfit.train(rows, optimizer="galore", max_steps=1, out=tmp_path / "run", quiet=True, **settings)
+    assert tiny.record_of(run.path)["recipe"]["lr"] == pytest.approx(4 * lr)
+
+
 def test_what_does_not_suit_is_refused_by_name(train, tmp_path, model):
     rows, settings = tiny_media.job("image-classification", tmp_path)
     for given, error, message in (

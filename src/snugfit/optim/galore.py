@@ -15,6 +15,11 @@ def state_size(rows: int, columns: int, rank: int) -> int:
     return 2 * rows * columns if short <= rank else rank * (short + 2 * long)
 
 
+def default_lr(usual: float, optimizer: str) -> float:
+    """GaLore scales its updates down, so its default rate is higher than AdamW's."""
+    return usual / SCALE if optimizer == "galore" else usual
+
+
 class GaLore(torch.optim.Optimizer):
     """Weights that are not in `projected` get plain AdamW. All state is tensors, so it can be offloaded and saved."""
 

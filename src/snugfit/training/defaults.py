@@ -79,7 +79,7 @@ def learning_rate(recipe: Recipe, shape: Shape, source: ModelSource, schema: Sch
     lr = min(lr, schema.spec.highest_lr)
     lr *= (2 if recipe.preset == "fast" else 1) * (0.5 if _overfits_early(recipe, shape, schema) else 1)
     lr = min(lr, _AFTER_A_FITTED_HEAD) if recipe.fit_head and not recipe.unlabelled else lr
-    return lr / galore.SCALE if recipe.optimizer == "galore" else lr
+    return galore.default_lr(lr, recipe.optimizer)
 
 
 def _overfits_early(recipe: Recipe, shape: Shape, schema: Schema) -> bool:

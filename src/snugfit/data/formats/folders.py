@@ -5,35 +5,32 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from snugfit.data.checks import limits
-from snugfit.data.formats.sources import File, is_litter
+from snugfit.data.formats.folder_contents import SPLITS, entries_in
+from snugfit.data.formats.sources import File
 from snugfit.data.formats.spool import Spool
 from snugfit.data.formats.text_file import TextFile
 from snugfit.data.table import PART, Row, Table
 from snugfit.errors import DataError, listing
 
 log = logging.getLogger(__name__)
-_SPLITS = {"train", "training", "test", "dev", "val", "valid", "validation", "eval"}
 _TABLES = {".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow", ".xlsx"}
 
 
-def read_folder(folder: Path, encoding: str | None) -> Table:
-    entries = sorted(path for path in folder.iterdir() if not is_litter(path.name))
+def read_folder(folder: Path, files: list[Path], encoding: str | None) -> Table:
+    """`files` are all those under it."""
+    entries = entries_in(folder)
     classes = [path for path in entries if path.is_dir()]
-    inside = {
-        kind: sorted(p for p in kind.rglob("*") if p.is_file() and not any(map(is_litter, p.relative_to(kind).parts)))
-        for kind in classes
-    }
-    paths = [(path, kind.name) for kind, found in inside.items() for path in found]
+    paths = [(path, path.relative_to(folder).parts[0]) for path in files if path.parent != folder]
     if (
         len(classes) < 2
-        or {path.name.lower() for path in classes} <= _SPLITS
+        or {path.name.lower() for path in classes} <= SPLITS
         or any(p.suffix in _TABLES for p, _ in paths)
     ):
         raise DataError(
             f"{folder} is a folder, but it does not have a subfolder of texts for each class. Give one of "
             f"{listing(path.name for path in entries)}, or a pattern such as '{folder / '*.csv'}'."
         )
-    if unread := [path.name for path in entries if not inside.get(path)]:
+    if unread := sorted({path.name for path in entries} - {label for _, label in paths}):
         log.warning(f"{folder}: these are not folders of texts, so they are not read: {listing(unread)}.")
     spool = Spool.of({"text": _text(path, encoding), "label": label, "file": path.name} for path, label in paths)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from os.path import isdir
 from pathlib import Path
 
-from snugfit.data.formats.sources import File, is_litter
+from snugfit.data.formats.folder_contents import SPLITS, TRAINING, entries_in, files_under
+from snugfit.data.formats.sources import File
 from snugfit.data.formats.text_file import TextFile
 from snugfit.data.media.embedded import medium_of
 from snugfit.data.table import PART, Row, Table
@@ -14,7 +15,6 @@ from snugfit.errors import DataError, listing
 
 log = logging.getLogger(__name__)
 
-TRAINING, VALIDATION, TEST = ("train", "training"), ("dev", "validation", "valid", "val", "eval"), ("test", "testing")
 _COLUMNS = {"images": "image", "audio": "audio"}
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
@@ -22,27 +22,28 @@ _TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 
 def split_folders(folder: Path) -> dict[str, Path]:
     """By name. Empty unless it has a training folder of images or clips, or has no other kind of folder."""
-    inside = {path.name.lower(): path for path in _entries(folder) if path.is_dir()} if isdir(folder) else {}  # noqa: PTH112
-    found = {name: path for name, path in inside.items() if name in TRAINING + VALIDATION + TEST}
+    inside = {path.name.lower(): path for path in entries_in(folder) if path.is_dir()} if isdir(folder) else {}  # noqa: PTH112
+    found = {name: path for name, path in inside.items() if name in SPLITS}
     # One class among several may be called train.
     is_split = found and (len(found) == len(inside) or (len(found) > 1 and found.keys() & TRAINING))
-    return found if is_split and not _metadata(folder) and _medium(_files(next(iter(found.values())))) else {}
+    return found if is_split and not _metadata(folder) and _medium(files_under(next(iter(found.values())))) else {}
 
 
 def has_targets(folder: Path) -> bool:
     """A competition's test folder has none."""
-    return bool(_metadata(folder)) or any(path.is_dir() for path in _entries(folder))
+    return bool(_metadata(folder)) or any(path.is_dir() for path in entries_in(folder))
 
 
-def read_media_folder(folder: Path, read: Callable[[File], Table]) -> Table | None:
-    """None unless most of its files are images or clips. Of split folders, it reads the training one."""
+def read_media_folder(folder: Path, paths: list[Path], read: Callable[[File], Table]) -> Table | None:
+    """None unless most of its files, `paths`, are images or clips. Of split folders, it reads the training one."""
     if splits := split_folders(folder):
         if not (name := next((name for name in TRAINING if name in splits), None)):
             raise DataError(f"{folder} has no training split. Give one of {listing(map(str, splits.values()))}.")
         if len(splits) > 1:
             log.info(f"{folder}: the rows are those of {splits[name].name!r}. To use another split's, give its folder.")
         folder = splits[name]
-    if not (medium := _medium(paths := _files(folder))):
+        paths = files_under(folder)
+    if not (medium := _medium(paths)):
         return None
     if metadata := _metadata(folder):
         return read(File(metadata, str(metadata)))
@@ -50,7 +51,7 @@ def read_media_folder(folder: Path, read: Callable[[File], Table]) -> Table | No
         raise DataError(f"{folder} holds {medium}, which snugfit cannot train on. Give it texts, images or audio.")
     kept = [path for path in paths if medium_of(path.name) == medium]
     labels = [path.relative_to(folder).parts[0] * (path.parent != folder) for path in kept]
-    if len({*labels}) < 2 and (tables := [str(path) for path in _entries(folder) if path.suffix in _TABLES]):
+    if len({*labels}) < 2 and (tables := [str(path) for path in entries_in(folder) if path.suffix in _TABLES]):
         raise DataError(
             f"{folder} has no subfolder for each class. Give the table that lists its files: {listing(tables)}."
         )
@@ -88,15 +89,6 @@ def _table(name: str, medium: str, paths: list[Path], labels: list[str]) -> Tabl
             yield place * PART + 1, dict(zip(columns, (str(path.absolute()), label), strict=False))
 
     return Table(name, columns, scan, unit="file", parts=[*map(str, paths)])
-
-
-def _entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_litter(path.name))
-
-
-def _files(folder: Path) -> list[Path]:
-    found = (path for entry in _entries(folder) for path in (sorted(entry.rglob("*")) if entry.is_dir() else [entry]))
-    return [path for path in found if path.is_file() and not any(map(is_litter, path.relative_to(folder).parts))]
 
 
 def _medium(paths: list[Path]) -> str | None:

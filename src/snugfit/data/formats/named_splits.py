@@ -3,7 +3,8 @@
 import logging
 from contextlib import suppress
 
-from snugfit.data.formats.media_folders import TEST, TRAINING, VALIDATION, has_targets, split_folders
+from snugfit.data.formats.folder_contents import TEST, TRAINING, VALIDATION
+from snugfit.data.formats.media_folders import has_targets, split_folders
 from snugfit.data.formats.retrieval import judgment_files
 from snugfit.data.formats.sources import File, Source, file_of
 

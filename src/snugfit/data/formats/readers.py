@@ -11,6 +11,7 @@ from snugfit.data.formats import columnar, hub, workbook
 from snugfit.data.formats.conll import in_sentences, read_conll
 from snugfit.data.formats.delimited import read_delimited
 from snugfit.data.formats.fasttext import read_fasttext
+from snugfit.data.formats.folder_contents import files_under
 from snugfit.data.formats.folders import read_folder
 from snugfit.data.formats.json_file import is_json, read_json
 from snugfit.data.formats.media_folders import read_ljspeech, read_media_file, read_media_folder
@@ -116,8 +117,11 @@ def _read_file(
             shards = sorted(file.path.glob("data-*.arrow")) if (file.path / "state.json").exists() else []
             if shards:
                 return replace(read_table(shards), name=file.name)
-            media = read_media_folder(file.path, lambda table: _read_file(table, header, expected, encoding, None))
-            return media or read_folder(file.path, encoding)
+            paths = files_under(file.path)
+            media = read_media_folder(
+                file.path, paths, lambda table: _read_file(table, header, expected, encoding, None)
+            )
+            return media or read_folder(file.path, paths, encoding)
         with file.path.open("rb") as raw:
             start = raw.read(8)
         if media := read_media_file(file):

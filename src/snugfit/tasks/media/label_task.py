@@ -20,6 +20,7 @@ from snugfit.models.layers import main_stack
 from snugfit.models.media import FRAMES_A_SECOND, MediaSource
 from snugfit.models.shape import is_in_stages
 from snugfit.models.source import Model, ModelSource, output_layer
+from snugfit.optim.galore import default_lr
 from snugfit.planning.memory import CHANNELS_LAST, ModelMemory
 from snugfit.runs import manifest
 from snugfit.runtime.device import Device
@@ -150,4 +151,4 @@ def _with_defaults(recipe: Recipe, splits: DatasetSplits, lr: float, trains_head
         epochs = recipe.epochs or (None if recipe.max_steps or recipe.time else _HEAD_EPOCHS)
         return replace(recipe, lr=_HEAD_LR, epochs=epochs)
     factor = recipe.head_factor or (None if recipe.fit_head or recipe.optimizer != "adamw" else _HEAD_FACTOR)
-    return replace(recipe, lr=lr, head_factor=factor)
+    return replace(recipe, lr=default_lr(lr, recipe.optimizer), head_factor=factor)

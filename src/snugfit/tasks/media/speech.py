@@ -27,6 +27,7 @@ from snugfit.metrics.assessment import Assessment, worst_rows
 from snugfit.models.hub import fetch
 from snugfit.models.media import MediaSource, ctc_tokenizer
 from snugfit.models.source import Head, Model
+from snugfit.optim.galore import default_lr
 from snugfit.runtime.device import upload
 from snugfit.speedups import media
 from snugfit.tasks.language.generator import Watch
@@ -274,8 +275,8 @@ class Speech:
         else:
             language = _whisper_code(source, language)
         log.info(f"Speech:  in the language {language!r}{'' if recipe.source_language else ', as the transcripts are'}")
-        lr = recipe.lr or (None if recipe.lora else 1e-4 if source.head is Head.CTC else 1e-5)
-        return source, replace(recipe, source_language=language, lr=lr)
+        usual = None if recipe.lora else default_lr(1e-4 if source.head is Head.CTC else 1e-5, recipe.optimizer)
+        return source, replace(recipe, source_language=language, lr=recipe.lr or usual)
 
     @staticmethod
     def for_training(source: MediaSource, recipe: Recipe) -> MediaProblem:
