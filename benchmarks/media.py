@@ -30,7 +30,13 @@ TIMED = {
     "audio-speed": ("Spoken digits, wav2vec2-base", "facebook/wav2vec2-base-960h", "fsdd/train.csv", 32),
     "ctc-speed": ("LibriSpeech, wav2vec2-base", "facebook/wav2vec2-base-960h", "librispeech/metadata.csv", 8),
     "whisper-speed": ("LibriSpeech, whisper-tiny", "openai/whisper-tiny", "librispeech/metadata.csv", 8),
-    "image-chat-speed": ("Image chat, SmolVLM-256M", "HuggingFaceTB/SmolVLM-256M-Instruct", "trashnet/train", 3),
+    "image-chat-speed": (
+        "Image chat, SmolVLM-256M, first epoch",
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "trashnet/train",
+        3,
+    ),
+    "image-chat-later": ("The same, after the first epoch", "HuggingFaceTB/SmolVLM-256M-Instruct", "trashnet/train", 6),
 }
 
 
@@ -91,7 +97,8 @@ def image_chat(folder: Path, data: Path) -> dict:
 def timed(name: str, folder: Path, data: Path) -> dict:
     """The two take turns, and each one's fastest round counts."""
     _, model, rows, batch = TIMED[name]
-    rows = conversations(data / rows, 6, folder / "rows.jsonl") if name == "image-chat-speed" else data / rows
+    each = {"image-chat-speed": 6, "image-chat-later": 1}.get(name)
+    rows = conversations(data / rows, each, folder / "rows.jsonl") if each else data / rows
     runs = {"snugfit": [], "Trainer": []}
     for number, label in product(range(ROUNDS), runs):
         outcome = run_python(

@@ -108,7 +108,7 @@ def peer(name: str, model: str, rows: Path, batch: int, out: str) -> float:
         def on_step_end(self, *arguments, **keywords):
             ticks.append(time.process_time())
 
-    load = chats if name == "image-chat-speed" else images if rows.is_dir() else partial(clips, name)
+    load = chats if name.startswith("image-chat") else images if rows.is_dir() else partial(clips, name)
     module, table, collate = load(model, rows)
     usual = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "remove_unused_columns": False}
     arguments = transformers.TrainingArguments(out, per_device_train_batch_size=batch, max_steps=STEPS, **usual)

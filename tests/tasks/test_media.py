@@ -269,6 +269,24 @@ def test_galore_has_four_times_the_usual_rate(tmp_path, name, lr):
     assert tiny.record_of(run.path)["recipe"]["lr"] == pytest.approx(4 * lr)
 
 
+def test_a_frozen_vision_tower_reads_each_image_once_while_there_is_room(train, tmp_path, monkeypatch):
+    rows, settings = tiny_media.job("image-chat", tmp_path)
+    tower, read = transformers.Idefics3VisionTransformer, []
+    monkeypatch.setattr(tower, "forward", lambda *a, stock=tower.forward, **k: read.append(1) or stock(*a, **k))
+    settings |= SGD | {"max_steps": 3, "eval_size": 0}
+    cached, counts = train(rows[:4], "cached", **settings), [len(read)]
+    monkeypatch.setattr("snugfit.tasks.media.text_task._MOST_FEATURES_ON_A_CPU", 1)
+    assert torch.equal(weights(train(rows[:4], "full", **settings)), weights(cached))
+    assert counts[0] == 4 < 12 <= len(read) - counts[0]
+
+
+def test_no_saving_is_planned_from_gradient_checkpointing_that_a_model_lacks(tmp_path):
+    rows, settings = tiny_media.job("image-multi-label", tmp_path)
+    settings |= {"estimate": True, "quiet": True, "device": "cuda", "memory": "8GiB"}
+    plain, recomputed = (snugfit.plan(rows, recompute=on, **settings).activations_bytes for on in (False, True))
+    assert recomputed == plain
+
+
 def test_what_does_not_suit_is_refused_by_name(train, tmp_path, model):
     rows, settings = tiny_media.job("image-classification", tmp_path)
     for given, error, message in (

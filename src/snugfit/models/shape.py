@@ -40,6 +40,8 @@ class Shape:
     keeps_pairs: bool = True
     """Whether stock attention holds a score for each pair of tokens."""
     in_stages: bool = False
+    checkpoints: bool = True
+    """Whether gradient checkpointing of its stock layers leaves the activations of one small layer."""
 
     @classmethod
     def of(cls, model: Model, head: Head) -> "Shape":
@@ -48,8 +50,10 @@ class Shape:
 
         table = None if head.reads_media else model.get_input_embeddings().weight
         trained = [weight for weight in model.parameters() if weight.requires_grad]
+        outer = cls._of_media(model, head) if table is None else cls._of_text(model, head, table)
         return replace(
-            cls._of_media(model, head) if table is None else cls._of_text(model, head, table),
+            outer,
+            checkpoints=model.supports_gradient_checkpointing and not outer.in_stages,
             weights=sum(weight.numel() for weight in model.parameters()),
             trained=sum(weight.numel() for weight in trained),
             quantizable=sum(math.prod(sides(linear)) for linear in quantizable(model)),

@@ -223,7 +223,11 @@ class ModelMemory:
 
     def generation_cost(self, microbatch: MicrobatchConfig) -> int:
         """What generation may take between two steps, in the memory of this micro-batch's activations."""
-        return int(microbatch.tokens * 2.4 if microbatch.recompute else self.kept(microbatch.tokens) / self._layer) + 1
+        tokens = microbatch.tokens
+        return int(tokens * 2.4 if self._recomputes(microbatch) else self.kept(tokens) / self._layer) + 1
+
+    def _recomputes(self, microbatch: MicrobatchConfig) -> bool:
+        return microbatch.recompute and (self.shape.checkpoints or bool(self.family and self.family.has_own_layers))
 
     def cost_within(self, activations: float) -> int:
         return max(1, int(activations / SLACK / self._layer))
@@ -237,7 +241,7 @@ class ModelMemory:
 
         shape, cost, trained = self.shape, max(microbatch.tokens, longest), self.trained
         largest = 4 * max(shape.largest, self.table * shape.trains_table)
-        if microbatch.recompute:
+        if self._recomputes(microbatch):
             between = 4 + self._width * bool(self.kernels)  # A fused layer takes the stream and its norm.
             activations = cost * (2.4 * self._layer + between * shape.width * shape.layers)
         else:

@@ -20,11 +20,12 @@ from snugfit.speedups.compiled import Compiled
 from snugfit.speedups.dropout import Masks
 from snugfit.speedups.families.media import MediaFamily
 from snugfit.speedups.gradients import OwnProducts
+from snugfit.speedups.image_features import ImageFeatures
 from snugfit.speedups.networks import Packed, Padded
 from snugfit.speedups.packing import Pack
 from snugfit.utils.rng import RngKey
 
-GROUPING, IN_PLACE = "length grouping", "in-place gradients"
+GROUPING, IN_PLACE, CACHED_FEATURES = "length grouping", "in-place gradients", "cached features"
 """Among a run's speed-ups."""
 # In samples: the padding that costs as much as a pass of its own, on a CPU and on an accelerator.
 _A_PASS_ON_A_CPU, _A_PASS = 20 * 320, 4000 * 320
@@ -61,6 +62,7 @@ class MediaNetwork:
     packed: Packed | None = None
     in_place: bool = False
     channels_last: bool = False
+    image_features: ImageFeatures | None = None
 
     @property
     def stock(self) -> Padded:

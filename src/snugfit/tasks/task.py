@@ -29,7 +29,6 @@ from snugfit.models import quantized
 from snugfit.models.source import Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
-from snugfit.runtime.device import Device
 from snugfit.speedups.networks import Network, Padded
 from snugfit.speedups.tuning import choose_network
 from snugfit.tasks.preview import Preview
@@ -200,7 +199,7 @@ class Task(ABC):
         """What scoring all the validation or test rows holds on the host, beside the model."""
         return _BYTES_A_SCORED_ROW * max(len(self.eval_rows), self.splits.test_size)
 
-    def input_bytes(self, device: Device) -> int:
+    def input_bytes(self, memory: ModelMemory) -> int:
         """What reading images or audio takes of the budget, beside the layers' activations."""
         return 0
 

@@ -391,13 +391,13 @@ def _set_up(
         correction=_DORA_ACTIVATIONS if family and recipe.lora_variant == "dora" else 1,
         kernels=kernels,
         scoring=task.scoring_bytes(),
-        inputs=task.input_bytes(device),
         speedups=speedups,
         began_with=tuple(start.previous.speedups) if start.checkpoint and start.previous else None,
         packs=not _began_padded(start),
         shares=shares,
         prefix=task.common_prefix() if shares and not _is_fixed(start.execution, device) else 0,
     )
+    memory = replace(memory, inputs=task.input_bytes(memory))
     budget = start.execution.memory or device.default_budget(process_group.local_size)
     return RunSpec(
         start,

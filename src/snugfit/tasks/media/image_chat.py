@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -124,7 +125,10 @@ class ImageChat(MediaProblem):
         for place, row in enumerate(rows):
             inputs = {name: upload(array, network.device) for name, array in row.items()}
             places, key = inputs.pop(_PLACES), rng_key and replace(rng_key, slots=rng_key.slots[place : place + 1])
-            with network.model.get_output_embeddings().register_forward_pre_hook(catch):
+            with (
+                network.model.get_output_embeddings().register_forward_pre_hook(catch),
+                network.image_features.reused() if network.image_features else nullcontext(),
+            ):
                 network.stock.run({**inputs, "use_cache": False}, key, options.recompute)
             states.append(caught.pop().index_select(0, places - 1))
             targets.append(inputs["input_ids"][0].index_select(0, places))

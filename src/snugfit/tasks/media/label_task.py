@@ -23,7 +23,6 @@ from snugfit.models.source import Model, ModelSource, output_layer
 from snugfit.optim.galore import default_lr
 from snugfit.planning.memory import CHANNELS_LAST, ModelMemory
 from snugfit.runs import manifest
-from snugfit.runtime.device import Device
 from snugfit.speedups import media
 from snugfit.tasks.labels.task import LabelTask
 from snugfit.tasks.media.inputs import AudioDecoder, DecodedRows, sizes_of
@@ -32,7 +31,6 @@ from snugfit.tasks.media.network import network_for
 from snugfit.tasks.media.predictor import decoder_for, report_cut_clips
 from snugfit.tasks.preview import DescribedRow, Preview
 
-CACHED_FEATURES = "cached features"
 _HEAD_LR, _HEAD_EPOCHS, _HEAD_FACTOR = 1e-3, 20, 10.0
 # At the usual rate, Whisper's first steps undo what its fitted output layer relies on.
 _VISION_TRANSFORMER_LR, _WHISPER_LR, _LR = 3e-5, 2e-5, 1e-4
@@ -84,8 +82,9 @@ class MediaLabelTask(LabelTask):
             text = "The batch-norm statistics are frozen, so that the result does not depend on the micro-batch size."
             yield Finding("batch-norm", "note", text)
 
-    def input_bytes(self, device: Device) -> int:
-        return self._decoder.budgeted_bytes(self._sizes, device.is_cpu) + self._feature_bytes * device.is_cpu
+    def input_bytes(self, memory: ModelMemory) -> int:
+        is_cpu = memory.device.is_cpu
+        return self._decoder.budgeted_bytes(self._sizes, is_cpu) + self._feature_bytes * is_cpu
 
     def embeddings(self, step_runner: StepRunner, rows: Rows) -> Array:
         objective = step_runner.objective
@@ -108,7 +107,9 @@ class MediaLabelTask(LabelTask):
         features = self._features if memory.speedups else None
         rows = DecodedRows.of_splits(self._decoder, self.splits, memory.device.is_cpu)
         given = self.problem, rows, self.lengths, self.targets, self._factors(), features
-        speedups = network.speedups + [CHANNELS_LAST] * memory.convolves + [CACHED_FEATURES] * (features is not None)
+        speedups = (
+            network.speedups + [CHANNELS_LAST] * memory.convolves + [media.CACHED_FEATURES] * (features is not None)
+        )
         return MediaLabelObjective(network, memory.cost, *given), speedups
 
     def trial(self, objective: Any, rows: Rows, limits: Rows) -> Objective:

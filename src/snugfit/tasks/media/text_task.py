@@ -22,15 +22,18 @@ from snugfit.errors import DataError
 from snugfit.metrics import text as text_metrics
 from snugfit.metrics.assessment import Answers, Assessment
 from snugfit.models.media import MediaSource
-from snugfit.models.source import Model, ModelSource
+from snugfit.models.source import Head, Model, ModelSource
 from snugfit.planning.memory import ModelMemory
 from snugfit.planning.planner import MemoryPlan
-from snugfit.runtime.device import Device
+from snugfit.speedups import media
+from snugfit.speedups.image_features import ImageFeatures
 from snugfit.tasks.media.inputs import DecodedRows, entries_of, sizes_of
 from snugfit.tasks.media.network import network_for
 from snugfit.tasks.media.problem import MediaProblem, TextObjective, Writer
 from snugfit.tasks.preview import DescribedRow, Preview
 from snugfit.tasks.task import Scores, Task, log_before
+
+_MOST_FEATURES_ON_A_CPU, _MOST_FEATURES = 2**27, 2**31
 
 
 def _kind_of(splits: DatasetSplits) -> Any:
@@ -73,9 +76,17 @@ class MediaTextTask(Task):
             text = f"transcripts with no words or too many for the model, which are not trained on: {len(rows):,}"
             yield finding_at(scan, "long-transcripts", "warning", text, rows)
 
-    def input_bytes(self, device: Device) -> int:
+    def input_bytes(self, memory: ModelMemory) -> int:
         waiting = 2 * (self.recipe.batch_size or self.splits.schema.spec.batch_size)
-        return self.problem.budgeted_bytes(self._sizes, device.is_cpu, waiting)
+        is_cpu = memory.device.is_cpu
+        return self.problem.budgeted_bytes(self._sizes, is_cpu, waiting) + self._feature_bytes(memory) * is_cpu
+
+    def _feature_bytes(self, memory: ModelMemory) -> int:
+        """On the host, for the features of images. They are at most a vector for each token."""
+        if self.head is not Head.IMAGE_TEXT or not memory.allows(media.CACHED_FEATURES):
+            return 0
+        most = _MOST_FEATURES_ON_A_CPU if memory.device.is_cpu else _MOST_FEATURES
+        return min(most, 4 * memory.shape.width * int(self.lengths.sum()))
 
     def preview(self) -> Preview:
         return DescribedRow(lambda row: self.problem.show(entries_of(row)[0]))
@@ -89,6 +100,9 @@ class MediaTextTask(Task):
         network = network_for(model, self.head, memory, training=True)
         rows = DecodedRows.of_splits(self.problem, self.splits, memory.device.is_cpu)
         speedups = ["chunked loss", *network.speedups]
+        if (room := self._feature_bytes(memory)) and ImageFeatures.serves(model):
+            network = replace(network, image_features=ImageFeatures(model, room))
+            speedups.append(media.CACHED_FEATURES)
         return TextObjective(self.problem, network, memory.cost, rows, self._measures), speedups
 
     def trial(self, objective: TextObjective, rows: Rows, limits: Rows) -> Objective:
