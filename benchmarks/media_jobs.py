@@ -19,7 +19,11 @@ STEPS = 5
 
 def ours(name: str, model: str, rows: Path, batch: int, out: str) -> float:
     import snugfit
+    from snugfit.tasks.media import text_task
 
+    if name == "image-chat-speed":
+        # The trial passes before step 1 would leave the features of some timed rows in the cache. Now none fits.
+        text_task._MOST_FEATURES_ON_A_CPU = 1
     ticks = []
     settings = {"batch_size": batch, "max_steps": STEPS, "eval_size": 0, "precision": "fp32", "fit_head": False}
     settings["preset"] = "best"  # Every layer trains, as in Trainer.
