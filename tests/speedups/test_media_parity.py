@@ -15,7 +15,7 @@ from snugfit.speedups.compiled import Compiled
 from snugfit.speedups.dropout import KeyedDropout, Masks
 from snugfit.speedups.families import family_of
 from snugfit.speedups.fused import Fused
-from snugfit.speedups.media import MediaNetwork, key_drop_paths
+from snugfit.speedups.media import MediaNetwork, keep_states_contiguous, key_drop_paths
 from snugfit.speedups.networks import Packed
 from snugfit.tasks.media.problem import token_losses
 from snugfit.utils.rng import RngKey
@@ -88,9 +88,21 @@ def test_stock_layers_on_grouped_rows_have_the_stock_outputs_and_gradient(kind):
     changes = {"attention_dropout": 0.0} if kind == "wavlm" else {}
     model, rows = built(kind, Head.IMAGE_LABELS if kind in tiny_media.IMAGE_CONFIGS else Head.AUDIO_LABELS, changes)
     expected = with_gradient(model, alone(model, rows))
+    keep_states_contiguous(model)
     network = MediaNetwork(model, CPU, in_place=True, channels_last=kind in ("resnet", "swin"))
     for recompute in (False, True):
         assert max(map(tiny.distance, with_gradient(model, network(rows, KEY, recompute)), expected)) < 1e-5
+
+
+def test_whispers_encoder_has_the_stock_outputs_and_gradient_with_contiguous_states(tmp_path):
+    model = hf.AutoModel.from_pretrained(tiny_media.save_model(tmp_path, "whisper")).encoder
+    features, layouts = torch.randn(2, 16, 3000), []
+    model.layer_norm.weight.data.normal_()
+    model.layer_norm.register_forward_pre_hook(lambda _, given: layouts.append(given[0].is_contiguous()))
+    expected = with_gradient(model, model(features)[0])
+    keep_states_contiguous(model)
+    assert max(map(tiny.distance, with_gradient(model, model(features)[0]), expected)) < 1e-5
+    assert layouts[-1]
 
 
 @pytest.mark.parametrize(

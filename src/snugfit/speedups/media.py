@@ -48,6 +48,19 @@ def key_drop_paths(model: nn.Module) -> None:
             vars(part)["forward"] = partial(forward, part)
 
 
+def keep_states_contiguous(model: nn.Module) -> None:
+    """An encoder's convolutions leave its states transposed. Residual sums keep that, so each norm would copy them."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    def contiguous(_: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        are_states = given and isinstance(given[0], Tensor) and given[0].dim() == 3
+        return (given[0].contiguous(), *given[1:]) if are_states else given
+
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.register_forward_pre_hook(contiguous)
+
+
 @dataclass(frozen=True)
 class MediaNetwork:
     """Rows of one shape share a pass. If it `pads`, so do waveforms of about one length, and if it is `packed`, all.

@@ -4,7 +4,7 @@ from snugfit.models.source import Head, Model
 from snugfit.planning.memory import ModelMemory
 from snugfit.speedups.families import family_of
 from snugfit.speedups.families.media import MediaFamily
-from snugfit.speedups.media import IN_PLACE, MediaNetwork
+from snugfit.speedups.media import IN_PLACE, MediaNetwork, keep_states_contiguous
 from snugfit.speedups.tuning import choose_packed_media
 
 
@@ -15,11 +15,13 @@ def network_for(model: Model, head: Head, memory: ModelMemory, *, training: bool
         if isinstance(family, MediaFamily)
         else None
     )
+    if (in_place := memory.allows(IN_PLACE)) and not packed:
+        keep_states_contiguous(model)
     return MediaNetwork(
         model,
         memory.device.torch,
         pads=memory.speedups,
         packed=packed,
-        in_place=memory.allows(IN_PLACE),
+        in_place=in_place,
         channels_last=memory.convolves,
     )
