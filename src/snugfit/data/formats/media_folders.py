@@ -34,16 +34,15 @@ def has_targets(folder: Path) -> bool:
     return bool(_metadata(folder)) or any(path.is_dir() for path in entries_in(folder))
 
 
-def read_media_folder(folder: Path, paths: list[Path], read: Callable[[File], Table]) -> Table | None:
-    """None unless most of its files, `paths`, are images or clips. Of split folders, it reads the training one."""
+def read_media_folder(folder: Path, walk: Callable[[Path], list[Path]], read: Callable[[File], Table]) -> Table | None:
+    """None unless most files that `walk` finds are images or clips. Of split folders, it reads the training one."""
     if splits := split_folders(folder):
         if not (name := next((name for name in TRAINING if name in splits), None)):
             raise DataError(f"{folder} has no training split. Give one of {listing(map(str, splits.values()))}.")
         if len(splits) > 1:
             log.info(f"{folder}: the rows are those of {splits[name].name!r}. To use another split's, give its folder.")
         folder = splits[name]
-        paths = files_under(folder)
-    if not (medium := _medium(paths)):
+    if not (medium := _medium(paths := walk(folder))):
         return None
     if metadata := _metadata(folder):
         return read(File(metadata, str(metadata)))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from os.path import exists, isdir
 from pathlib import Path
 
@@ -117,11 +118,11 @@ def _read_file(
             shards = sorted(file.path.glob("data-*.arrow")) if (file.path / "state.json").exists() else []
             if shards:
                 return replace(read_table(shards), name=file.name)
-            paths = files_under(file.path)
+            walk = cache(files_under)
             media = read_media_folder(
-                file.path, paths, lambda table: _read_file(table, header, expected, encoding, None)
+                file.path, walk, lambda table: _read_file(table, header, expected, encoding, None)
             )
-            return media or read_folder(file.path, paths, encoding)
+            return media or read_folder(file.path, walk(file.path), encoding)
         with file.path.open("rb") as raw:
             start = raw.read(8)
         if media := read_media_file(file):
