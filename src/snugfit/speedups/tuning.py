@@ -92,8 +92,7 @@ def choose_network(model: Model, tokens: Tokens, target: Target, head: Head, *, 
             if head is Head.LABELS
             else network.marks(probe_of(Sequences(probe, probe)), rng_key)
         )
-        slopes = sign * torch.linspace(-1, 2, logits.numel(), device=target.device).view_as(logits)
-        return _with_gradient(logits.float(), slopes)
+        return _with_uneven_gradient(logits, sign)
 
     return _Comparison(model, run, len(probe.lengths), training).tuned(stock, family_of(model, head), target) or stock
 
@@ -105,8 +104,7 @@ def choose_packed_media(model: Model, family: MediaFamily, target: Target, *, tr
     def run(network: Network, sign: float, rng_key: RngKey | None) -> Tensor:
         packed = network if isinstance(network, Packed) else None
         way = MediaNetwork(model, target.device, pads=False, options=options, packed=packed)
-        logits = torch.cat(way([{model.main_input_name: row} for row in rows], rng_key)).float()
-        return _with_gradient(logits, sign * torch.linspace(-1, 2, logits.numel(), device=way.device).view_as(logits))
+        return _with_uneven_gradient(torch.cat(way([{model.main_input_name: row} for row in rows], rng_key)), sign)
 
     return _Comparison(model, run, len(rows), training).tuned(stock, family, target)
 
@@ -129,6 +127,11 @@ def choose_vocabulary(
         return Vocabulary(model, tuned, chunked=True, rule=rule)
     chunked = speedups and _matches("The chunked loss", partial(comparison.difference, stock, padded))
     return Vocabulary(model, padded, chunked, rule=rule)
+
+
+def _with_uneven_gradient(logits: Tensor, sign: float) -> Tensor:
+    slopes = sign * torch.linspace(-1, 2, logits.numel(), device=logits.device).view_as(logits)
+    return _with_gradient(logits.float(), slopes)
 
 
 def _with_gradient(values: Tensor, slopes: Tensor) -> Tensor:

@@ -371,7 +371,8 @@ def _set_up(
             )
     sampler = BatchSampler(task.train_rows, recipe.batch_size or 0, recipe.seed, task.row_ids)
     family = family_of(skeleton, head) if speedups and not _began_padded(start) else None
-    shares = not (start.checkpoint and start.previous) or prefixes.NAME in start.previous.speedups
+    began_with = tuple(start.previous.speedups) if start.checkpoint and start.previous else None
+    shares = began_with is None or prefixes.NAME in began_with
     # The trials' process has to end first, or its memory would count as another program's.
     kernels = proven(device, str(recipe.precision)) if family else None
     if family and device.is_cpu and (kernels := _cpu_kernels(start, shape)) and kernels.products.half:
@@ -392,7 +393,7 @@ def _set_up(
         kernels=kernels,
         scoring=task.scoring_bytes(),
         speedups=speedups,
-        began_with=tuple(start.previous.speedups) if start.checkpoint and start.previous else None,
+        began_with=began_with,
         packs=not _began_padded(start),
         shares=shares,
         prefix=task.common_prefix() if shares and not _is_fixed(start.execution, device) else 0,
